@@ -9,6 +9,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from uqtool.backbones.batching import BackOff
@@ -75,6 +76,8 @@ class Generator:
         self.encoder_state: Hashable | None = None
         self._encoded: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._back_off = BackOff()
+        if not self.is_causal and not hasattr(network, "_reorder_cache"):
+            network._reorder_cache = _reorder_beams  # transformers' hook, after each step
 
     def batches(self, texts: Sequence[str], *, generating: bool) -> Iterator[list[int]]:
         """Yield positions in batches of similar length, the longest first."""
@@ -184,6 +187,16 @@ class Generator:
 
     def _setting(self, name: str) -> Any:
         return self.settings.get(name, getattr(self.network.generation_config, name, None))
+
+
+def _reorder_beams(cache: Any, beams: Tensor) -> Any:
+    """A beam is only ever replaced by one of its own row, which has the same cross-attention keys.
+
+    Copying those too, as transformers does, takes half of a beam search over long inputs.
+    """
+    own_tokens = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+    own_tokens.reorder_cache(beams)
+    return cache
 
 
 def _scores(logits: Tensor, labels: Tensor) -> TokenScores:  # (tokens, vocabulary), (tokens,)
