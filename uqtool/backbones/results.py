@@ -4,6 +4,7 @@ import tempfile
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from uqtool.backbones.batching import Rows
@@ -40,5 +41,10 @@ def _allocate(rows: int, like: Tensor) -> Tensor:
     shape = (rows, *like.shape[1:])
     if rows * like[0].nbytes <= LARGEST_IN_MEMORY:
         return like.new_empty(shape)
+    return torch.from_numpy(scratch_array(shape, like.numpy().dtype))
+
+
+def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
+    """Return an array on disk, whose file goes when the array does."""
     with tempfile.TemporaryFile(dir=cache_folder("scratch")) as scratch:
-        return torch.from_numpy(np.memmap(scratch, like.numpy().dtype, "w+", shape=shape))
+        return np.memmap(scratch, dtype, "w+", shape=shape)

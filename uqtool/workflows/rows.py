@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uqtool.backbones.results import scratch_array
 from uqtool.data.columns import guess_input_columns, guess_reference_column
 from uqtool.data.inputs import Inputs, Items, Vectors, join, read_texts
 from uqtool.data.labels import Labels, cell_text, parse_label_map
@@ -19,7 +19,6 @@ from uqtool.data.schema import InputSchema, read_targets
 from uqtool.data.sources import Reader, Source
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
-from uqtool.files import cache_folder
 from uqtool.workflows.manifest import Manifest
 from uqtool.workflows.options import LabelOptions
 
@@ -80,8 +79,7 @@ def read_inputs(schema: InputSchema, tables: Sequence[Table]) -> Inputs:
     is_whole = len(tables) == 1 and rows == len(tables[0].arrow)
     if schema.width is None or is_whole or 4 * rows * schema.width <= LARGEST_IN_MEMORY:
         return join([schema.read(table) for table in tables])
-    with tempfile.TemporaryFile(dir=cache_folder("scratch")) as scratch:
-        matrix = np.memmap(scratch, np.float32, "w+", shape=(rows, schema.width))
+    matrix = scratch_array((rows, schema.width), np.float32)
     filled = 0
     for table in tables:
         for start in range(0, len(table), VECTORS_AT_ONCE):
