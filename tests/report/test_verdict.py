@@ -42,3 +42,21 @@ def test_a_gate_that_did_not_pass_comes_first():
     found = verdict(report_of(fitted=1, original=3, temperature=2) | {"gates": gates})
 
     assert found["headline"].startswith("Do not ship yet: 1 of 2 gates")
+
+
+@pytest.mark.parametrize(("original", "advised"), [(1.001, True), (1, False)])
+def test_more_test_rows_are_advised_only_where_the_models_differ(original, advised):
+    found = verdict(report_of(fitted=1, original=original) | {"rows": 200})
+
+    assert found["outcome"] == "indistinguishable"
+    assert any("Score more rows" in each for each in found["next"]) == advised
+
+
+@pytest.mark.parametrize(("metric", "advised"), [("rouge_l", True), ("nll", False)])
+def test_a_fruitless_search_by_overlap_points_to_nll(metric, advised):
+    method = {"name": "nvib", "details": {"search": {}}, "settings": {"metric": metric}}
+    nvib = {"taus": {"encoder": {"tau_alpha": None, "tau_sigma": 0}}}
+
+    found = verdict(report_of(fitted=1, original=1) | {"method": method, "nvib": nvib})
+
+    assert any("--metric nll" in each for each in found["next"]) == advised

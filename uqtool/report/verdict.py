@@ -85,7 +85,7 @@ def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
     difference = report["differences"][name][metric]
     values = f"{METRICS[metric][0]} {number(ours)} against {name}'s {number(theirs)}"
-    if difference["value"] is None or abs(difference["value"]) < 1e-9:
+    if _is_nil(difference):
         return f"{values}: the same."
     is_behind = (difference["value"] < 0) == (metric in ("rouge_l", "bleu"))
     result = {
@@ -141,6 +141,11 @@ def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
                 "No setting's gain held up on unused validation rows. More rows can confirm a "
                 "smaller gain."
             )
+            if report["method"]["settings"]["metric"] in ("rouge_l", "bleu"):
+                yield (
+                    "`--metric nll` searches for honest token probabilities, which needs fewer "
+                    "rows and less time."
+                )
         elif "worse" in outcomes.values():
             yield (
                 "Leave the taus out, so that the search chooses them and can fall back on identity."
@@ -158,7 +163,12 @@ def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
             "`--head auto` tries the other heads on the cached features, and `--learning-curve` "
             "shows whether more labels would help."
         )
-    if report["rows"] < FEW_TEST_ROWS and "indistinguishable" in outcomes.values():
+    within_noise = any(
+        outcome == "indistinguishable"
+        and not _is_nil(report["differences"][name][PRIMARY[report["task"]]])
+        for name, outcome in outcomes.items()
+    )
+    if report["rows"] < FEW_TEST_ROWS and within_noise:
         yield f"Score more rows: {report['rows']} can show only large differences."
     if "coverage" in fitted and fitted["coverage"]["high"] < report["decisions"]["coverage"]:
         yield (
@@ -173,6 +183,10 @@ def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
             )
     if classifies and "ood" not in fitted and method != "none":
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
+
+
+def _is_nil(difference: Mapping[str, Any]) -> bool:
+    return difference["value"] is None or abs(difference["value"]) < 1e-9
 
 
 def _is_identity(report: Report) -> bool:
