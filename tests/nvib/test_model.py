@@ -59,10 +59,12 @@ def test_misuse_is_named():
         nvib.taus = Taus()
 
 
-def test_autocast_is_refused():
-    model, _ = tiny.regularised("bert")
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_is_refused(family, dtype):
+    model, _ = tiny.regularised(family)
     with pytest.raises(InputError, match=r"model\.to\(torch\.bfloat16\)"), torch.autocast("cpu"):
-        model.float()(**tiny.batch("bert"))
+        model.to(dtype)(**tiny.batch(family))
 
 
 @pytest.mark.parametrize("family", ["t5", "gpt2", "timm"])

@@ -96,28 +96,31 @@ def _suits_cpu_kernel(call: Call) -> bool:
 
 
 def _add_masks(mask: Tensor | None, *biases: Tensor | None) -> Tensor | None:
-    """Join the biases and the mask, growing to the full shape as late as possible."""
-    total = None
+    """Join the mask and the biases. List the smallest first, so that only the last sum is large."""
+    total = mask
     for bias in biases:
-        if bias is not None:
-            total = bias if total is None else total + bias
-    if mask is None or total is None:
-        return total if mask is None else mask
-    return torch.where(mask, total, -math.inf) if mask.dtype == torch.bool else total + mask
+        if total is None:
+            total = bias
+        elif bias is not None:
+            is_boolean = total.dtype == torch.bool
+            total = torch.where(total, bias, -math.inf) if is_boolean else total + bias
+    return total
 
 
 def _cpu_attention(call: Call) -> tuple[Tensor, Tensor]:
     """Return attention over the tokens alone, and its log-sum-exp (rows, heads, queries)."""
     assert _CPU_KERNEL is not None
     rows, heads, queries, _ = call.query.shape
-    if call.position_bias is not None and rows > 1 and queries > 1:
-        # The position bias is shared by the rows and the key bias by the queries. Their sum is
-        # made a row at a time, so it is never larger than the position bias.
+    if call.position_bias is not None:
+        # T5 keeps its heads innermost, a layout that the sum would inherit and the kernel copy.
         call = replace(call, position_bias=call.position_bias.contiguous())
-        outputs, sums = zip(*(_cpu_attention(call.row(row)) for row in range(rows)), strict=True)
-        return torch.cat([each.transpose(1, 2) for each in outputs]).transpose(1, 2), torch.cat(
-            sums
-        )
+        if call.mask is None and call.key_bias is not None and rows > 1 and queries > 1:
+            # Without a mask, stock attention shares one bias between the rows. Adding the key
+            # bias a row at a time keeps ours as small.
+            parts = (_cpu_attention(call.row(row)) for row in range(rows))
+            outputs, sums = zip(*parts, strict=True)
+            joined = torch.cat([each.transpose(1, 2) for each in outputs])
+            return joined.transpose(1, 2), torch.cat(sums)
 
     bias = _add_masks(call.mask, call.key_bias, call.position_bias)
     if bias is not None and bias.dtype == torch.bool:

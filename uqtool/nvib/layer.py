@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 from transformers.cache_utils import Cache
@@ -68,10 +68,7 @@ class Layer:
 
     def _weights(self) -> list[Projection]:
         """Return views of the query, key and value weights."""
-        parts = [
-            Projection(each.weight if isinstance(each, nn.Linear) else each.weight.T, each.bias)
-            for each in self.projections
-        ]
+        parts = [_projection(each) for each in self.projections]
         if len(parts) == 3:
             return parts
         weight, bias = parts[0]
@@ -103,6 +100,12 @@ class Layer:
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         weight = self.projections[-1].weight
+        if torch.is_autocast_enabled(weight.device.type):
+            # Autocast would also round the key bias, which needs float32.
+            dtype = torch.get_autocast_dtype(weight.device.type)
+            raise InputError(
+                f"NVIB attention does not run under autocast. Call model.to({dtype}) instead."
+            )
         if self._folded_for != (weight.device, weight.dtype):
             self.folded = self._fold()
             self._folded_for = (weight.device, weight.dtype)
@@ -157,8 +160,14 @@ class Layer:
     def _project_fused(self, inputs: Tensor) -> Tensor:
         # Gating the inputs, not the weights, spares a second copy of the weights.
         gated = self._gate(inputs)
-        sources = zip((inputs, gated, gated), self._weights(), strict=True)
-        return torch.cat([linear(source, *projection) for source, projection in sources], dim=-1)
+        weight, bias = _projection(self.projections[0])
+        shape, width = (*inputs.shape[:-1], len(weight)), len(weight) // 3
+        # Both products add into one tensor, as joining them afterwards costs 2% of a small ViT.
+        output = weight.new_zeros(shape) if bias is None else bias.expand(shape).clone()
+        rows = output.view(-1, len(weight))
+        rows[:, :width].addmm_(inputs.flatten(0, -2), weight[:width].T)
+        rows[:, width:].addmm_(gated.flatten(0, -2), weight[width:].T)
+        return output
 
     def attend(
         self,
@@ -173,11 +182,6 @@ class Layer:
     ) -> Tensor:  # (rows, queries, heads, head_dim)
         if dropout:
             raise InputError("NVIB attention has no dropout. Call model.eval() first.")
-        if value.dtype != self.projections[-1].weight.dtype:
-            # Autocast would also round the key bias, which needs float32.
-            raise InputError(
-                f"NVIB attention does not run under autocast. Call model.to({value.dtype}) instead."
-            )
         key_bias = None
         if self.folded.blur is not None and self._cache is not None:
             key_bias = cached_key_bias(
@@ -204,6 +208,12 @@ class Layer:
         if self.observer is not None:
             self.observer(self, call, self._inputs)
         return attend(call, self.folded)
+
+
+def _projection(module: Any) -> Projection:
+    """GPT-2's Conv1D holds its weight transposed."""
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+    return Projection(weight, module.bias)
 
 
 def _override(wiring: ExitStack, module: nn.Module, name: str, value: Any) -> None:
