@@ -124,6 +124,16 @@ def test_the_onnx_graph_gives_what_predict_does(cli, fitted, name):
     assert np.allclose(score, expected.ood_score, atol=1e-2, rtol=1e-3)
 
 
+def test_the_onnx_graph_keeps_nvib(cli, given):
+    uqtool.nvib_regularise(given.bert, given.texts, tau_alpha=-1, tau_sigma=0.5, no_quantised=True)
+    batch = tiny.tokenizer()(tiny.TEXTS, padding=True, return_tensors="np")
+
+    cli("export", "--out", "m.onnx")
+
+    found, _ = onnxruntime.InferenceSession("m.onnx").run(None, dict(batch))
+    assert np.allclose(found, np.stack(uqtool.load().predict(tiny.TEXTS).probabilities), atol=1e-4)
+
+
 def test_inspect_says_what_applies(cli, given):
     vit, t5 = (cli("inspect", each, "--json").json for each in (given.vit, given.t5))
     tiny.save_timm(Path("resnet"))

@@ -64,7 +64,7 @@ def attend(call: Call, folded: Folded) -> Tensor:  # (rows, queries, heads, head
             output = output + (1 - mass) * (query @ folded.blur.query_map)
         if prior is not None:
             output = output + mass * torch.baddbmm(prior.value, query, prior.query_map)
-    return output.transpose(0, 1).unflatten(0, (len(call.query), -1))
+    return output.transpose(0, 1).unflatten(0, (call.query.shape[0], -1))
 
 
 @torch.no_grad()
@@ -88,7 +88,9 @@ def _prior_score(flat_query: Tensor, prior: PriorKey, offset: float) -> Tensor:
 
 
 def _suits_cpu_kernel(call: Call) -> bool:
-    # The kernel's log-sum-exp has no gradient.
+    # The kernel's log-sum-exp has no gradient, and no counterpart in ONNX.
+    if torch.compiler.is_compiling():
+        return False
     differentiated = torch.is_grad_enabled() and any(
         tensor.requires_grad for tensor in (call.query, call.key, call.value)
     )

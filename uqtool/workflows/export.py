@@ -134,6 +134,7 @@ def _trace(graph: _Graph, batch: dict[str, Tensor]) -> Any:
             redirect_stdout(io.StringIO()),
             torch.no_grad(),
         ):
+            graph(*batch.values())  # NVIB folds its constants on first use, which cannot be traced
             return torch.onnx.export(
                 graph,
                 tuple(batch.values()),
