@@ -60,3 +60,14 @@ def test_a_fruitless_search_by_overlap_points_to_nll(metric, advised):
     found = verdict(report_of(fitted=1, original=1) | {"method": method, "nvib": nvib})
 
     assert any("--metric nll" in each for each in found["next"]) == advised
+
+
+@pytest.mark.parametrize(("fitted", "words"), [(1, "better"), (9, "original beats it")])
+def test_a_summarisers_nll_is_named_where_it_differs(fitted, words):
+    report = report_of(fitted=fitted, original=3) | {"task": "summarisation"}
+    for figures in (*report["models"].values(), report["differences"]["original"]):
+        figures["rouge_l"] = figures.pop("accuracy")
+
+    overlap, nll, *_ = verdict(report)["findings"]
+
+    assert overlap.startswith("ROUGE-L") and nll.startswith("NLL") and words in nll

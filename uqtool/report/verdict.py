@@ -6,6 +6,7 @@ from typing import Any
 from uqtool.report.words import METRICS, PRIMARY, interval, number
 
 BASELINES = ("original", "temperature")
+OVERLAPS = ("rouge_l", "bleu")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 SLIGHT_ECE = 0.005
@@ -87,7 +88,7 @@ def _comparison(report: Report, name: str, metric: str) -> str:
     values = f"{METRICS[metric][0]} {number(ours)} against {name}'s {number(theirs)}"
     if _is_nil(difference):
         return f"{values}: the same."
-    is_behind = (difference["value"] < 0) == (metric in ("rouge_l", "bleu"))
+    is_behind = (difference["value"] < 0) == (metric in OVERLAPS)
     result = {
         "better": "better",
         "worse": f"{name} beats it",
@@ -98,7 +99,8 @@ def _comparison(report: Report, name: str, metric: str) -> str:
 
 def _findings(report: Report, compared: list[str]) -> Iterator[str]:
     fitted = report["models"]["fitted"]
-    for metric in ("accuracy", "rmse"):
+    writes_text = PRIMARY[report["task"]] in OVERLAPS
+    for metric in ("nll",) if writes_text else ("accuracy", "rmse"):
         difference = report["differences"][compared[0]].get(metric) if compared else None
         if difference and difference["outcome"] != "indistinguishable":
             yield _comparison(report, compared[0], metric)
@@ -141,7 +143,7 @@ def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
                 "No setting's gain held up on unused validation rows. More rows can confirm a "
                 "smaller gain."
             )
-            if report["method"]["settings"]["metric"] in ("rouge_l", "bleu"):
+            if report["method"]["settings"]["metric"] in OVERLAPS:
                 yield (
                     "`--metric nll` searches for honest token probabilities, which needs fewer "
                     "rows and less time."
