@@ -77,7 +77,7 @@ def run_case(case: Case, store: Store, only: list[str] | None) -> dict[str, Resu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tasks", nargs="*", help="prefixes, such as cifar10-500 or concrete")
-    parser.add_argument("--repeats", type=int, help="seeds or splits for each task")
+    parser.add_argument("--repeats", type=int, default=5, help="seeds or splits for each task")
     parser.add_argument("--only", nargs="+", help="the methods to run beside vbll")
     parser.add_argument("--results", type=Path, help="keep results here, and reuse those found")
     options = parser.parse_args()

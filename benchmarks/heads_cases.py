@@ -14,17 +14,13 @@ from torch import Tensor
 from benchmarks.features import load
 from uqtool.heads.base import FitData
 
-# Data set -> {fitting rows: seeds}. None stands for all the rows.
-CLASS_TASKS: dict[str, dict[int | None, int]] = {
-    "cifar10": {100: 5, 500: 3, None: 2},
-    "clinc150": {500: 3, None: 2},
-}
+# Data set -> numbers of fitting rows. None stands for all of them.
+CLASS_TASKS = {"cifar10": (100, 500, None), "clinc150": (500, None)}
 STRANGERS = {
     "cifar10": {"svhn": ("svhn", "test"), "cifar100": ("cifar100", "test")},
     "clinc150": {"oos": ("clinc150", "oos")},
 }
 TABLES = ("concrete", "energy", "power", "wine", "yacht")
-TABLE_SPLITS = 3  # of the 20 standard ones
 OUTLIER_SHARE = 0.1
 OUTLIER_SPREAD = 5.0  # in deviations of the target
 
@@ -41,17 +37,17 @@ class Case:
     strangers: dict[str, Tensor] = field(default_factory=dict)
 
 
-def cases(wanted: list[str], repeats: int | None) -> Iterator[Case]:
+def cases(wanted: list[str], repeats: int) -> Iterator[Case]:
     """Yield the cases of every task whose name starts with one of `wanted`."""
     prefixes = tuple(wanted or [""])
     for name, sizes in CLASS_TASKS.items():
-        for rows, seeds in sizes.items():
+        for rows in sizes:
             if (task := f"{name}-{rows or 'all'}").startswith(prefixes):
-                yield from (_class_case(task, name, rows, seed) for seed in range(repeats or seeds))
+                yield from (_class_case(task, name, rows, seed) for seed in range(repeats))
     for outliers in (False, True):
         for name in TABLES:
             if (task := f"{name}-{'outliers' if outliers else 'clean'}").startswith(prefixes):
-                for split in range(repeats or TABLE_SPLITS):
+                for split in range(repeats):
                     yield _table_case(task, name, split, outliers)
 
 
