@@ -1,6 +1,6 @@
 """Time and peak memory of whole models with active taus, against stock SDPA in the same run.
 
-    python -m benchmarks.nvib_speed [MODEL ...] [--device cpu] [--repeats 9]
+    python -m benchmarks.nvib_speed [MODEL ...] [--device cpu] [--repeats 25]
 
 The two forms share their weights and take turns, so other load on the machine slows both alike.
 The CPU runs float32 on one thread and counts CPU time. CUDA runs bfloat16 and counts wall time.
@@ -28,6 +28,7 @@ MODELS: dict[str, tuple[str, Any]] = {
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModel"),
     "bert": ("google-bert/bert-base-uncased", "AutoModel"),
     "roberta": ("FacebookAI/roberta-base", "AutoModel"),
+    "xlm-roberta": ("FacebookAI/xlm-roberta-base", "AutoModel"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "dinov2": ("facebook/dinov2-small", "AutoModel"),
     "timm-vit": ("vit_small_patch16_224", None),  # random weights
@@ -163,7 +164,7 @@ def main() -> None:
     )
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=25)
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"There is no model {unknown[0]!r}. Use {', '.join(MODELS)}.")
