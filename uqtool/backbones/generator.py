@@ -189,7 +189,7 @@ class Generator:
         return self.settings.get(name, getattr(self.network.generation_config, name, None))
 
 
-def _reorder_beams(cache: Any, beams: Tensor) -> Any:
+def _reorder_beams(cache: Any, beams: torch.LongTensor) -> Any:
     """A beam is only ever replaced by one of its own row, which has the same cross-attention keys.
 
     Copying those too, as transformers does, takes half of a beam search over long inputs.
