@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from uqtool.metrics import classification, generation, regression
 from uqtool.metrics.estimates import Estimate, Frame, Statistic, bootstrap, from_draws
 
-HIGHER_IS_BETTER = ("accuracy", "rouge_l", "bleu", "auroc")
+OVERLAPS = ("rouge_l", "bleu")  # of generated text with its reference
+HIGHER_IS_BETTER = ("accuracy", *OVERLAPS, "auroc")
 COMPARED = (
     "accuracy",
     "rmse",

@@ -15,6 +15,7 @@ from uqtool.heads.base import Linear
 from uqtool.heads.probe import point_estimate
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.generation import corpus_bleu
+from uqtool.metrics.summary import OVERLAPS
 from uqtool.nvib import Taus
 from uqtool.workflows.fitting import fit_data
 from uqtool.workflows.manifest import Manifest
@@ -121,7 +122,7 @@ class TextWriter:
         return Rows(rows.name, rows.table, rows.inputs, np.array(outputs, dtype=object))
 
     def statistics(self, taus: Taus, rows: Rows) -> Array:
-        texts, generating = texts_of(rows.inputs), self.metric in ("rouge_l", "bleu")
+        texts, generating = texts_of(rows.inputs), self.metric in OVERLAPS
 
         def score(batch: list[int]) -> Any:
             references = _references(rows, batch)
@@ -141,7 +142,7 @@ class TextWriter:
 
     def loss(self, statistics: Array) -> float:
         means = statistics.mean(axis=0)
-        if self.metric in ("rouge_l", "bleu"):
+        if self.metric in OVERLAPS:
             return -float(corpus_bleu(means) if self.metric == "bleu" else means)
         return float(means[0] / means[1])
 
