@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,18 @@ import pytest
 
 import uqtool
 from uqtool import checkpoint
+from uqtool.heads import ood
 from uqtool.heads.table import KINDS
+from uqtool.options import OodScore
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.glob("*/*/uqtool.json"))
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_a_stored_checkpoint_predicts_what_it_did(folder):
+@pytest.mark.parametrize("later_scores", [(), ("a-later-score",)])
+def test_a_stored_checkpoint_predicts_what_it_did(folder, later_scores, monkeypatch):
+    monkeypatch.setattr(ood, "SCORES", (*ood.SCORES, *later_scores))
     expected = list(map(json.loads, (folder / "expected.jsonl").read_text().splitlines()))
 
     predicted = uqtool.load(folder).predict(next(folder.glob("inputs*")))
@@ -29,6 +34,10 @@ def test_a_stored_checkpoint_predicts_what_it_did(folder):
             if np.asarray(value).dtype.kind == "f":
                 value = pytest.approx(value, rel=1e-3, abs=1e-4)
             assert row[column] == value, column
+
+
+def test_the_option_offers_exactly_the_scores_that_are_stored():
+    assert set(get_args(OodScore)) == set(ood.SCORES)
 
 
 def test_every_kind_of_head_has_a_fixture():

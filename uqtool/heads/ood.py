@@ -1,9 +1,11 @@
 """Outlier scores for one input, higher being stranger, and the thresholds that flag them."""
 
-from typing import get_args
+from collections.abc import Mapping
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.folds import make_folds
@@ -12,7 +14,19 @@ from uqtool.heads.ood_geometry import ROWS_AT_ONCE, Geometry
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
 from uqtool.options import OodScore
 
-SCORES: tuple[OodScore, ...] = get_args(OodScore)  # a detector's tensors are in this order
+# Checkpoints store a detector's tensors in this order, so a new score goes at the end.
+SCORES: tuple[OodScore, ...] = (
+    "combined",
+    "max-probability",
+    "entropy",
+    "energy",
+    "epistemic",
+    "mahalanobis",
+    "relative-mahalanobis",
+    "neighbours",
+    "early-mahalanobis",
+    "length",
+)
 FALSE_ALARMS = 0.05
 MOST_REFERENCE_ROWS = 20_000
 # Early textures say nothing of unknown classes, so they count only this many deviations out.
@@ -62,6 +76,15 @@ class Detector(Frozen):
     weights: Tensor  # (sums, scores)
     offsets: Tensor  # (sums,)
     thresholds: Tensor  # (scores,); infinite for a score that this model lacks
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:
+        """A score that is newer than the checkpoint gets no weight, and no threshold."""
+        detector = super().from_tensors(tensors, prefix)
+        newer = (0, len(SCORES) - len(detector.thresholds))
+        detector.weights = pad(detector.weights, newer)
+        detector.thresholds = pad(detector.thresholds, newer, value=torch.inf)
+        return detector
 
     def forward(
         self, prediction: Prediction, logits: Tensor | None, features: Tensor, early: Tensor | None

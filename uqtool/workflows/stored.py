@@ -28,6 +28,7 @@ from uqtool.workflows.predictor import Member, Predictor
 from uqtool.workflows.writer import Writer
 
 HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
+STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
 
 
 def runtime_of(options: Any) -> Runtime:
@@ -119,9 +120,9 @@ class Stored:
         members = {
             name: Member(
                 extractor if name == "fitted" else plain,
-                KINDS[kind].from_tensors(tensors, f"{name}."),
+                KINDS[manifest.heads[name]].from_tensors(tensors, f"{name}."),
             )
-            for name, kind in sorted(manifest.heads.items())
+            for name in STORED_MODELS
         }
         return Predictor(
             manifest=manifest,
