@@ -24,7 +24,7 @@ from torch import Tensor
 from benchmarks.timing import seconds_in_turns
 from uqtool.backbones.batching import IMAGES
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.loading import choose_device
+from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.data.columns import guess_input_columns

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.loading import choose_device
+from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.spec import BackboneSpec, Features, Runtime
 from uqtool.data.columns import guess_input_columns
 from uqtool.data.schema import InputSchema

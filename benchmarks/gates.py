@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from uqtool.heads.conformal import HeldOut, prediction_sets
+from uqtool.decisions.conformal import HeldOut, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.metrics.changes import paired_changes, unpaired_change
 from uqtool.metrics.classification import row_scores, statistics

@@ -22,8 +22,8 @@ from benchmarks.heads_runs import Result, Store, score, timed
 from benchmarks.heads_tables import Results, print_tables
 from benchmarks.peers import PEERS
 from uqtool.heads import auto
-from uqtool.heads.settings import HeadSettings
 from uqtool.heads.table import find_fitter
+from uqtool.options.heads import HeadSettings
 
 LINEAR = {"vbll --hidden none --noise gaussian": HeadSettings(hidden="none", noise="gaussian")}
 ABLATIONS = {

@@ -13,14 +13,14 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torch.nn.functional import pad
 
 from uqtool.heads.base import FitData
-from uqtool.heads.descent import Draws, descend
-from uqtool.heads.diffusion_regression import Regressions, Start, fit_diffusion_regression
-from uqtool.heads.readout import evidence
-from uqtool.heads.settings import HeadSettings, VcObjective
-from uqtool.heads.variational_layer import VariationalTrainer
-from uqtool.heads.vbll import fit_vbll
-from uqtool.heads.vc import VcHead, fit_vc
-from uqtool.heads.vc_training import Discriminators
+from uqtool.heads.core.descent import Draws, descend
+from uqtool.heads.diffusion.regression import Regressions, Start, fit_diffusion_regression
+from uqtool.heads.vbll.fit import fit_vbll
+from uqtool.heads.vbll.hidden.readout import evidence
+from uqtool.heads.vbll.hidden.variational import VariationalTrainer
+from uqtool.heads.vc.head import VcHead, fit_vc
+from uqtool.heads.vc.training import Discriminators
+from uqtool.options.heads import HeadSettings, VcObjective
 
 CPU = torch.device("cpu")
 # Each class's latents against the prior N(0, I): the shift of their mean, and their deviation.

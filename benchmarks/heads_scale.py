@@ -19,9 +19,9 @@ from torch import Tensor
 
 from uqtool.heads.base import FitData, Head
 from uqtool.heads.baselines import fit_baselines
-from uqtool.heads.chunks import chunks
-from uqtool.heads.memory import linear_fit_bytes
-from uqtool.heads.vbll import fit_vbll
+from uqtool.heads.core.chunks import chunks
+from uqtool.heads.core.memory import linear_fit_bytes
+from uqtool.heads.vbll.fit import fit_vbll
 
 TEST_ROWS = 5_000
 SIGNAL_WIDTH = 128

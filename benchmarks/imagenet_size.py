@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.heads_scale import Source
-from uqtool.heads.chunks import chunks
+from uqtool.heads.core.chunks import chunks
 
 CLASSES = 1000
 

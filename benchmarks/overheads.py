@@ -27,7 +27,7 @@ from uqtool.heads.predictions import ClassPrediction
 from uqtool.metrics.calibration import classwise_ece, classwise_sums
 from uqtool.metrics.classification import per_class, row_scores
 from uqtool.metrics.summary import summarise
-from uqtool.workflows.predictor import ROWS_AT_ONCE
+from uqtool.models.heads import ROWS_AT_ONCE
 
 MODEL = "timm/resnet18.a1_in1k"
 FIT = {"model": MODEL, "data": "digits", "image_size": 128, "overwrite": True, "quiet": True}

@@ -6,8 +6,8 @@ from dataclasses import MISSING, Field
 from typing import Any, Literal, get_args, get_origin
 
 from uqtool.cli.app import options_in_order, panel_of, run_recipe
+from uqtool.options.commands import COMMANDS
 from uqtool.workflows.commands import flag
-from uqtool.workflows.options import COMMANDS
 
 HEADING = """# Commands
 

@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from uqtool.errors import FitError, InputError
-from uqtool.options import DEFAULT_CHECKPOINT
+from uqtool.options.values import DEFAULT_CHECKPOINT
 
 if TYPE_CHECKING:
     from torch import nn

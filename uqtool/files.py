@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import platformdirs
+from numpy.typing import DTypeLike
 
 from uqtool.errors import InputError
 
@@ -22,11 +25,25 @@ def cache_root() -> Path:
     return Path(os.environ.get("UQTOOL_CACHE") or platformdirs.user_cache_dir("uqtool"))
 
 
+def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
+    """Return an array on disk, whose file goes when the array does."""
+    with tempfile.TemporaryFile(dir=cache_folder("scratch")) as scratch:
+        return np.memmap(scratch, dtype, "w+", shape=shape)
+
+
 def check_writable(path: Path, option: str) -> None:
     """Refuse now what would fail only after the slow work."""
     parent = next(each for each in path.resolve().parents if each.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Cannot write {path}: {parent} is no writable folder. Change {option}.")
+
+
+def check_new_file(path: Path, overwrite: bool) -> None:
+    check_writable(path, "--out")
+    if path.is_dir():
+        raise InputError(f"--out {path} is a folder. Name a file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Pass --overwrite, or another --out.")
 
 
 @contextmanager

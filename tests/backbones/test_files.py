@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from tests.backbones import tiny
 from tests.backbones.tiny import TEXTS, assert_same
 from uqtool.backbones.extractor import pinned
-from uqtool.backbones.loading import choose_device
-from uqtool.backbones.locate import canonical_name
+from uqtool.backbones.loading.load import choose_device
+from uqtool.backbones.loading.locate import canonical_name
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 

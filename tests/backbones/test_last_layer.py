@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.backbones import tiny
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.examination import examine
+from uqtool.backbones.loading.examination import examine
 from uqtool.backbones.preprocessing import TensorPreprocessor
 from uqtool.backbones.rounding import round_weights
 from uqtool.errors import InputError

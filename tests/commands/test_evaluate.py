@@ -11,8 +11,8 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.backbones.backbone import Backbone
+from uqtool.evaluation.attack import attack_loss
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.workflows.attack import attack_loss
 
 pytestmark = pytest.mark.usefixtures("no_page")
 

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool.heads.settings import HeadName
+from uqtool.options.heads import HeadName
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -179,7 +179,7 @@ def test_a_label_can_be_set_aside_as_outliers(cli, given):
 
 @pytest.mark.parametrize("labels", ["y.npy", "y.txt", "y.csv"])
 def test_embeddings_take_their_labels_from_a_file(cli, labels, monkeypatch):
-    monkeypatch.setattr("uqtool.workflows.rows.LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr("uqtool.tasks.reader.LARGEST_IN_MEMORY", 0)
     rows = samples.table()
     np.save("x.npy", rows[["a", "b", "c"]].to_numpy(np.float32))
     np.save("y.npy", rows.label.to_numpy(str))

@@ -9,7 +9,7 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool.workflows.nvib_subjects import Classifier
+from uqtool.fitting.nvib_objectives import Classifier
 
 pytestmark = pytest.mark.usefixtures("no_page")
 ACTIVE = ["--tau-alpha", "-1", "--tau-sigma", "0.5"]

@@ -14,7 +14,7 @@ from tests.commands import samples
 
 
 def test_every_format_holds_the_same_rows_in_order(cli, given, fitted, monkeypatch):
-    monkeypatch.setattr("uqtool.workflows.predictor.ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("uqtool.models.heads.ROWS_AT_ONCE", 7)
     for out in ("p.parquet", "p.csv", "p.jsonl"):
         cli("predict", fitted("images"), "--data", given.noise, "--out", out)
 

@@ -2,7 +2,7 @@ import openpyxl
 import pytest
 
 from tests.data.reading import examples, numbers, refused, table, workbook, write
-from uqtool.data import sheets
+from uqtool.data.readers import sheets
 from uqtool.data.sources import Reader
 
 ROWS = [["text", "label"], ["good", 1], ["dull", 0], ["007", 1.0]]

@@ -9,7 +9,7 @@ import typer
 
 from docs.reference import page
 from uqtool.cli import app
-from uqtool.workflows.options import COMMANDS
+from uqtool.options.commands import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

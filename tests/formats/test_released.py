@@ -10,9 +10,9 @@ import pytest
 
 import uqtool
 from uqtool import checkpoint
-from uqtool.heads import ood
+from uqtool.decisions import ood
 from uqtool.heads.table import KINDS
-from uqtool.options import OodScore
+from uqtool.options.values import OodScore
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.glob("*/*/uqtool.json"))

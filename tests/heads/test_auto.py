@@ -9,7 +9,7 @@ from uqtool.heads import auto
 from uqtool.heads.base import Fit
 from uqtool.heads.predictions import GaussianPrediction
 from uqtool.heads.probe import point_estimate
-from uqtool.heads.settings import HeadSettings
+from uqtool.options.heads import HeadSettings
 
 QUICK = HeadSettings(max_steps=5, diffusion_steps=2)
 

@@ -12,8 +12,8 @@ import torch
 from tests.heads.problems import blobs, problem
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.predictions import ClassPrediction, entropy
-from uqtool.heads.settings import HeadName, HeadSettings
 from uqtool.heads.table import KINDS, METHODS, find_fitter
+from uqtool.options.heads import HeadName, HeadSettings
 
 QUICK = HeadSettings(max_steps=8, diffusion_steps=2)
 VARIANTS = {

@@ -7,12 +7,12 @@ from torch.distributions import Normal, kl_divergence
 
 from benchmarks.heads_checks import linear_gaussian, outlying_targets, sparse_weights, two_modes
 from tests.heads.problems import blobs, lines
-from uqtool.heads.descent import Draws
-from uqtool.heads.diffusion_classifier import fit_diffusion_classifier
-from uqtool.heads.diffusion_regression import fit_diffusion_regression
-from uqtool.heads.regression import fit_regression
-from uqtool.heads.sampler import Generator, Sampler
-from uqtool.heads.settings import HeadSettings
+from uqtool.heads.core.descent import Draws
+from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
+from uqtool.heads.diffusion.regression import fit_diffusion_regression
+from uqtool.heads.diffusion.sampler import Generator, Sampler
+from uqtool.heads.vbll.regression import fit_regression
+from uqtool.options.heads import HeadSettings
 
 CPU = torch.device("cpu")
 

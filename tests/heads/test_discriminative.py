@@ -9,11 +9,11 @@ from torch.nn.functional import cross_entropy
 from tests.heads.problems import blobs
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
-from uqtool.heads.bound import Bound
-from uqtool.heads.design import Block
-from uqtool.heads.discriminative import fit_discriminative
+from uqtool.heads.core.design import Block
 from uqtool.heads.predictions import ClassPrediction, entropy, softening
-from uqtool.heads.settings import HeadSettings
+from uqtool.heads.vbll.bound import Bound
+from uqtool.heads.vbll.discriminative import fit_discriminative
+from uqtool.options.heads import HeadSettings
 
 PRIOR = 2.0
 

@@ -4,7 +4,7 @@ from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from tests.heads.problems import blobs
-from uqtool.heads.generative import ClassStatistics
+from uqtool.heads.vbll.generative import ClassStatistics
 
 
 def posterior(data, shrinkage):

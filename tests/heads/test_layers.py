@@ -11,15 +11,15 @@ from benchmarks.heads_checks import gradient_variances, linear_rows
 from tests.heads.problems import blobs, lines
 from uqtool.errors import FitError
 from uqtool.heads.base import FitData
-from uqtool.heads.descent import Draws, descend
-from uqtool.heads.layered_classifier import relu_moments
-from uqtool.heads.layers import gaussian_kl
+from uqtool.heads.core.descent import Draws, descend
 from uqtool.heads.predictions import StudentPrediction
-from uqtool.heads.readout import INTERCEPT_RIDGE, evidence
-from uqtool.heads.settings import HeadSettings
-from uqtool.heads.trained_layer import NetworkTrainer
-from uqtool.heads.vbll import fit_vbll
-from uqtool.heads.warp import KNOTS, Warper
+from uqtool.heads.vbll.fit import fit_vbll
+from uqtool.heads.vbll.hidden.classifier import relu_moments
+from uqtool.heads.vbll.hidden.layers import gaussian_kl
+from uqtool.heads.vbll.hidden.readout import INTERCEPT_RIDGE, evidence
+from uqtool.heads.vbll.hidden.trained import NetworkTrainer
+from uqtool.heads.vbll.hidden.warp import KNOTS, Warper
+from uqtool.options.heads import HeadSettings
 
 CPU = torch.device("cpu")
 

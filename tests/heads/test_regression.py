@@ -7,8 +7,9 @@ from scipy.stats import multivariate_normal, norm
 from sklearn.linear_model import BayesianRidge, Ridge
 
 from tests.heads.problems import lines
+from uqtool.heads.core.ridge import RidgePath
 from uqtool.heads.predictions import GaussianPrediction
-from uqtool.heads.regression import RidgePath, fit_regression
+from uqtool.heads.vbll.regression import fit_regression
 
 FLAT = 1e8  # prior variance that stands for the intercept's flat prior
 

@@ -8,13 +8,13 @@ import torch
 from benchmarks.heads_checks import linear_rows
 from tests.heads.problems import blobs, problem
 from uqtool.errors import InputError
-from uqtool.heads import chunks, design, folds, memory, noise
 from uqtool.heads.base import FitData
 from uqtool.heads.baselines import fit_baselines
+from uqtool.heads.core import chunks, design, folds, memory, noise
 from uqtool.heads.probe import point_estimate
-from uqtool.heads.settings import HeadSettings
 from uqtool.heads.table import METHODS
-from uqtool.heads.vbll import fit_vbll
+from uqtool.heads.vbll.fit import fit_vbll
+from uqtool.options.heads import HeadSettings
 
 CHUNKED = [
     (name, task)

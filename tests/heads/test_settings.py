@@ -3,8 +3,8 @@ import math
 import pytest
 
 from uqtool.errors import InputError
-from uqtool.heads.settings import HeadSettings, check_settings
 from uqtool.heads.table import find_fitter
+from uqtool.options.heads import HeadSettings, check_settings
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from uqtool import distributed
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import BackOff, Items, Rows, plan_batches, prefetched, token_counts
 from uqtool.backbones.cache import Columns, FeatureCache
-from uqtool.backbones.examination import examine_long_text
-from uqtool.backbones.loading import load_backbone, refuse_idle_options
-from uqtool.backbones.locate import Located, locate
+from uqtool.backbones.loading.examination import examine_long_text
+from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
+from uqtool.backbones.loading.locate import Located, locate
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.results import Results
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime

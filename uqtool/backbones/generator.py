@@ -13,10 +13,10 @@ from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from uqtool.backbones.batching import BackOff
-from uqtool.backbones.loading import explaining_failure, narrow
-from uqtool.backbones.locate import Located
+from uqtool.backbones.loading.load import explaining_failure, narrow
+from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
-from uqtool.backbones.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import listing

@@ -1,15 +1,12 @@
 """The features of a pass, in the rows' order: in memory, or mapped from disk if they are large."""
 
-import tempfile
-
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from uqtool.backbones.batching import Rows
 from uqtool.backbones.cache import Columns
-from uqtool.files import cache_folder
+from uqtool.files import scratch_array
 
 LARGEST_IN_MEMORY = 2**29  # bytes
 
@@ -42,9 +39,3 @@ def _allocate(rows: int, like: Tensor) -> Tensor:
     if rows * like[0].nbytes <= LARGEST_IN_MEMORY:
         return like.new_empty(shape)
     return torch.from_numpy(scratch_array(shape, like.numpy().dtype))
-
-
-def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
-    """Return an array on disk, whose file goes when the array does."""
-    with tempfile.TemporaryFile(dir=cache_folder("scratch")) as scratch:
-        return np.memmap(scratch, dtype, "w+", shape=shape)

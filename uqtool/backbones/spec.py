@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from torch import Tensor
 
-from uqtool.options import Dtype, Pooling
+from uqtool.options.values import Dtype, Pooling
 
 
 class BackboneSpec(BaseModel, extra="forbid"):

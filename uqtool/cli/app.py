@@ -14,7 +14,7 @@ import typer
 
 from uqtool import __version__
 from uqtool.errors import FitError, InputError
-from uqtool.workflows.options import COMMANDS, MAIN
+from uqtool.options.commands import COMMANDS, MAIN
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
 PANELS = (MAIN, "Gates", "NVIB", "Data", "Model", "Report", "Head", "Generation", "Running")

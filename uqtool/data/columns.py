@@ -22,7 +22,7 @@ from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import is_categorical, is_numeric
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options import Modality, Task
+from uqtool.options.values import Modality, Task
 
 MOST_UNNAMED_CLASSES = 20
 SAMPLE_CELLS = 9

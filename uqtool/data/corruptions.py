@@ -12,7 +12,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 from uqtool.data.inputs import Items, digest_all
 from uqtool.errors import InputError
 from uqtool.messages import listing
-from uqtool.options import Modality
+from uqtool.options.values import Modality
 
 SEVERITIES = (1, 2, 3, 4, 5)
 NOISE_STD = (0.02, 0.04, 0.06, 0.09, 0.13)  # of the full range

@@ -14,7 +14,7 @@ from PIL import Image
 from uqtool.data.media import decode_image, decode_sound
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.options import Modality
+from uqtool.options.values import Modality
 
 Digests = NDArray[np.bytes_]  # 16 bytes for each row, which stand for its content
 

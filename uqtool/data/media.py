@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from uqtool.errors import InputError
-from uqtool.options import Modality
+from uqtool.options.values import Modality
 
 LARGEST_IMAGE = 150_000_000  # pixels
 LONGEST_SOUND = 500_000_000  # samples, over all channels

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
-from uqtool.options import Decimal
+from uqtool.options.values import Decimal
 
 _MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 _PATTERNS = {

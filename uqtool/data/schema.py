@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.arrow import from_arrays
 from uqtool.data.columns import guess_input_columns, guess_label_columns
 from uqtool.data.inputs import Inputs, Vectors, media_items, text_items
 from uqtool.data.labels import Labels
 from uqtool.data.numbers import read_numbers
+from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_vectors
 from uqtool.errors import InputError
-from uqtool.options import Modality
+from uqtool.options.values import Modality
 
 WIDTH_ROWS = 101  # enough that a short first row is blamed, and not the second
 

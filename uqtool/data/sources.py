@@ -10,19 +10,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from uqtool.data.arrow import from_dataset, read_arrays, read_parquet
-from uqtool.data.delimited import read_delimited
-from uqtool.data.digits import digits_splits
-from uqtool.data.folders import read_folder, table_of_files, visible
-from uqtool.data.hub import SHORT_NAMES, hub_splits
 from uqtool.data.media import modality_of
-from uqtool.data.memory import table_in_memory
-from uqtool.data.records import read_records
-from uqtool.data.sheets import read_sheets, table_from_sheet
+from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
+from uqtool.data.readers.delimited import read_delimited
+from uqtool.data.readers.digits import digits_splits
+from uqtool.data.readers.folders import read_folder, table_of_files, visible
+from uqtool.data.readers.hub import SHORT_NAMES, hub_splits
+from uqtool.data.readers.memory import table_in_memory
+from uqtool.data.readers.records import read_records
+from uqtool.data.readers.sheets import read_sheets, table_from_sheet
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
-from uqtool.options import Decimal
+from uqtool.options.values import Decimal
 
 WHOLE = "all"  # the one split of a source that has none
 SPLIT_NAMES = {

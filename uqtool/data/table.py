@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from uqtool.errors import InputError
 from uqtool.messages import listing
-from uqtool.options import Decimal, Modality
+from uqtool.options.values import Decimal, Modality
 
 _INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import Prediction
-from uqtool.heads.settings import HeadSettings
-from uqtool.options import Task
+from uqtool.options.heads import HeadSettings
+from uqtool.options.values import Task
 
 
 class Linear(Frozen):

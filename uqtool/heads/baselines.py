@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData, Head, Linear
-from uqtool.heads.calibration import fit_calibration
-from uqtool.heads.chunks import chunks
+from uqtool.heads.core.calibration import fit_calibration
+from uqtool.heads.core.chunks import chunks
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
 from uqtool.heads.probe import PointEstimate, point_estimate
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from uqtool.heads import lbfgs
 from uqtool.heads.base import FitData, Linear
-from uqtool.heads.coordinates import Coordinates, Scaler
-from uqtool.heads.design import Block, Design
-from uqtool.heads.folds import held_out_rows, is_large, make_folds, scored_rows, search_rows
-from uqtool.heads.memory import check_linear_fit
-from uqtool.heads.regression import RidgePath
+from uqtool.heads.core import lbfgs
+from uqtool.heads.core.coordinates import Coordinates, Scaler
+from uqtool.heads.core.design import Block, Design
+from uqtool.heads.core.folds import held_out_rows, is_large, make_folds, scored_rows, search_rows
+from uqtool.heads.core.memory import check_linear_fit
+from uqtool.heads.core.ridge import RidgePath
 
 PRIOR_VARIANCES = tuple(10 ** (power / 2) for power in range(-2, 11))  # scikit-learn's C
 WORTHWHILE_GAIN = 1e-4  # in held-out NLL

@@ -4,17 +4,17 @@ from uqtool.errors import InputError
 from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
 from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperature
-from uqtool.heads.diffusion_classifier import DiffusionClassifierHead, fit_diffusion_classifier
-from uqtool.heads.diffusion_regression import DiffusionRegressionHead, fit_diffusion_regression
-from uqtool.heads.discriminative import DiscriminativeHead
-from uqtool.heads.generative import GenerativeHead, fit_generative
+from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
+from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
 from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
-from uqtool.heads.layered_classifier import LayeredClassifierHead
-from uqtool.heads.layered_regression import LayeredRegressionHead
-from uqtool.heads.regression import RegressionHead
-from uqtool.heads.vbll import fit_vbll
-from uqtool.heads.vc import VcHead, fit_vc
-from uqtool.options import Task
+from uqtool.heads.vbll.discriminative import DiscriminativeHead
+from uqtool.heads.vbll.fit import fit_vbll
+from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
+from uqtool.heads.vbll.hidden.classifier import LayeredClassifierHead
+from uqtool.heads.vbll.hidden.regression import LayeredRegressionHead
+from uqtool.heads.vbll.regression import RegressionHead
+from uqtool.heads.vc.head import VcHead, fit_vc
+from uqtool.options.values import Task
 
 METHODS: dict[str, dict[Task, Fitter]] = {
     "vbll": {"classification": fit_vbll, "regression": fit_vbll},

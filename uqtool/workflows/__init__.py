@@ -1,1 +1,1 @@
-"""The commands as library calls. Only this package knows more than one of the others."""
+"""The commands as library calls, one a file."""

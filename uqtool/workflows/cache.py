@@ -5,7 +5,7 @@ from typing import Any
 
 from uqtool.backbones.cache import cached_models
 from uqtool.files import cache_root
-from uqtool.workflows.options import CacheOptions
+from uqtool.options.commands import CacheOptions
 
 PARTS = ("features", "hashes", "trials")
 

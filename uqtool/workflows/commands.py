@@ -10,9 +10,9 @@ from typing import Any, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from uqtool.errors import InputError
-from uqtool.heads.settings import HeadSettings, check_settings
 from uqtool.messages import listing, recording
-from uqtool.workflows.options import COMMANDS, FitHeadOptions, LoadOptions
+from uqtool.options.commands import COMMANDS, FitHeadOptions, LoadOptions
+from uqtool.options.heads import HeadSettings, check_settings
 
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 

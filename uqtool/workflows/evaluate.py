@@ -8,24 +8,24 @@ from torch import nn
 
 from uqtool import checkpoint, distributed
 from uqtool.data.sources import Reader
+from uqtool.data.splits import open_labelled, set_aside, warn_of_overlap, with_labels
 from uqtool.data.table import Table
 from uqtool.errors import InputError
+from uqtool.evaluation.assessment import assess
+from uqtool.evaluation.baseline import Baseline
 from uqtool.files import check_writable, replacing_file
+from uqtool.fitting.setup import open_plain_model
 from uqtool.messages import warn
-from uqtool.options import DEFAULT_CHECKPOINT
+from uqtool.models.loaders import checked_module, through_module
+from uqtool.models.stored import SPLIT_FILE, Stored, refuse_model_options, runtime_of
+from uqtool.options.commands import EvaluateOptions
+from uqtool.options.values import DEFAULT_CHECKPOINT
 from uqtool.report.ci import junit_xml, markdown
 from uqtool.report.files import write_report
 from uqtool.report.gates import Requirement, flatten
-from uqtool.workflows.assessment import assess
-from uqtool.workflows.baseline import Baseline
-from uqtool.workflows.loaders import checked_module, through_module
-from uqtool.workflows.options import EvaluateOptions
-from uqtool.workflows.plain_model import open_plain_model
-from uqtool.workflows.plan import make_plan
-from uqtool.workflows.rows import RowReader, Rows, fingerprints
-from uqtool.workflows.splits import open_labelled, set_aside, warn_of_overlap, with_labels
-from uqtool.workflows.stored import SPLIT_FILE, Stored, refuse_model_options, runtime_of
-from uqtool.workflows.text_tasks import apply_generation_options
+from uqtool.tasks.generation import apply_generation_options
+from uqtool.tasks.plan import make_plan
+from uqtool.tasks.reader import RowReader, Rows, fingerprints
 
 
 def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[str, Any]:

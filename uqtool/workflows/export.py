@@ -16,13 +16,12 @@ from torch import Tensor, nn
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.errors import InputError
-from uqtool.files import replacing_file
+from uqtool.files import check_new_file, replacing_file
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.messages import status
-from uqtool.workflows.options import ExportOptions
-from uqtool.workflows.predict import check_new_file
-from uqtool.workflows.predictor import Predictor
-from uqtool.workflows.stored import Stored, runtime_of
+from uqtool.models.heads import Predictor
+from uqtool.models.stored import Stored, runtime_of
+from uqtool.options.commands import ExportOptions
 
 TOLERANCE = 2e-3
 LARGEST_GRAPH = 2**31 - 2**24  # bytes: one ONNX file holds 2 GiB

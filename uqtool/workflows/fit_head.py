@@ -13,26 +13,20 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.modules import ModuleFeatures, weights_hash
 from uqtool.backbones.spec import Features, Runtime
 from uqtool.data.sampling import balanced_order, split
+from uqtool.data.splits import divide, open_labelled, warn_of_absent_classes
+from uqtool.decisions.conformal import HeldOut
+from uqtool.decisions.ood import fit_detector
 from uqtool.errors import InputError
+from uqtool.evaluation.assessment import assess
+from uqtool.fitting.heads import Baselines, check_own_head, fit_data, record_split, save
 from uqtool.heads.base import FitData
-from uqtool.heads.conformal import HeldOut
-from uqtool.heads.ood import fit_detector
-from uqtool.heads.settings import check_settings
 from uqtool.heads.table import find_fitter
 from uqtool.messages import status, transcript, warn
 from uqtool.metrics.summary import summarise
-from uqtool.workflows.assessment import assess
-from uqtool.workflows.commands import head_settings
-from uqtool.workflows.fitting import Baselines, check_own_head, fit_data, record_split, save
-from uqtool.workflows.loaders import through_module
-from uqtool.workflows.manifest import Decisions, Manifest, Method, ModuleRecord
-from uqtool.workflows.options import FitHeadOptions
-from uqtool.workflows.plan import make_plan
-from uqtool.workflows.predictor import Member, Predictor, extract
-from uqtool.workflows.rows import RowReader, Rows, read_inputs, strata
-from uqtool.workflows.schemas import describe_task, find_layout, refuse_constant_targets
-from uqtool.workflows.splits import divide, open_labelled, warn_of_absent_classes
-from uqtool.workflows.stored import (
+from uqtool.models.heads import Member, Predictor, extract
+from uqtool.models.loaders import through_module
+from uqtool.models.manifest import Decisions, Manifest, Method, ModuleRecord
+from uqtool.models.stored import (
     HEAD_FILE,
     NVIB_FILE,
     Stored,
@@ -41,6 +35,12 @@ from uqtool.workflows.stored import (
     refuse_model_options,
     runtime_of,
 )
+from uqtool.options.commands import FitHeadOptions
+from uqtool.options.heads import check_settings
+from uqtool.tasks.layout import describe_task, find_layout, refuse_constant_targets
+from uqtool.tasks.plan import make_plan
+from uqtool.tasks.reader import RowReader, Rows, read_inputs, strata
+from uqtool.workflows.commands import head_settings
 
 SMALLEST_SUBSET = 30  # rows, on the learning curve
 CURVE_POINTS = 6

@@ -10,10 +10,10 @@ from uqtool import checkpoint
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import generator_class, is_causal, load_generator
 from uqtool.errors import InputError
+from uqtool.models.stored import Stored, open_backbone, runtime_of
 from uqtool.nvib import attach
-from uqtool.options import DEFAULT_CHECKPOINT
-from uqtool.workflows.options import InspectOptions
-from uqtool.workflows.stored import Stored, open_backbone, runtime_of
+from uqtool.options.commands import InspectOptions
+from uqtool.options.values import DEFAULT_CHECKPOINT
 
 
 def inspect(options: InspectOptions) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.data.sources import Reader
 from uqtool.errors import InputError
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.workflows.loaders import batches_of, checked_module
-from uqtool.workflows.options import LoadOptions
+from uqtool.models.heads import Predictor
+from uqtool.models.loaders import batches_of, checked_module
+from uqtool.models.text import Writer
+from uqtool.options.commands import LoadOptions
 from uqtool.workflows.predict import open_model, prediction_batches
-from uqtool.workflows.predictor import Predictor
-from uqtool.workflows.writer import Writer
 
 
 def load(options: LoadOptions, module: nn.Module | None = None) -> "Model":

@@ -15,22 +15,17 @@ from uqtool.backbones.rounding import round_weights
 from uqtool.backbones.spec import Runtime
 from uqtool.data.sampling import split
 from uqtool.data.sources import Source
+from uqtool.data.splits import Division, divide, first_table, open_labelled
 from uqtool.errors import InputError
+from uqtool.evaluation.assessment import assess
+from uqtool.fitting.heads import record_split, save
+from uqtool.fitting.nvib_calibration import calibrate
+from uqtool.fitting.nvib_objectives import METRICS, Classifier, Subject, TextWriter
+from uqtool.fitting.nvib_tuning import Tuner, given_taus
 from uqtool.heads.base import Linear
 from uqtool.messages import note
-from uqtool.nvib.search import FEWEST_ROWS
-from uqtool.workflows.assessment import assess
-from uqtool.workflows.fitting import record_split, save
-from uqtool.workflows.manifest import Decisions, Manifest, Method, NvibRecord
-from uqtool.workflows.nvib_calibration import calibrate
-from uqtool.workflows.nvib_subjects import METRICS, Classifier, Subject, TextWriter
-from uqtool.workflows.nvib_tuning import Tuner, given_taus
-from uqtool.workflows.options import NvibOptions
-from uqtool.workflows.plan import make_plan
-from uqtool.workflows.rows import RowReader, Rows
-from uqtool.workflows.schemas import describe_task, find_layout, refuse_constant_targets
-from uqtool.workflows.splits import Division, divide, first_table, open_labelled
-from uqtool.workflows.stored import (
+from uqtool.models.manifest import Decisions, Manifest, Method, NvibRecord
+from uqtool.models.stored import (
     HEAD_FILE,
     NVIB_FILE,
     Stored,
@@ -41,8 +36,13 @@ from uqtool.workflows.stored import (
     runtime_of,
     tensors_digest,
 )
-from uqtool.workflows.text_tasks import describe_text_task, refuse_generation_options
-from uqtool.workflows.writer import Writer
+from uqtool.models.text import Writer
+from uqtool.nvib.search import FEWEST_ROWS
+from uqtool.options.commands import NvibOptions
+from uqtool.tasks.generation import describe_text_task, refuse_generation_options
+from uqtool.tasks.layout import describe_task, find_layout, refuse_constant_targets
+from uqtool.tasks.plan import make_plan
+from uqtool.tasks.reader import RowReader, Rows
 
 PRECISIONS = ("bfloat16", "int8")
 

@@ -14,14 +14,14 @@ from uqtool.data.sampling import sample
 from uqtool.data.sources import Reader
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.files import check_writable, replacing_file
-from uqtool.workflows.loaders import checked_module
-from uqtool.workflows.options import LoadOptions, PredictOptions
-from uqtool.workflows.prediction_files import WRITERS, to_arrow
-from uqtool.workflows.predictor import Predictor
-from uqtool.workflows.stored import Stored, runtime_of
-from uqtool.workflows.text_tasks import apply_generation_options
-from uqtool.workflows.writer import Writer
+from uqtool.files import check_new_file, replacing_file
+from uqtool.models.heads import Predictor
+from uqtool.models.loaders import checked_module
+from uqtool.models.output import WRITERS, to_arrow
+from uqtool.models.stored import Stored, runtime_of
+from uqtool.models.text import Writer
+from uqtool.options.commands import LoadOptions, PredictOptions
+from uqtool.tasks.generation import apply_generation_options
 
 
 def predict(options: PredictOptions) -> dict[str, Any]:
@@ -61,14 +61,6 @@ def open_model(options: LoadOptions) -> Predictor | Writer:
     model = stored.model(runtime_of(options))
     apply_generation_options(model, options)
     return model
-
-
-def check_new_file(path: Path, overwrite: bool) -> None:
-    check_writable(path, "--out")
-    if path.is_dir():
-        raise InputError(f"--out {path} is a folder. Name a file.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Pass --overwrite, or another --out.")
 
 
 def prediction_batches(

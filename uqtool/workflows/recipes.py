@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from uqtool.errors import InputError
+from uqtool.options.commands import COMMANDS
 from uqtool.workflows.commands import parse
-from uqtool.workflows.options import COMMANDS
 
 LARGEST_RECIPE = 2**20  # bytes
 DEEPEST = 20

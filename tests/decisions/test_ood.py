@@ -1,0 +1,100 @@
+import pytest
+import torch
+from pytorch_ood import detector as peer
+from sklearn.covariance import ShrunkCovariance
+from sklearn.neighbors import NearestNeighbors
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+from uqtool.decisions import ood_geometry
+from uqtool.decisions.ood import Detector, fit_detector, head_scores
+from uqtool.decisions.ood_geometry import Geometry
+from uqtool.heads.base import FitData
+from uqtool.heads.predictions import ClassPrediction
+from uqtool.heads.probe import point_estimate
+from uqtool.heads.vbll.discriminative import fit_discriminative
+
+
+def clusters(rows, seed, classes=4):
+    centres = 2 * torch.randn(classes, 12, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(rows) % classes
+    return centres[labels] + torch.randn(
+        rows, 12, generator=torch.Generator().manual_seed(seed)
+    ), labels
+
+
+def fit_geometry(features, labels):
+    return Geometry.fit(features, labels, torch.arange(len(labels)), unit_length=True, bank=True)
+
+
+def test_logit_scores_agree_with_pytorch_ood():
+    logits = 3 * clusters(50, 1)[0].double()
+
+    scores = head_scores(ClassPrediction.from_logits(logits), logits)
+
+    assert_close(scores["energy"], peer.EnergyBased.score(logits))
+    assert_close(scores["entropy"], peer.Entropy.score(logits), atol=1e-4, rtol=0)  # it clips
+    assert_close(-(-scores["max-probability"]).exp(), peer.MaxSoftmax.score(logits))
+
+
+@pytest.mark.parametrize("rows", [8, 200])  # fewer and more than the features
+def test_distances_agree_with_scikit_learn(monkeypatch, rows):
+    monkeypatch.setattr(ood_geometry, "ROWS_AT_ONCE", 64)
+    (features, labels), queries = clusters(rows, 1), clusters(30, 2, classes=7)[0]
+    x, q = normalize(features).double(), normalize(queries).double()
+    means = torch.stack([x[labels == k].mean(dim=0) for k in range(4)])
+    within = ShrunkCovariance(shrinkage=0.1, assume_centered=True).fit(x - means[labels])
+    squares = torch.stack([torch.tensor(within.mahalanobis(q - mean)) for mean in means]).amin(
+        dim=0
+    )
+    total = torch.tensor(within.covariance_) + 0.9 * means.T.cov(correction=0)
+    background = ((q - x.mean(dim=0)) @ total.inverse() * (q - x.mean(dim=0))).sum(dim=1)
+
+    geometry = fit_geometry(features, labels)
+    nearest, relative = geometry.distances(queries)
+
+    assert_close(nearest, squares.sqrt(), rtol=1e-4, atol=1e-4)
+    assert_close(relative, squares - background, rtol=1e-3, atol=1e-3)
+    third = NearestNeighbors(n_neighbors=3).fit(x).kneighbors(q)[0][:, -1]
+    assert_close(geometry.neighbour_distance(queries), torch.tensor(third), rtol=0, atol=1e-3)
+
+
+def test_without_shrinkage_mahalanobis_is_pytorch_oods(monkeypatch):
+    monkeypatch.setattr(ood_geometry, "SHRINKAGE", 0)
+    (features, labels), queries = clusters(400, 1), clusters(40, 2, classes=7)[0]
+    theirs = peer.Mahalanobis(None).fit_features(normalize(features), labels)
+
+    ratio = (
+        theirs.predict_features(normalize(queries))
+        / fit_geometry(features, labels).distances(queries)[0] ** 2
+    )
+
+    assert ratio.std() / ratio.mean() < 1e-3  # theirs has a constant factor
+
+
+@pytest.mark.parametrize("tabular", [False, True])
+def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular):
+    features, labels = clusters(900, 1)
+    data = FitData(features=features, targets=labels, classes=4, tabular=tabular)
+    fit, point = fit_discriminative(data), point_estimate(data)
+    fitted = fit_detector(data, None, fit, (point.held_out_rows, point.held_out))
+    detector = Detector.from_tensors(fitted.state_dict())
+
+    def flagged(rows):
+        score = detector(fit.head(rows), point.layer(rows), rows, None)["combined"]
+        return float((score > detector.threshold("combined")).double().mean())
+
+    assert 0.02 <= flagged(clusters(2000, 2)[0]) <= 0.075
+    assert flagged(3 * torch.randn(500, 12, generator=torch.Generator().manual_seed(3))) > 0.85
+    assert "early-mahalanobis" not in detector.available
+
+
+def test_an_embedding_of_a_known_direction_and_a_strange_length_is_flagged():
+    features, labels = clusters(300, 1)
+    data = FitData(features=features, targets=labels, classes=4)
+    fit = fit_discriminative(data)
+    detector, tiny = fit_detector(data, None, fit, None), features / 50
+
+    scores = detector(fit.head(tiny), None, tiny, None)
+
+    assert (scores["combined"] > detector.threshold("combined")).all()

@@ -1,0 +1,92 @@
+"""One entry point for every kind of model, whose failures become messages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from safetensors import SafetensorError
+
+from uqtool.backbones.backbone import Backbone
+from uqtool.backbones.loading.examination import examine
+from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.spec import BackboneSpec, Card, Runtime
+from uqtool.errors import InputError
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tuple[Backbone, Card]:
+    # Made-up inputs examine the model in float32; only then does it narrow and move.
+    with explaining_failure(spec), torch.random.fork_rng(devices=[]):
+        if located.library == "timm":
+            from uqtool.backbones.loading.timm_models import load_timm
+
+            backbone = load_timm(spec, located)
+        else:
+            from uqtool.backbones.loading.transformers_models import load_transformers
+
+            backbone = load_transformers(spec, located, runtime)
+        card = examine(backbone.requires_grad_(False))
+    return narrow(backbone, getattr(torch, runtime.dtype)).to(runtime.device), card
+
+
+def narrow(network: Module, dtype: torch.dtype) -> Module:
+    """Cast a network, but not its rotary frequencies, whose rounding grows with the position."""
+    frequencies = [
+        (layer, name, buffer)
+        for layer in network.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if name.endswith("inv_freq")
+    ]
+    network.to(dtype)
+    for layer, name, buffer in frequencies:
+        setattr(layer, name, buffer)
+    return network
+
+
+def refuse_idle_options(spec: BackboneSpec, located: Located) -> None:
+    for option, value, applies in (
+        ("--image-size", spec.image_size, located.modality == "image"),
+        ("--max-length", spec.max_length, located.modality == "text"),
+        ("--pooling", spec.pooling, located.library != "timm"),
+    ):
+        if value is not None and not applies:
+            raise InputError(
+                f"{option} does not apply to {spec.model}, a {located.library} {located.modality} "
+                "model. Leave it out."
+            )
+
+
+@contextmanager
+def explaining_failure(spec: BackboneSpec) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except SafetensorError as error:
+        raise InputError(
+            f"The weights of {spec.model} are damaged ({error}). Fetch or save them again."
+        ) from error
+    except Exception as error:  # each architecture has its own ways to refuse
+        cause = " ".join(str(error).split())[:300]
+        fix = "Leave --image-size out, or give" if spec.image_size else "Give"
+        raise InputError(
+            f"{spec.model} could not be loaded and run ({type(error).__name__}: {cause}). "
+            f"{fix} its embeddings as --data."
+        ) from error
+
+
+def choose_device(wanted: str) -> str:
+    if wanted == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = wanted.partition(":")
+    present = (
+        kind == "cuda" and (index or "0").isdigit() and int(index or 0) < torch.cuda.device_count()
+    )
+    if wanted != "cpu" and not present:
+        raise InputError(
+            f"--device {wanted} is not available: torch sees {torch.cuda.device_count()} CUDA "
+            "devices. Use cpu, cuda, cuda:N or auto."
+        )
+    return wanted

@@ -1,0 +1,249 @@
+"""Finding a model's files, and what they hold, without loading it."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Literal
+
+from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.errors import InputError
+from uqtool.files import cache_folder, replacing_file
+from uqtool.options.values import Modality
+
+SETTINGS_FILES = (
+    *("config.json", "*_config.json", "config_sentence_transformers.json", "modules.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.index.json"),
+    *("vocab*", "merges.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"),
+)
+# Only names that the libraries load by themselves, so that the hashed file is the one they read.
+SAFE_WEIGHTS = ("model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors")
+PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "adapter_model.bin")
+MODULE_FOLDERS = "[0-9]_*"  # of a sentence-transformers model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Located:
+    folder: Path
+    library: Literal["timm", "transformers"]
+    modality: Modality
+    revision: str | None = None
+    weights: list[Path]
+    settings: list[Path]
+    base: "Located | None" = None  # of an adapter
+
+    def json(self, name: str) -> Any:
+        return read_json(self.folder / name)
+
+    def hashes(self) -> tuple[str, str]:
+        """Return one hash of the weights and one of everything else."""
+        inherited = self.base.hashes() if self.base else ("", "")
+        weights, settings = (
+            hashlib.sha256("".join([start, *map(file_hash, files)]).encode()).hexdigest()
+            for start, files in zip(inherited, (self.weights, self.settings), strict=True)
+        )
+        return weights, settings
+
+
+def read_json(path: Path) -> Any:
+    """Return the file's content, or an empty dict where there is no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Save the model again.") from error
+
+
+def file_hash(path: Path) -> str:
+    """Return the file's SHA-256, remembered for as long as the file is untouched."""
+    status = path.stat()
+    state = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    memo = cache_folder("hashes") / hashlib.sha256(repr(state).encode()).hexdigest()
+    if memo.exists():
+        return memo.read_text()
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size > 2**24:
+        with replacing_file(memo) as draft:
+            draft.write_text(digest)
+    return digest
+
+
+def canonical_name(model: str) -> str:
+    """Return a folder as an absolute path, and a timm name as its Hub id."""
+    if (path := Path(model).expanduser()).is_dir():
+        return str(path.resolve())
+    if path.is_file():
+        raise InputError(
+            f"{model} is a file. Give the model's folder; for a file of timm weights, give the "
+            f"architecture as MODEL and add --weights {model}."
+        )
+    model = re.sub(r"^hf[-_]hub:", "", model)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise InputError(f"There is no folder {model}. Give a folder, a Hub id or a timm name.")
+    if "/" in model:
+        return model
+    import timm
+
+    if not timm.is_model(model):
+        return model
+    try:
+        hub_id = timm.models.get_pretrained_cfg(model).hf_hub_id  # type: ignore[union-attr]
+    except RuntimeError as error:
+        raise InputError(f"timm has no weights called {model} ({error}).") from error
+    if not hub_id:
+        raise InputError(f"timm has no pretrained {model}. Pass a file of weights with --weights.")
+    return hub_id
+
+
+def locate(spec: BackboneSpec, runtime: Runtime) -> Located:
+    if spec.weights is not None:
+        return _weights_file(Path(spec.weights), runtime)
+    if not (folder := Path(spec.model)).is_absolute():
+        return _already_here(spec, runtime) or _fetch(spec, runtime)
+    if not folder.is_dir():
+        raise InputError(f"The model's folder, {folder}, is gone. Put it back, or refit.")
+    return _describe(folder, spec, runtime)
+
+
+def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
+    """Return a pinned Hub model without the network, if all of its files have been fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in ("config.json", "adapter_config.json") if spec.weights_hash else ():
+        if isinstance(
+            file := try_to_load_from_cache(spec.model, name, revision=spec.revision), str
+        ):
+            # Another library may have fetched only some of the files.
+            with suppress(InputError):
+                located = _describe(Path(file).parent, spec, runtime)
+                if located.hashes() == (spec.weights_hash, spec.settings_hash):
+                    return located
+    return None
+
+
+def _fetch(spec: BackboneSpec, runtime: Runtime) -> Located:
+    folder = _download(spec.model, spec.revision, _everywhere(*SETTINGS_FILES, *SAFE_WEIGHTS))
+    if runtime.allow_pickle:
+        patterns = _everywhere(*PICKLED_WEIGHTS)
+        if any(file.parent == folder for file in _files(folder, SAFE_WEIGHTS)):
+            patterns = [each for each in patterns if "/" in each]
+        _download(spec.model, spec.revision, patterns)
+    return _describe(folder, spec, runtime)
+
+
+def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
+    config, adapter = read_json(folder / "config.json"), read_json(folder / "adapter_config.json")
+    if not isinstance(config, dict) or not isinstance(adapter, dict):
+        raise InputError(f"The configuration in {folder} is no JSON object. Save the model again.")
+    if not config and not adapter:
+        raise InputError(
+            f"{spec.model} has no config.json, so it is no transformers or timm model. Give the "
+            "folder that `save_pretrained` or `timm.models.save_for_hf` wrote."
+        )
+    weights = _weights(folder, bool(adapter), spec.model, runtime)
+    if (
+        config.get("transformers_weights", SAFE_WEIGHTS[0]).removesuffix(".index.json")
+        != SAFE_WEIGHTS[0]
+    ):
+        raise InputError(
+            f"{spec.model} keeps its weights in {config['transformers_weights']}. Load it in "
+            "transformers, and save it again with `save_pretrained`."
+        )
+    base = _adapter_base(folder, adapter, runtime) if adapter else None
+    is_timm = "architecture" in config and "model_type" not in config
+    return Located(
+        folder=folder,
+        library="timm" if is_timm else "transformers",
+        modality="image" if is_timm else base.modality if base else _modality(folder),
+        revision=None if Path(spec.model).is_absolute() else folder.name,
+        weights=weights,
+        settings=_files(folder, SETTINGS_FILES),
+        base=base,
+    )
+
+
+def _weights(folder: Path, is_adapter: bool, model: str, runtime: Runtime) -> list[Path]:
+    """Return the files that will be loaded: in each folder, pickles only for want of others."""
+    safe, pickled = (
+        [f for f in _files(folder, each) if f.name.startswith("adapter") == is_adapter]
+        for each in (SAFE_WEIGHTS, PICKLED_WEIGHTS)
+    )
+    pickled = [file for file in pickled if file.parent not in {each.parent for each in safe}]
+    if not any(f.parent == folder for f in safe + pickled) or (
+        pickled and not runtime.allow_pickle
+    ):
+        raise InputError(
+            f"{model} lacks weights in safetensors form (model.safetensors). If it has pickled "
+            "ones (pytorch_model.bin) and you trust their source, pass --allow-pickle."
+        )
+    return safe + pickled
+
+
+def _weights_file(path: Path, runtime: Runtime) -> Located:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Correct --weights.")
+    if path.suffix != ".safetensors" and not runtime.allow_pickle:
+        raise InputError(f"{path} is a pickle. If you trust its source, pass --allow-pickle.")
+    return Located(
+        folder=path.parent, library="timm", modality="image", weights=[path], settings=[]
+    )
+
+
+def _adapter_base(folder: Path, adapter: dict[str, Any], runtime: Runtime) -> Located:
+    if (folder / "base").is_dir():  # as --bundle lays it out
+        return locate(BackboneSpec(model=str(folder / "base")), runtime)
+    if not (name := adapter.get("base_model_name_or_path")):
+        raise InputError(f"{folder}: set base_model_name_or_path in adapter_config.json.")
+    spec = BackboneSpec(model=canonical_name(name), revision=adapter.get("revision"))
+    return locate(spec, runtime)
+
+
+def _everywhere(*patterns: str) -> list[str]:
+    return [*patterns, *(f"{MODULE_FOLDERS}/{pattern}" for pattern in patterns)]
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
+
+    is_here = isinstance(try_to_load_from_cache(model, "config.json"), str)
+    silence = is_here and not utils.are_progress_bars_disabled()
+    if silence:
+        utils.disable_progress_bars()
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the client has a different type for each way a request can fail
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise InputError(
+            f"{model} is no folder here, and could not be fetched from the Hub ({cause}). Check "
+            "the name. For a private model run `hf auth login`; with no network, give a folder."
+        ) from error
+    finally:
+        if silence:
+            utils.enable_progress_bars()
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    files = sorted([*folder.glob("*"), *folder.glob(f"{MODULE_FOLDERS}/*")])
+    return [f for f in files if f.is_file() and any(fnmatch(f.name, each) for each in patterns)]
+
+
+def _modality(folder: Path) -> Modality:
+    processor = read_json(folder / "processor_config.json")
+    nested = processor.get("image_processor") or processor.get("feature_extractor")
+    settings = read_json(folder / "preprocessor_config.json") or nested
+    config = read_json(folder / "config.json")
+    if settings and "sampling_rate" in settings:
+        return "audio"
+    # A text classifier made from a multimodal model keeps an image processor that it never uses.
+    classifies_text = "ForSequenceClassification" in str(config.get("architectures"))
+    if (settings and not classifies_text) or config.get("model_type") == "timm_wrapper":
+        return "image"
+    if not _files(folder, ("tokenizer*", "vocab*", "*.model", "*.spm")):
+        raise InputError(
+            f"{folder} has neither a tokenizer nor preprocessor_config.json, so its inputs cannot "
+            "be prepared. Call `save_pretrained` on its tokenizer or processor, with this folder."
+        )
+    return "text"

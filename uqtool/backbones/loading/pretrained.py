@@ -1,0 +1,149 @@
+"""Reading transformers folders: weights with what they lack, tokenizers and processors."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.preprocessing import (
+    LONGEST_SOUND,
+    ImagePreprocessor,
+    Preprocessor,
+    SoundPreprocessor,
+    TextPreprocessor,
+)
+from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.errors import InputError
+
+FALLBACK_LENGTH = 512  # tokens, for a model that states no limit
+UNSET_LENGTH = 10**6  # tokenizers write 1e30 for no limit
+
+
+def read_config(located: Located, runtime: Runtime) -> Any:
+    # Its report of missing weights is replaced by ours, which says what follows from them.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    source = located.base or located
+    stored = source.json("config.json")
+    known = stored.get("model_type") in transformers.CONFIG_MAPPING
+    if "auto_map" in stored and not known and not runtime.trust_remote_code:
+        raise InputError(
+            f"{source.folder} brings its own Python code. If you have read and trust it, pass "
+            "--trust-remote-code."
+        )
+    return transformers.AutoConfig.from_pretrained(
+        source.folder, trust_remote_code=runtime.trust_remote_code
+    )
+
+
+def read_network(
+    kind: Any, located: Located, runtime: Runtime, config: Any
+) -> tuple[Any, set[str]]:
+    """Return the network, and the names of the weights that its files did not supply."""
+    is_auto = kind.__name__.startswith("Auto")
+    source = located.base or located
+    network, information = kind.from_pretrained(
+        source.folder,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_safetensors=any(
+            each.parent == source.folder and each.suffix == ".safetensors"
+            for each in source.weights
+        ),
+        ignore_mismatched_sizes=True,
+        **({"trust_remote_code": runtime.trust_remote_code} if is_auto else {}),
+    )
+    missing = {*information["missing_keys"], *(key for key, *_ in information["mismatched_keys"])}
+    if located.base is not None:
+        from uqtool.backbones.loading.adapters import merge_adapter
+
+        network, missing = merge_adapter(network, missing, located)
+    return network.eval().requires_grad_(False), missing
+
+
+def read_preprocessor(
+    spec: BackboneSpec, located: Located, runtime: Runtime, network: Any
+) -> Preprocessor:
+    brings_own = any(f.name.startswith(("tokenizer", "preprocessor")) for f in located.settings)
+    folder = (located if brings_own or located.base is None else located.base).folder
+    trust: dict[str, Any] = {"trust_remote_code": runtime.trust_remote_code}
+    if located.modality == "image":
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
+        return image_preprocessor(processor, network, spec.image_size)
+    if located.modality == "audio":
+        return sound_preprocessor(
+            transformers.AutoFeatureExtractor.from_pretrained(folder, **trust)
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+    return text_preprocessor(tokenizer, network, spec.max_length)
+
+
+def image_preprocessor(processor: Any, network: Any, size: int | None) -> ImagePreprocessor:
+    if size is not None:
+        _resize(processor, size)
+    described = processor.to_dict()
+    return ImagePreprocessor(
+        settings={name: value for name, value in described.items() if _is_plain(value)},
+        transform=lambda images: processor(images=images, return_tensors="pt"),
+        grey=getattr(network.config, "num_channels", 3) == 1,
+    )
+
+
+def sound_preprocessor(extractor: Any) -> SoundPreprocessor:
+    settings = {"sampling_rate": extractor.sampling_rate, "longest_seconds": LONGEST_SOUND}
+    return SoundPreprocessor(settings=settings, extractor=extractor)
+
+
+def text_preprocessor(tokenizer: Any, network: Any, max_length: int | None) -> TextPreprocessor:
+    positions = _positions(network)
+    if max_length is not None and max_length > (positions or max_length):
+        raise InputError(f"--max-length {max_length} is too long: this model fits {positions}.")
+    if max_length is not None and max_length <= tokenizer.num_special_tokens_to_add(pair=True):
+        raise InputError(f"--max-length {max_length} leaves no room for text. Raise it.")
+    stated = [n for n in (tokenizer.model_max_length, positions) if n and n < UNSET_LENGTH]
+    max_length = max_length or min(stated, default=FALLBACK_LENGTH)
+    if tokenizer.pad_token is None:  # any token will do: the mask tells padding from text
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    text_config = network.config.get_text_config()
+    if getattr(text_config, "pad_token_id", None) is None:
+        text_config.pad_token_id = tokenizer.pad_token_id
+    return TextPreprocessor(
+        settings={"tokenizer": type(tokenizer).__name__, "max_length": max_length},
+        tokenizer=tokenizer,
+        max_length=max_length,
+    )
+
+
+def _positions(network: Any) -> int | None:
+    positions = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    for name, layer in network.named_modules():
+        # RoBERTa numbers its positions from after the padding index.
+        if name.endswith("position_embeddings") and hasattr(layer, "padding_idx"):
+            return positions - (0 if layer.padding_idx is None else layer.padding_idx + 1)
+    return positions
+
+
+def _resize(processor: Any, size: int) -> None:
+    """Scale the processor's sizes alike, so that its crop keeps the same share of the picture."""
+    sizes = {
+        name: {key: value for key, value in dict(each).items() if value}
+        for name in ("size", "crop_size")
+        if (each := getattr(processor, name, None))
+    }
+    if not sizes:
+        raise InputError(f"{type(processor).__name__} has no size to set. Leave --image-size out.")
+    crops = getattr(processor, "do_center_crop", False) and "crop_size" in sizes
+    factor = size / min(sizes["crop_size" if crops else "size"].values())
+    for name, each in sizes.items():
+        scaled = {key: round(value * factor) for key, value in each.items()}
+        setattr(processor, name, type(getattr(processor, name))(**scaled))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float)

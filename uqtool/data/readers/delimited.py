@@ -1,0 +1,133 @@
+"""CSV, TSV and plain text files. Every cell stays text until its column is given a role."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uqtool.data.names import is_usual_name
+from uqtool.data.numbers import is_number
+from uqtool.data.readers.grid import table_from_grid
+from uqtool.data.readers.header import SAMPLE_ROWS, Line, find_header
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import note
+
+SEPARATORS = "\t;|,"  # on a tie the comma loses, since it also occurs in numbers and sentences
+SAMPLE_CHARACTERS = 2**22
+LARGEST_CELL = 2**27  # characters
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    try:
+        return path.read_text(encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or name its "
+            "encoding, for example --encoding cp1252 or --encoding utf-16."
+        ) from error
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from error
+
+
+def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
+    text = read_text(path, encoding).removesuffix("\x1a")
+    if "\0" in text:
+        raise InputError(
+            f"{path} holds NUL bytes, so it is not UTF-8 text. If it is UTF-16, pass "
+            "--encoding utf-16-le; otherwise save it again as CSV."
+        )
+    csv.field_size_limit(LARGEST_CELL)
+    if declared := re.match(r'"?sep=([^"\w\n])"?.*', text, re.IGNORECASE):  # as Excel reads it
+        separator, text = declared[1], text[declared.end() :]
+    else:
+        separator = max(SEPARATORS, key=lambda each: _fit(_sample(text, each)))
+    if path.suffix.lower() == ".txt" and not _is_table(_sample(text, separator), separator):
+        return _one_text_a_line(path, text)
+    lines = _tab_lines(path, text) if separator == "\t" else _quoted_lines(path, text, separator)
+    details |= {"folder": path.parent, "separator": separator}
+    return table_from_grid(str(path), lines, ragged=False, **details)
+
+
+def _sample(text: str, separator: str) -> list[Line]:
+    start = io.StringIO(text[:SAMPLE_CHARACTERS])
+    reader = csv.reader(start, delimiter=separator, skipinitialspace=True)
+    lines = (Line(reader.line_num, cells) for cells in reader)
+    return list(islice((line for line in lines if line.filled), SAMPLE_ROWS))
+
+
+def _fit(lines: list[Line]) -> tuple[bool, bool, float]:
+    """Rank a separator: it sets a usual name apart, it divides a header, the rows agree with it."""
+    if not lines:
+        return False, False, 0
+    start = find_header(lines)
+    header = lines[start].cells
+    agreeing = sum(len(line.cells) == len(header) for line in lines[start:])
+    is_named = any(map(is_usual_name, header))
+    return is_named and len(header) > 1, is_named or len(header) > 1, agreeing / len(lines)
+
+
+def _is_table(lines: list[Line], separator: str) -> bool:
+    if not lines:
+        return False
+    header, last = lines[find_header(lines)].cells, lines[-1].cells
+    is_divided = len(header) > 1 and (separator == "\t" or any(map(is_number, last)))
+    return any(map(is_usual_name, header)) or (is_divided and len(last) == len(header))
+
+
+def _one_text_a_line(path: Path, text: str) -> Table:
+    note(f"{path} has no header, so each line is one text.")
+    lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    arrow = pa.table({"text": list(lines.values())})
+    return Table.of(str(path), arrow, lines=np.array(list(lines)), folder=path.parent)
+
+
+def _quoted_lines(path: Path, text: str, separator: str) -> list[Line]:
+    try:
+        return list(_lines(path, text, separator, quoted=True))
+    except InputError:
+        # Spaces after a closing quote are harmless, but strict reading refuses them.
+        text = re.sub(rf'" +(?=\n|\Z|{re.escape(separator)})', '"', text)
+        return list(_lines(path, text, separator, quoted=True))
+
+
+def _tab_lines(path: Path, text: str) -> list[Line]:
+    """Many tab-separated corpora quote nothing, and a stray quote then runs over whole rows."""
+    try:
+        lines = _quoted_lines(path, text, "\t")
+    except InputError:
+        return list(_lines(path, text, "\t", quoted=False))
+    if not any("\n" in cell and "\t" in cell for line in lines for cell in line.cells):
+        return lines
+    bare = list(_lines(path, text, "\t", quoted=False))
+    return bare if _widths(bare) <= _widths(lines) else lines
+
+
+def _widths(lines: list[Line]) -> set[int]:
+    return {len(line.cells) for line in lines}
+
+
+def _lines(path: Path, text: str, separator: str, *, quoted: bool) -> Iterator[Line]:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    start = 1
+    try:
+        for cells in reader:
+            yield Line(start, cells)
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {start}: a quote is not closed properly ({error}). "
+            'Inside a quoted cell, write a quote twice: "say ""hello""".'
+        ) from error

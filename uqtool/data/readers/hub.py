@@ -1,0 +1,125 @@
+"""Data sets on the Hugging Face Hub, by id or by short name."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from uqtool.data.readers.arrow import from_dataset, read_parquet
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+
+ANSWER_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    id: str
+    configuration: str | None = None
+    ood_label: str | None = None  # its rows become a split of that name
+    split_file: str | None = None  # to fetch train and test singly, where the rest is huge
+
+
+SHORT_NAMES = {
+    "cifar10": HubDataset("uoft-cs/cifar10"),
+    "cifar100": HubDataset("uoft-cs/cifar100"),
+    "svhn": HubDataset(
+        "ufldl-stanford/svhn", split_file="cropped_digits/{}-00000-of-00001.parquet"
+    ),
+    "clinc150": HubDataset("clinc/clinc_oos", "plus", ood_label="oos"),
+    "sst2": HubDataset("stanfordnlp/sst2"),
+    "tweeteval": HubDataset("cardiffnlp/tweet_eval", "sentiment"),
+    "cnn_dailymail": HubDataset("abisee/cnn_dailymail", "3.0.0"),
+    "xsum": HubDataset("EdinburghNLP/xsum"),
+    "dialogsum": HubDataset("knkarthick/dialogsum"),
+    "multi30k": HubDataset("bentrevett/multi30k"),
+}
+
+
+def hub_splits(name: str, **details: Any) -> dict[str, Callable[[], Table]]:
+    """`name` is a short name, `owner/name` or `owner/name/configuration`."""
+    parts = name.split("/")
+    wanted = SHORT_NAMES.get(name) or HubDataset("/".join(parts[:2]), *parts[2:3])
+    if wanted.split_file is not None:
+        return {
+            each: partial(_read_file, name, wanted, each, **details) for each in ("train", "test")
+        }
+    with _fetching(name, wanted) as is_online:
+        splits = _load_dataset(wanted, is_online)
+
+    tables: dict[str, Callable[[], Table]] = {
+        split: partial(from_dataset, f"{name}:{split}", rows, **details)
+        for split, rows in splits.items()
+    }
+    if (label := wanted.ood_label) is None:
+        return tables
+    known = {split: partial(_with_label, read, label, False) for split, read in tables.items()}
+    return {**known, label: partial(_with_label, tables["test"], label, True)}
+
+
+def _load_dataset(wanted: HubDataset, is_online: bool) -> Any:
+    import datasets
+
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or not is_online  # no argument says this
+    try:
+        return datasets.load_dataset(wanted.id, wanted.configuration)
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def _read_file(name: str, wanted: HubDataset, split: str, **details: Any) -> Table:
+    from huggingface_hub import hf_hub_download
+
+    file = str(wanted.split_file).format(split)
+    with _fetching(name, wanted) as is_online:
+        path = hf_hub_download(wanted.id, file, repo_type="dataset", local_files_only=not is_online)
+    return replace(read_parquet([Path(path)], **details), name=f"{name}:{split}")
+
+
+@contextmanager
+def _fetching(name: str, wanted: HubDataset) -> Iterator[bool]:
+    """Yield whether the Hub answers, and turn a failure into an error that says what to do."""
+    silence = _why_silent(wanted)
+    try:
+        yield silence is None
+    except Exception as error:  # the client has a different type for each way a request can fail
+        cause = silence or _first_line(error)
+        fix = (
+            f"Put its files in $UQTOOL_DATA/{name}/ (such as test.parquet), or run where the Hub "
+            "can be reached."
+            if name in SHORT_NAMES
+            else "Check the path or the id (owner/name or owner/name/configuration), and that "
+            "the Hub can be reached."
+        )
+        raise InputError(
+            f"{name} is no local file or folder, and the Hub data set {wanted.id} could not be "
+            f"loaded ({cause}). {fix}"
+        ) from error
+
+
+def _why_silent(wanted: HubDataset) -> str | None:
+    """Ask the Hub once: a download would retry for a minute, even with the data in the cache."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    try:
+        card = hf_hub_url(wanted.id, "README.md", repo_type="dataset")
+        get_hf_file_metadata(card, timeout=ANSWER_SECONDS)
+    except (HfHubHTTPError, HFValidationError):
+        pass  # loading will say what is wrong, if anything is
+    except Exception as error:
+        return f"the Hub does not answer: {_first_line(error)}"
+    return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _with_label(read: Callable[[], Table], label: str, wanted: bool) -> Table:
+    table = read()
+    column, names = next(iter(table.class_names.items()))
+    return table.take((table.column(column).to_numpy() == names.index(label)) == wanted)

@@ -1,0 +1,199 @@
+"""Giving rows their roles: some to fit and validate on, and others that only the report sees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from uqtool.data.columns import LABEL_NAMES, first_named
+from uqtool.data.labels import Labels, cell_text
+from uqtool.data.sampling import sample, split
+from uqtool.data.sources import WHOLE, Reader, Source
+from uqtool.data.table import Table, plain
+from uqtool.errors import InputError
+from uqtool.messages import listing, note, warn
+from uqtool.options.commands import LabelOptions
+from uqtool.options.values import Decimal
+
+TEST_SHARE = 0.2
+MOST_TEST_ROWS = 50_000  # of a split that uqtool makes
+FEWEST_ROWS = 10  # to split
+
+Strata = Callable[[Table], Any]
+
+
+class Origin(BaseModel, extra="forbid"):
+    """Where rows came from, in enough detail to read them again."""
+
+    name: str
+    address: str | None = None  # None for data that was in memory
+    split: str
+    labels_file: str | None = None
+    encoding: str | None = None
+    decimal: Decimal | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Division:
+    fitting: list[Table]
+    test: Table
+    origin: Origin  # of the test rows
+    words: str
+    outliers: Table | None = None  # the test rows with --ood-label
+
+
+def open_labelled(data: Any, options: LabelOptions) -> Source:
+    source = Reader(encoding=options.encoding, decimal=options.decimal).open(data)
+    return source if options.labels is None else with_labels(source, options.labels, options)
+
+
+def origin_of(source: Source, split_name: str, options: LabelOptions, labels: str | None) -> Origin:
+    return Origin(
+        name=source.name,
+        address=source.address,
+        split=split_name,
+        labels_file=labels and str(Path(labels).expanduser().resolve()),
+        encoding=options.encoding,
+        decimal=options.decimal,
+    )
+
+
+def with_labels(source: Source, file: str, options: LabelOptions | Origin) -> Source:
+    if len(source.splits) > 1:
+        raise InputError(f"--labels goes with one file, and {source.name} has several splits.")
+    table = source.scored_table()
+    reader = Reader(encoding=options.encoding, decimal=options.decimal)
+    labels = reader.open(file).scored_table()
+    columns = {name: labels.column(name) for name in labels.columns}
+    if len(columns) == 1:
+        ((name, cells),) = columns.items()
+        has_no_header = len(labels) == len(table) - 1 and labels.lines is not None
+        if has_no_header and plain(name) not in LABEL_NAMES:
+            cells = pa.chunked_array([[name, *map(cell_text, cells.to_pylist())]], pa.string())
+        columns = {"label": cells}
+        if pa.types.is_fixed_size_list(cells.type):
+            matrix = np.array(cells.to_pylist())
+            columns = {f"label_{index}": pa.array(each) for index, each in enumerate(matrix.T)}
+    if (count := len(next(iter(columns.values())))) != len(table.arrow):
+        raise InputError(
+            f"{file} has {count} labels, but {table.name} has {len(table)} rows. Give one label "
+            "for each row, in the same order."
+        )
+    arrow = table.arrow.drop_columns([name for name in columns if name in table.columns])
+    for name, cells in columns.items():
+        arrow = arrow.append_column(name, cells)
+    joined = replace(table, arrow=arrow)
+    return replace(source, splits={next(iter(source.splits)): lambda: joined})
+
+
+def first_table(source: Source) -> Table:
+    """Return the table from which to guess columns."""
+    split_name = next((name for name in ("train", "validation") if name in source.splits), None)
+    return source.splits[split_name or source.scored_split()]()
+
+
+def divide(
+    source: Source,
+    test_data: Any,
+    options: LabelOptions,
+    label_column: str | None,
+    strata: Strata,
+    *,
+    validation_only: bool = False,
+) -> Division:
+    """`validation_only` leaves the train split out wherever there is a validation split to use."""
+    names: list[str] = [name for name in ("train", "validation", "test") if name in source.splits]
+    names = names or [source.scored_split()]
+    if "test" in names[1:] and _is_unlabelled(source.splits["test"](), label_column):
+        note(f"{source.name}: the test split is unlabelled, so it is not used.")
+        names.remove("test")
+
+    test: Table | None = None
+    if test_data is not None:
+        other = Reader(encoding=options.encoding, decimal=options.decimal).open(test_data)
+        test, origin = other.scored_table(), origin_of(other, other.scored_split(), options, None)
+        names = [name for name in names if name != "test"] or names
+    else:
+        origin = origin_of(source, names[-1], options, options.labels)
+        if len(names) > 1:
+            test = source.splits[names.pop()]()
+    if validation_only and "validation" in names:
+        names = ["validation"]
+    fitting = [source.splits[name]() for name in names]
+
+    outliers = None
+    if options.ood_label is not None:
+        column = label_column or ""
+        parts = [set_aside(table, column, options.ood_label) for table in (*fitting, test) if table]
+        *fitting, test = [known for known, _ in parts] + ([None] if test is None else [])  # type: ignore[assignment]
+        outliers = parts[-1][1]
+        if not any(len(each) for _, each in parts):
+            raise InputError(f"No row of {source.name} has the --ood-label {options.ood_label!r}.")
+
+    if test is None:
+        fitting[0], test = _split(fitting[0], strata, options.seed)
+        words = f"split by seed {options.seed}, stratified"
+    else:
+        scored = origin.split if test_data is None else origin.name
+        words = f"{' and '.join(names).replace(WHOLE, source.name)} to fit, {scored} to test"
+    if options.max_rows is not None:
+        *fitting, test = (
+            table.take(sample(strata(table), options.max_rows, options.seed))
+            for table in (*fitting, test)
+        )
+    note(
+        f"{source.name}: {sum(map(len, fitting))} rows to fit and validate, {len(test)} to test "
+        f"({words}; --test-data)."
+    )
+    return Division(
+        fitting=fitting, test=test, origin=origin, words=words, outliers=outliers or None
+    )
+
+
+def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:
+    """Return the rows without this label, and those with it."""
+    column = table.require(column, "--label-column")
+    names = Labels.read(table, column, {}).values
+    wanted = plain(cell_text(label) or "")
+    ids = map(cell_text, table.column(column).to_pylist())
+    marked = np.array([wanted in (plain(n or ""), i) for n, i in zip(names, ids, strict=True)])
+    if marked.all():
+        raise InputError(f"Every row of {table.name} has the --ood-label {label!r}. Use --ood.")
+    return table.take(np.flatnonzero(~marked)), table.take(np.flatnonzero(marked))
+
+
+def warn_of_overlap(fitted_on: NDArray[np.int64], scored: NDArray[np.int64], name: str) -> None:
+    if shared := int(np.isin(scored, fitted_on).sum()):
+        warn(
+            f"{shared} of the {len(scored)} rows of {name} repeat a fitting row's input, so the "
+            "figures are optimistic. Remove the duplicates, or score other rows."
+        )
+
+
+def warn_of_absent_classes(targets: NDArray[np.int64], classes: list[str], role: str) -> None:
+    if absent := [classes[index] for index in np.setdiff1d(np.arange(len(classes)), targets)]:
+        warn(
+            f"No {role} row has {len(absent)} of the {len(classes)} classes: {listing(absent, 5)}."
+        )
+
+
+def _split(table: Table, strata: Strata, seed: int) -> tuple[Table, Table]:
+    if len(table) < FEWEST_ROWS:
+        raise InputError(
+            f"{table.name} has {len(table)} rows, too few to both fit and test on. Give at least "
+            f"{FEWEST_ROWS}; a few hundred are needed for figures that mean much."
+        )
+    kept, held_out = split(strata(table), min(round(TEST_SHARE * len(table)), MOST_TEST_ROWS), seed)
+    return table.take(kept), table.take(held_out)
+
+
+def _is_unlabelled(table: Table, column: str | None) -> bool:
+    if column is None:
+        return False
+    found = table.find(column) or first_named(table, LABEL_NAMES)
+    return found is None or Labels.read(table, found, {}).is_empty

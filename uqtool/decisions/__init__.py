@@ -1,0 +1,1 @@
+"""What follows from a prediction: sets, intervals, abstention and outlier flags."""

@@ -1,0 +1,1 @@
+"""Scoring a predictor, and gathering the figures into a report."""

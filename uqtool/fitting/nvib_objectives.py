@@ -1,0 +1,154 @@
+"""The model that NVIB is attached to: how to run it on rows, and how to score a trial."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from uqtool import distributed
+from uqtool.backbones.extractor import Extractor, run_backbone
+from uqtool.backbones.spec import Features
+from uqtool.data.inputs import Items
+from uqtool.fitting.heads import fit_data
+from uqtool.heads.base import Linear
+from uqtool.heads.probe import point_estimate
+from uqtool.metrics.estimates import Array
+from uqtool.metrics.generation import corpus_bleu
+from uqtool.metrics.summary import OVERLAPS
+from uqtool.models.manifest import Manifest
+from uqtool.models.text import in_batches, open_generator, text_scores, texts_of
+from uqtool.nvib import Taus
+from uqtool.tasks.reader import Rows
+
+INVERSE_TEMPERATURES = np.geomspace(0.05, 5, 93)
+METRICS = {  # the first is the task's own
+    "classification": ("nll", "accuracy"),
+    "summarisation": ("rouge_l", "nll"),
+    "translation": ("bleu", "nll"),
+    "language-modelling": ("perplexity", "nll"),
+}
+
+
+class Subject(Protocol):
+    network: nn.Module
+    measured_rows: int  # enough to measure the prior's share of attention
+
+    def passes(self, rows: Rows) -> Iterator[Tensor]:
+        """Run plain forward passes over the rows, and yield each batch's output."""
+
+    def statistics(self, taus: Taus, rows: Rows) -> Array:
+        """Score each row under the taus, which are already set."""
+
+    def loss(self, statistics: Array) -> float: ...
+
+
+class Classifier:
+    measured_rows = 64
+
+    def __init__(
+        self, extractor: Extractor, manifest: Manifest, metric: str, head: Linear | Rows
+    ) -> None:
+        """`head` is the model's own, or else rows on which each trial fits a probe."""
+        self.backbone, self.runtime = extractor.backbone, extractor.runtime
+        self.network: nn.Module = self.backbone.network
+        self.manifest, self.metric, self.head = manifest, metric, head
+        self._probes: dict[Taus, Linear] = {}
+
+    def passes(self, rows: Rows) -> Iterator[Tensor]:
+        return (features for _, features in self._batches(rows))
+
+    def statistics(self, taus: Taus, rows: Rows) -> Array:
+        logits = self._layer(taus)(self._features(rows)).double()
+        labels = torch.tensor(rows.targets)[:, None]
+        if self.metric == "accuracy":
+            return (logits.argmax(dim=1, keepdim=True) != labels).double().numpy()
+        # Each trial gets its own temperature, or the search would only find a costly way to soften.
+        scaled = ((logits * each).log_softmax(dim=1) for each in INVERSE_TEMPERATURES)
+        return torch.cat([-each.gather(1, labels) for each in scaled], dim=1).numpy()
+
+    def loss(self, statistics: Array) -> float:
+        return float(statistics.mean(axis=0).min())
+
+    def _layer(self, taus: Taus) -> Linear:
+        if isinstance(self.head, Linear):
+            return self.head.cpu()
+        if taus not in self._probes:
+            assert self.head.targets is not None
+            features = Features(self._features(self.head))
+            data = fit_data(self.manifest, features, self.head.targets, None, "cpu")
+            self._probes[taus] = point_estimate(data).layer
+        return self._probes[taus]
+
+    def _features(self, rows: Rows) -> Tensor:
+        def compute(mine: Any) -> list[Array]:
+            found: dict[int, Array] = {}
+            for positions, features in self._batches(rows.take(mine)):
+                found.update(zip(positions, features.numpy(), strict=True))
+            return [found[position] for position in range(len(mine))]
+
+        return torch.from_numpy(np.stack(distributed.shared_out(len(rows), compute)))
+
+    def _batches(self, rows: Rows) -> Iterator[tuple[Array, Tensor]]:
+        assert isinstance(rows.inputs, Items)
+        batches = run_backbone(self.backbone, rows.inputs, np.arange(len(rows)), self.runtime)
+        return ((positions, columns["last"]) for positions, columns in batches)
+
+
+class TextWriter:
+    measured_rows = 16
+
+    def __init__(self, extractor: Extractor, manifest: Manifest, metric: str) -> None:
+        assert manifest.generation is not None
+        self.generator = open_generator(extractor, manifest.generation)
+        self.network: nn.Module = self.generator.network
+        self.task, self.metric = manifest.task, metric
+
+    @torch.no_grad()
+    def passes(self, rows: Rows) -> Iterator[Tensor]:
+        texts = texts_of(rows.inputs)
+        for batch in self.generator.batches(texts, generating=False):
+            yield self.generator.logits([texts[row] for row in batch], _references(rows, batch))[0]
+
+    def with_references(self, rows: Rows) -> Rows:
+        """Where rows have no references, the decoder reads what the model itself writes."""
+        if rows.targets is not None or self.generator.is_causal:
+            return rows
+        texts = texts_of(rows.inputs)
+        outputs = in_batches(
+            self.generator, texts, lambda batch: self._write(texts, batch), generating=True
+        )
+        return Rows(rows.name, rows.table, rows.inputs, np.array(outputs, dtype=object))
+
+    def statistics(self, taus: Taus, rows: Rows) -> Array:
+        texts, generating = texts_of(rows.inputs), self.metric in OVERLAPS
+
+        def score(batch: list[int]) -> Any:
+            references = _references(rows, batch)
+            if generating:
+                (scores,) = text_scores(
+                    self.task, self._write(texts, batch), references or ()
+                ).values()
+                return scores
+            tokens = self.generator.token_scores([texts[row] for row in batch], references)
+            return [(each.nll.sum(), len(each.nll)) for each in tokens]
+
+        self.generator.encoder_state = taus.encoder
+        try:
+            return np.array(in_batches(self.generator, texts, score, generating=generating))
+        finally:
+            self.generator.encoder_state = None
+
+    def loss(self, statistics: Array) -> float:
+        means = statistics.mean(axis=0)
+        if self.metric in OVERLAPS:
+            return -float(corpus_bleu(means) if self.metric == "bleu" else means)
+        return float(means[0] / means[1])
+
+    def _write(self, texts: list[str], batch: list[int]) -> list[str]:
+        return self.generator.generate([texts[row] for row in batch])
+
+
+def _references(rows: Rows, batch: list[int]) -> list[str] | None:
+    return None if rows.targets is None else rows.targets[batch].tolist()

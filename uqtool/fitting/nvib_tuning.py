@@ -1,0 +1,130 @@
+"""Attaching NVIB to a model, estimating its prior, and choosing and measuring its taus."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from uqtool import distributed
+from uqtool.errors import InputError
+from uqtool.files import cache_folder
+from uqtool.fitting.nvib_objectives import Subject
+from uqtool.messages import note, progress, status
+from uqtool.metrics.estimates import Array
+from uqtool.metrics.ood import auroc
+from uqtool.nvib import GROUPS, SearchResult, Setting, Tau, Taus, attach, search
+from uqtool.options.commands import NvibOptions
+from uqtool.tasks.reader import Rows
+
+CHECKED_ROWS = 4
+PROBING_MASS = 0.1
+
+
+def given_taus(options: NvibOptions) -> dict[str | None, dict[str, float]]:
+    """Return the values of --tau-alpha and --tau-sigma by group; `None` stands for every group."""
+    given: dict[str | None, dict[str, float]] = {}
+    for name, entries in (("alpha", options.tau_alpha), ("sigma", options.tau_sigma)):
+        for entry in entries:
+            group, _, number = entry.strip().lower().rpartition("=")
+            values = given.setdefault(group.strip() or None, {})
+            try:
+                if name in values or group.strip() not in ("", *GROUPS):
+                    raise ValueError
+                values[name] = float(number.replace(".inf", "inf"))
+            except ValueError:
+                raise InputError(
+                    f"--tau-{name} {entry} must be NUMBER or GROUP=NUMBER, once for each group: "
+                    f"{', '.join(GROUPS)}."
+                ) from None
+            Tau(**values)
+    return given
+
+
+class Tuner:
+    def __init__(self, subject: Subject, validation: Rows, seed: int) -> None:
+        self.subject, self.validation, self.seed = subject, validation, seed
+        self.measured = validation.sample(subject.measured_rows, seed)
+        self.nvib = attach(subject.network)
+        few = validation.sample(CHECKED_ROWS, seed)
+        check = self.nvib.check_identity(lambda: next(subject.passes(few)))
+        counts = ", ".join(f"{count} {group}" for group, count in self.nvib.layer_counts.items())
+        note(
+            f"Rewrote {check.layers_rewritten} attention layers ({counts}). At identity the "
+            f"output moves by {check.largest_difference:.1g}."
+        )
+
+    def estimate_prior(self, rows: Rows) -> None:
+        mine = rows.take(distributed.my_share(len(rows)))
+        with (
+            progress("Estimating the prior", len(mine)) as advance,
+            self.nvib.estimate_prior(sharded=True),
+        ):
+            for output in self.subject.passes(mine) if len(mine) else ():
+                advance(len(output))
+
+    def fixed(self, given: Mapping[str | None, dict[str, float]]) -> Taus:
+        if absent := [group for group in given if group and group not in self.nvib.groups]:
+            raise InputError(
+                f"This model has no {absent[0]} attention, only {', '.join(self.nvib.groups)}."
+            )
+        return Taus.of({g: Tau(**given.get(None, {}) | given.get(g, {})) for g in self.nvib.groups})
+
+    def search(self, trials: int, key: str) -> SearchResult:
+        """`key` stands for everything that decides a trial's scores."""
+
+        def score(taus: Taus, indices: list[int]) -> Array:
+            with self.nvib.using(taus):
+                return self.subject.statistics(taus, self.validation.take(np.array(indices)))
+
+        key = hashlib.sha256(key.encode()).hexdigest()[:32]
+        # Machines need not share a cache, and processes that skip different trials would hang.
+        journal = cache_folder("trials") / f"{key}.jsonl" if distributed.processes() == 1 else None
+        with progress("Searching the taus", trials + 1) as advance:
+            return search(
+                score,
+                self._solve,
+                groups=self.nvib.groups,
+                rows=len(self.validation),
+                trials=trials,
+                reduce=self.subject.loss,
+                seed=self.seed,
+                journal=journal,
+                journal_key=key,
+                progress=lambda trial: advance(1),
+            )
+
+    def mass_by_layer(self, taus: Taus) -> dict[str, float]:
+        if all(taus[group].alpha == math.inf for group in GROUPS):
+            counts = self.nvib.layer_counts.items()
+            return {f"{group}.{index}": 0.0 for group, count in counts for index in range(count)}
+        with self.nvib.using(taus), self.nvib.measure() as mass:
+            self._run(self.measured)
+        return mass.by_layer()
+
+    def mass_as_outlier_score(self, known: Rows, others: Mapping[str, Rows]) -> dict[str, Any]:
+        """Return how well a row's prior mass, in the first group, tells each set from `known`."""
+        group = self.nvib.groups[0]
+        taus = self._solve({group: Setting(PROBING_MASS)})
+
+        def masses(rows: Rows) -> Array:
+            with self.nvib.using(taus), self.nvib.measure() as mass:
+                self._run(rows.sample(3 * self.subject.measured_rows, self.seed))
+            return mass.by_row(group).numpy()
+
+        with status("Trying prior mass as an outlier score"):
+            reference = masses(known)
+            return {
+                "known": known.name,
+                "auroc": {n: auroc(reference, masses(r)) for n, r in others.items()},
+            }
+
+    def _solve(self, settings: Mapping[str, Setting]) -> Taus:
+        # By one process, so that all get exactly the same taus.
+        solve = lambda _: [self.nvib.solve(settings, lambda: self._run(self.measured))]  # noqa: E731
+        return distributed.shared_out(1, solve)[0]
+
+    def _run(self, rows: Rows) -> None:
+        deque(self.subject.passes(rows), maxlen=0)

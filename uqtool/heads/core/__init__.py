@@ -1,0 +1,1 @@
+"""What the heads share. It imports no method."""

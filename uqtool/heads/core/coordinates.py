@@ -1,0 +1,104 @@
+"""The coordinates that heads work in. None of them uses labels, so all folds share them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from uqtool.heads.base import FitData
+from uqtool.heads.core.chunks import chunks, column_moments, gram
+from uqtool.heads.frozen import Frozen
+
+NEGLIGIBLE_EIGENVALUE = 1e-6  # of the largest
+
+
+class Standardiser(Frozen):
+    """Gives each column mean 0 and deviation 1, in float64."""
+
+    mean: Tensor  # (width,)
+    deviation: Tensor  # (width,)
+
+    @classmethod
+    def fit(cls, columns: Tensor) -> "Standardiser":
+        variance, mean = column_moments(chunks(columns))
+        deviation = variance.sqrt()
+        # A constant column's deviation is rounding error, which must not be magnified.
+        varies = deviation > 1e-12 * mean.abs()
+        return cls(mean=mean, deviation=deviation.where(varies, 1.0))
+
+    def forward(self, columns: Tensor) -> Tensor:
+        return (columns.double() - self.mean) / self.deviation
+
+
+def input_standardiser(data: FitData) -> Standardiser:
+    """Give a table's columns unit variance each, and a backbone's features on average."""
+    if data.tabular:
+        return Standardiser.fit(data.features)
+    variance, mean = column_moments(chunks(data.features))
+    shared = variance.mean().sqrt().clamp_min(1e-150)
+    return Standardiser(mean=mean, deviation=torch.ones_like(mean) * shared)
+
+
+class Scaler(Frozen):
+    """Centres the rows and scales them all by one number, to a mean squared length of 1."""
+
+    columns: Standardiser | None  # applied first, for tables
+    unit_length: Tensor  # whether each row is then divided by its length
+    centre: Tensor  # (width,)
+    scale: Tensor
+
+    @classmethod
+    def fit(cls, features: Tensor, *, tabular: bool, unit_length: bool) -> "Scaler":
+        scaler = cls(
+            columns=Standardiser.fit(features) if tabular else None,
+            unit_length=torch.tensor(unit_length, device=features.device),
+            centre=torch.zeros(features.shape[1], device=features.device),
+            scale=torch.ones((), device=features.device),
+        )
+        variance, mean = column_moments(map(scaler, chunks(features)))
+        scaler.centre, scaler.scale = mean.float(), variance.sum().sqrt().clamp_min(1e-12).float()
+        return scaler
+
+    def forward(self, features: Tensor) -> Tensor:  # (rows, width) -> (rows, width), float32
+        x = (features if self.columns is None else self.columns(features)).float()
+        # An exported graph cannot branch on a tensor.
+        length = x.norm(dim=1, keepdim=True).clamp_min(1e-12).where(self.unit_length, 1.0)
+        return (x / length - self.centre) / self.scale
+
+
+def candidate_scalers(data: FitData) -> list[Scaler]:
+    """Return the scalers for the folds to try. In a table, a row's length may carry signal."""
+    return [
+        Scaler.fit(data.features, tabular=data.tabular, unit_length=unit_length)
+        for unit_length in ((False, True) if data.tabular else (True,))
+    ]
+
+
+class Coordinates(Frozen):
+    """Scaled rows in the eigenbasis of the fitting rows, with a constant for the bias.
+
+    They are rotated, not whitened: an isotropic prior on whitened features overfits.
+    """
+
+    scaler: Scaler
+    basis: Tensor  # (width, rank), orthonormal columns
+
+    @classmethod
+    def fit(cls, features: Tensor, scaler: Scaler) -> "Coordinates":
+        wide = len(features) < features.shape[1]
+        if wide:
+            x = scaler(features).double()
+        # Any rotation is a valid basis, so here float32 products are enough.
+        values, vectors = torch.linalg.eigh(
+            x @ x.T if wide else gram(map(scaler, chunks(features)))
+        )
+        kept = values > NEGLIGIBLE_EIGENVALUE * values[-1]
+        values, vectors = values[kept], vectors[:, kept]
+        basis = x.T @ vectors / values.sqrt() if wide else vectors
+        return cls(scaler=scaler, basis=basis.float())
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows, rank + 1), (rows,)
+        """Return each row's coordinates, and its squared length outside the basis."""
+        x = self.scaler(features)
+        z = x @ self.basis
+        unseen = (x.square().sum(dim=1) - z.square().sum(dim=1)).clamp_min(0)
+        return pad(z, (0, 1), value=1.0), unseen

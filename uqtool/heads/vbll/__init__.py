@@ -1,0 +1,1 @@
+"""Variational Bayesian last layers (arXiv 2404.11599)."""

@@ -1,0 +1,133 @@
+"""The discriminative variational Bayesian last layer (arXiv 2404.11599) on the features alone."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from uqtool.errors import InputError
+from uqtool.heads.base import Fit, FitData, Head, Linear
+from uqtool.heads.core.calibration import Calibration, fit_calibration
+from uqtool.heads.core.coordinates import Coordinates, candidate_scalers
+from uqtool.heads.core.design import Design
+from uqtool.heads.core.folds import (
+    Fold,
+    held_out_rows,
+    is_large,
+    make_folds,
+    scored_rows,
+    search_rows,
+)
+from uqtool.heads.core.memory import check_linear_fit
+from uqtool.heads.predictions import ClassPrediction
+from uqtool.heads.vbll.bound import FINAL_TOLERANCE, FOLD_TOLERANCE, Bound, Posterior
+from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, PriorChoice, choose_prior
+
+CENTRED_PRIOR_VARIANCES = (0.01, 0.1, *PRIOR_VARIANCES)
+
+
+class DiscriminativeHead(Head):
+    kind = "vbll-discriminative"
+
+    coordinates: Coordinates
+    prior_centre: Linear | None  # the checkpoint's own head, temperature-scaled
+    posterior: Posterior
+    calibration: Calibration
+
+    def forward(self, features: Tensor) -> ClassPrediction:
+        mean, variance = self.posterior(*self.coordinates(features))
+        if self.prior_centre is not None:
+            mean = mean + self.prior_centre(features)
+        return self.calibration.predict(mean, variance)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearChoice:
+    design: Design
+    prior_centre: Linear | None
+    prior: PriorChoice
+
+
+def fit_discriminative(data: FitData) -> Fit:
+    """Choose the prior by out-of-fold NLL after its own temperature, then refit on all rows.
+
+    The bound is too loose to choose the prior, and too loose to go without the temperature.
+    """
+    check_linear_fit(data)
+    folds = make_folds(data)
+    best = choose_linear(data, folds, _prior_centres(data))
+    head = DiscriminativeHead(
+        coordinates=best.design.coordinates,
+        prior_centre=best.prior_centre,
+        posterior=refit_linear(data, folds, best),
+        calibration=best.prior.calibration,
+    )
+    return Fit(
+        head=head,
+        held_out_rows=held_out_rows(folds),
+        held_out=best.prior.held_out,
+        details={
+            "prior_variance": best.prior.prior_variance,
+            "prior_centre": "zero" if best.prior_centre is None else "checkpoint",
+            "temperature": 1 / float(head.calibration.inverse_temperature),
+        },
+    )
+
+
+def choose_linear(data: FitData, folds: list[Fold], centres: list[Linear | None]) -> LinearChoice:
+    designs = [Design(data, Coordinates.fit(data.features, s)) for s in candidate_scalers(data)]
+    best = min(
+        (_search(data, folds, design, centre) for design in designs for centre in centres),
+        key=lambda candidate: candidate.prior.nll,
+    )
+    if is_large(folds[0]):
+        return _search(data, folds, best.design, best.prior_centre, chosen=best.prior)
+    return best
+
+
+def refit_linear(data: FitData, folds: list[Fold], choice: LinearChoice) -> Posterior:
+    data.progress("refitting on all rows")
+    bound = Bound(choice.design.blocks(centre=choice.prior_centre), data.classes)
+    tolerance = FOLD_TOLERANCE if is_large(folds[0]) else FINAL_TOLERANCE
+    return bound.solve(choice.prior.prior_variance, choice.prior.posteriors[-1], tolerance)
+
+
+def _search(
+    data: FitData,
+    folds: list[Fold],
+    design: Design,
+    centre: Linear | None,
+    chosen: PriorChoice | None = None,  # on thinned folds, and now to be solved on whole ones
+) -> LinearChoice:
+    training = [fold.train if chosen else search_rows(data, fold) for fold in folds]
+    bounds = [Bound(design.blocks(rows, centre), data.classes) for rows in training]
+    counts = data.class_counts().double()
+    if centre is not None:
+        counts[counts == 0] = counts[counts > 0].log().mean().exp()  # neither rare nor common
+
+    def held_out_logits(index: int, posterior: Posterior) -> tuple[Tensor, Tensor]:
+        rows = folds[index].held_out
+        mean, variance = posterior(*design.project(rows))
+        return mean if centre is None else mean + centre(data.features[rows]), variance
+
+    grid = PRIOR_VARIANCES if centre is None else CENTRED_PRIOR_VARIANCES
+    variances = [chosen.prior_variance] if chosen else grid
+    prior = choose_prior(data, folds, bounds, held_out_logits, variances, counts, chosen)
+    return LinearChoice(design=design, prior_centre=centre, prior=prior)
+
+
+def _prior_centres(data: FitData) -> list[Linear | None]:
+    wanted, own = data.settings.prior_centre, data.own_head
+    if own is None and wanted == "checkpoint":
+        raise InputError(
+            "--prior-centre checkpoint needs a model whose own head has the data's labels. "
+            "Match them with --label-map, or leave the option out."
+        )
+    if own is None or wanted == "zero":
+        return [None]
+    rows = scored_rows(data)
+    scale = fit_calibration(own(data.features[rows]), data.targets[rows]).inverse_temperature
+    centre = Linear(weight=own.weight * scale.float(), bias=own.bias * scale.float())
+    # The folds cannot see what a zero-centred prior would cost a class that has no rows.
+    if wanted == "checkpoint" or bool((data.class_counts() == 0).any()):
+        return [centre]
+    return [None, centre]

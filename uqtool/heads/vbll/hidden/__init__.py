@@ -1,0 +1,1 @@
+"""VBLL under a hidden layer."""

@@ -1,0 +1,93 @@
+"""`--hidden trained`: a small ensemble of two-layer networks, each at a mode of its posterior.
+
+They are trained under a plain linear output, which the Bayesian readout then replaces.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from uqtool.heads.base import FitData
+from uqtool.heads.core.descent import Draws, Rates, descent, step_limit
+from uqtool.heads.vbll.hidden.layers import HiddenLayer, Trained
+
+FEWEST_STEPS, MOST_STEPS = 1_000, 5_000
+ROWS_FOR_A_STEP = 8  # between those limits
+BATCH_ROWS = 128
+RATE = 0.02
+NOISE_RATE = 0.05
+DOF = 4.0  # resists outliers, and costs little where there are none
+CHECKS = 10
+PATIENCE = 4  # checks
+
+
+class NetworkTrainer:
+    """Every weight has the prior N(0, 1). All the networks of all the folds train in step."""
+
+    default_units, stored_draws = 64, 2
+
+    def __init__(self, data: FitData, x: Tensor, y: Tensor, masks: Tensor) -> None:
+        self.data, self.draws = data, Draws(data.seed, x.device)
+        self.x, self.y = pad(x.float(), (0, 1), value=1.0), y.float()
+        self.masks = masks.repeat_interleave(self.stored_draws, dim=0)
+        networks, units = len(self.masks), data.settings.hidden_units or self.default_units
+        self.inner, self.weight = (
+            0.6 * self.draws.normal(networks, inputs, units) / math.sqrt(inputs)
+            for inputs in (self.x.shape[1], units)
+        )
+        self.bias = self.x.new_zeros(networks, 1, units)
+        self.output = self.x.new_zeros(networks, units, y.shape[1])
+        self.intercept = self.x.new_zeros(networks, 1, y.shape[1])
+        self.log_noise = torch.zeros_like(self.intercept)
+        self.layers: list[Trained] = []
+
+    def train(self, *, student: bool) -> list[Trained]:
+        """Train once for either readout, and keep the step with the least held-out error."""
+        if self.layers:
+            return self.layers
+        wanted = min(max(len(self.x) // ROWS_FOR_A_STEP, FEWEST_STEPS), MOST_STEPS)
+        steps, least, waited = step_limit(self.data, wanted), math.inf, 0
+        for step in descent(self.loss, self.rates(), steps, "trained layer", self.data.progress):
+            if (steps - step) % math.ceil(steps / CHECKS):
+                continue
+            if (error := self._held_out_error()) < least:
+                least, waited, self.layers = error, 0, self.snapshot()
+            elif (waited := waited + 1) == PATIENCE:
+                break
+        return self.layers
+
+    def rates(self) -> Rates:
+        weights = [self.inner, self.weight, self.bias, self.output, self.intercept]
+        return [(weights, RATE), ([self.log_noise], NOISE_RATE)]
+
+    def loss(self, step: int) -> Tensor:
+        rows = self.draws.rows(len(self.x), BATCH_ROWS)
+        squares = (self._residuals(rows) * (-self.log_noise).exp()).square()
+        gaussian = self.data.settings.noise == "gaussian"
+        nll = self.log_noise + (squares if gaussian else (DOF + 1) * (squares / DOF).log1p()) / 2
+        misfit = (nll * self.masks[:, rows, None]).sum() * len(self.x) / nll.shape[1]
+        penalty = sum(each.square().sum() for each in (self.inner, self.weight, self.output))
+        return misfit + penalty / 2
+
+    def snapshot(self) -> list[Trained]:
+        weight = torch.cat([self.weight, self.bias], dim=1).double()
+        weight *= math.sqrt(weight.shape[-1] / 2)  # which `layer_design` divides out
+        skip, log_ridge = weight.new_tensor(self.x.shape[1] ** -0.5), weight.new_tensor(-3.0)
+        pairs = (each.split(self.stored_draws) for each in (self.inner.double(), weight))
+        return [
+            Trained(HiddenLayer(warp=None, inner=inner, weight=outer, skip=skip), log_ridge)
+            for inner, outer in zip(*pairs, strict=True)
+        ]
+
+    def _residuals(self, rows: Tensor | slice, networks: slice = slice(None)) -> Tensor:
+        hidden = (self.x[rows] @ self.inner[networks]).relu()
+        hidden = self.bias[networks].baddbmm(hidden, self.weight[networks]).relu()
+        return self.intercept[networks].baddbmm(hidden, self.output[networks]) - self.y[rows]
+
+    def _held_out_error(self) -> float:
+        return sum(
+            float(self._residuals(~mask, slice(index, index + 1)).abs().sum())
+            for index, mask in enumerate(self.masks)
+        )

@@ -1,0 +1,1 @@
+"""Variational classification (arXiv 2305.10406)."""

@@ -1,0 +1,1 @@
+"""Predictors, and how they are stored and read again."""

@@ -1,0 +1,92 @@
+"""What `uqtool.json` holds. Format 1 is for good: a new field needs a default."""
+
+from importlib.metadata import version
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from uqtool import __version__
+from uqtool.backbones.spec import BackboneSpec
+from uqtool.data.schema import InputSchema, TargetSchema
+from uqtool.data.splits import Origin
+from uqtool.errors import InputError
+from uqtool.options.values import OodScore, Task, TextTask
+
+
+class Method(BaseModel, extra="forbid"):
+    name: str  # a head's name, `nvib`, or `none` for a plain model
+    settings: dict[str, Any] = {}
+    details: dict[str, Any] = {}  # what the fit or the search chose
+
+
+class DataRecord(BaseModel, extra="forbid"):
+    name: str
+    fit_rows: int
+    test_rows: int
+    division: str  # how the rows got their roles, in words
+    test: Origin
+    test_digest: str
+    ood_label: str | None = None
+
+
+class Decisions(BaseModel, extra="forbid"):
+    coverage: float = 0.9
+    target_error: float | None = None
+    ood_score: OodScore = "combined"
+
+    def overridden(self, options: Any) -> "Decisions":
+        given = {name: getattr(options, name) for name in type(self).model_fields}
+        return self.model_copy(update={k: v for k, v in given.items() if v is not None})
+
+
+class NvibRecord(BaseModel, extra="forbid"):
+    taus: dict[str, dict[str, float | None]]
+    layers: dict[str, int]
+    prior_data: str
+    prior_rows: int
+    prior_mass: dict[str, float]  # by layer, on validation rows
+
+
+class Generation(BaseModel, extra="forbid"):
+    prefix: str = ""
+    settings: dict[str, Any] = {}  # keywords of transformers' `generate`
+
+
+class ModuleRecord(BaseModel, extra="forbid"):
+    architecture: str
+    weights_hash: str
+
+
+def _versions() -> dict[str, str]:
+    return {"uqtool": __version__} | {n: version(n) for n in ("torch", "transformers", "timm")}
+
+
+class Manifest(BaseModel, extra="forbid"):
+    task: Task | TextTask
+    labels: list[str]  # the classes in order, or the regression targets
+    method: Method
+    heads: dict[str, str] = {}  # the kind of each model's head
+    original: Literal["checkpoint", "probe"] = "checkpoint"
+    backbone: BackboneSpec | None = None
+    bundled: bool = False
+    module: ModuleRecord | None = None  # a plain torch module, which the caller supplies
+    preprocessing: dict[str, Any] = {}
+    nvib: NvibRecord | None = None
+    generation: Generation | None = None
+    inputs: InputSchema
+    targets: TargetSchema
+    decisions: Decisions = Decisions()
+    data: DataRecord | None = None
+    seed: int
+    warnings: list[str] = []  # of the fit; every later report repeats them
+    versions: dict[str, str] = Field(default_factory=_versions)
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any], where: object) -> "Manifest":
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise InputError(
+                f"{where} uses something that this uqtool does not know ({field}). Upgrade uqtool."
+            ) from error

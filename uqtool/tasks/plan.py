@@ -1,0 +1,71 @@
+"""Everything that a report will score, read and checked before any slow work."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from uqtool.data.corruptions import CORRUPTIONS
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import warn
+from uqtool.metrics.estimates import Array
+from uqtool.options.commands import ScoringOptions
+from uqtool.tasks.reader import RowReader, Rows, read_groups
+
+FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share of the range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    test: Rows
+    ood: dict[str, Rows]
+    shift: dict[str, Rows]
+    groups: Array | None  # each test row's
+    fgsm: list[float]  # in pixel levels of 255
+
+
+def make_plan(
+    reader: RowReader, options: ScoringOptions, test: Rows, outliers: Table | None = None
+) -> Plan:
+    manifest = reader.manifest
+    modality = manifest.inputs.modality
+    if options.corrupt and modality not in CORRUPTIONS:
+        raise InputError(f"--corrupt is for images and texts, not {modality} inputs. Leave it out.")
+    if options.fgsm and modality != "image":
+        raise InputError(f"--fgsm is for image models, not {modality} inputs. Leave it out.")
+    if manifest.generation and (options.ood or options.ood_label or options.ood_score):
+        raise InputError("A model that writes text has no outlier score. Use --shift instead.")
+    if manifest.task != "classification" and options.target_error:
+        raise InputError("--target-error is for classifiers. Leave it out.")
+    ood = reader.named_sets(options.ood, "--ood")
+    if outliers is not None:
+        name = options.ood_label or (manifest.data and manifest.data.ood_label) or "set aside"
+        ood.setdefault(
+            name, reader.unlabelled(name, outliers).sample(options.max_rows, options.seed)
+        )
+    plan = Plan(
+        test=test,
+        ood=ood,
+        shift=reader.named_sets(options.shift, "--shift"),
+        groups=read_groups(test.table, options.group_column) if options.group_column else None,
+        fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),
+    )
+    for rows in (test, *plan.ood.values(), *plan.shift.values()):
+        _ = rows.inputs.digests  # reads every file, so that a missing one is named now
+    return plan
+
+
+def _pixel_levels(given: str) -> float:
+    try:
+        levels = float(Fraction(given) * 255) if "/" in given else float(given)
+    except (ValueError, ZeroDivisionError):
+        levels = 0.0
+    if not 0 < levels <= 255:
+        raise InputError(
+            f"--fgsm {given} must be pixel levels, above 0 and up to 255: 2, or 2/255."
+        )
+    if levels < FAINTEST_ATTACK:
+        warn(
+            f"--fgsm {given} is in pixel levels of 255, so it is very faint. For that share of "
+            f"the whole range, pass --fgsm {255 * levels:g}."
+        )
+    return levels
