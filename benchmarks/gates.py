@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from uqtool.decisions.conformal import HeldOut, prediction_sets
+from uqtool.decisions.conformal import ConformalScores, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.metrics.changes import paired_changes, unpaired_change
 from uqtool.metrics.classification import row_scores, statistics
@@ -62,8 +62,10 @@ def coverage(held_out: int, runs: int) -> float:
     covered = 0.0
     for seed in range(runs):
         known, new = World(held_out, seed), World(500, runs + seed)
-        limit = HeldOut.of(ClassPrediction.from_logits(2 * known.logits()), known.labels).limit(0.9)
-        sets = prediction_sets(ClassPrediction.from_logits(2 * new.logits()), limit)
+        quantile = ConformalScores.of(
+            ClassPrediction.from_logits(2 * known.logits()), known.labels
+        ).quantile(0.9)
+        sets = prediction_sets(ClassPrediction.from_logits(2 * new.logits()), quantile)
         covered += float(sets.gather(1, new.labels[:, None]).double().mean())
     return covered / runs
 

@@ -8,7 +8,7 @@ from mapie.regression import SplitConformalRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from tests.metrics.simulated import model
-from uqtool.decisions.conformal import HeldOut, intervals, prediction_sets
+from uqtool.decisions.conformal import ConformalScores, intervals, prediction_sets
 from uqtool.errors import InputError
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
 
@@ -27,9 +27,11 @@ def test_sets_agree_with_mapie():
         for each in (x[300:600], x[600:])
     )
 
-    sets = prediction_sets(new, HeldOut.of(held, torch.tensor(y[300:600])).limit(0.9)).numpy()
+    sets = prediction_sets(
+        new, ConformalScores.of(held, torch.tensor(y[300:600])).quantile(0.9)
+    ).numpy()
 
-    # MAPIE may round the rank up once more, which moves the limit past one held-out row.
+    # MAPIE may round the rank up once more, which moves the quantile past one held-out row.
     theirs = peer.predict_set(x[600:])[1][:, :, 0]
     assert (sets != theirs).mean() < 0.005 and not (sets & ~theirs).any()
 
@@ -40,9 +42,11 @@ def test_intervals_agree_with_mapie():
     y = x.sum(axis=1) + generator.standard_t(3, 600)
     estimator = LinearRegression().fit(x[:200], y[:200])
     peer = SplitConformalRegressor(estimator, 0.9).conformalize(x[200:400], y[200:400])
-    held_out = HeldOut.of(gaussian(estimator.predict(x[200:400])), torch.tensor(y[200:400, None]))
+    held_out = ConformalScores.of(
+        gaussian(estimator.predict(x[200:400])), torch.tensor(y[200:400, None])
+    )
 
-    ends = intervals(gaussian(estimator.predict(x[400:])), held_out.limit(0.9))
+    ends = intervals(gaussian(estimator.predict(x[400:])), held_out.quantile(0.9))
 
     np.testing.assert_allclose(torch.cat(ends, dim=1), peer.predict_interval(x[400:])[1][:, :, 0])
 
@@ -52,7 +56,7 @@ def test_coverage_holds_over_repeated_splits_for_an_overconfident_model():
     for seed in range(300):
         logits, labels = model(249, seed, sharpness=1.5)
         held, new = (ClassPrediction.from_logits(3 * each) for each in (logits[:49], logits[49:]))
-        sets = prediction_sets(new, HeldOut.of(held, labels[:49]).limit(0.9))
+        sets = prediction_sets(new, ConformalScores.of(held, labels[:49]).quantile(0.9))
         covered.append(float(sets.gather(1, labels[49:, None]).double().mean()))
 
     assert np.mean(covered) == pytest.approx(0.9, abs=0.008)
@@ -64,7 +68,9 @@ def test_answered_rows_err_within_the_target():
     errors = []
     for seed in range(40):
         held_logits, held_labels = model(1500, seed)
-        threshold = HeldOut.of(ClassPrediction.from_logits(held_logits), held_labels).threshold(0.1)
+        threshold = ConformalScores.of(
+            ClassPrediction.from_logits(held_logits), held_labels
+        ).threshold(0.1)
         errors.append(float((predicted != labels)[top.exp() >= threshold].double().mean()))
 
     assert np.mean(np.array(errors) <= 0.1) >= 0.95 and np.mean(errors) > 0.05
@@ -72,8 +78,8 @@ def test_answered_rows_err_within_the_target():
 
 def test_too_few_rows_promise_nothing():
     logits, labels = model(20, seed=0)
-    held_out = HeldOut.of(ClassPrediction.from_logits(logits), labels)
+    held_out = ConformalScores.of(ClassPrediction.from_logits(logits), labels)
 
     assert held_out.threshold(0.01) == math.inf
     with pytest.raises(InputError, match="needs 99 held-out rows"):
-        held_out.limit(0.99)
+        held_out.quantile(0.99)

@@ -10,7 +10,7 @@ from tests.heads.problems import blobs, lines
 from uqtool.heads.core.descent import Draws
 from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import fit_diffusion_regression
-from uqtool.heads.diffusion.sampler import Generator, Sampler
+from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.vbll.regression import fit_regression
 from uqtool.options.heads import HeadSettings
 
@@ -47,7 +47,7 @@ def test_the_sampler_is_the_controlled_sde_and_its_kl_is_the_sum_over_transition
 
 
 def test_the_generator_is_odd_and_increasing_with_unit_variance():
-    generator = Generator(1, CPU, learned=True)
+    generator = PriorNetwork(1, CPU, learned=True)
     generator.gains += 2 + Draws(0, CPU).normal(1, 6, 1) / 2
     latents = Draws(1, CPU).normal(1, 200_000).sort().values
 

@@ -43,7 +43,7 @@ def test_the_output_is_bayes_rule_and_the_score_is_the_latent_density(head):
 
     tempered = head.calibration.inverse_temperature * priors.log_prob(latents[:, None])
     torch.testing.assert_close(prediction.log_probs, tempered.log_softmax(dim=1))
-    torch.testing.assert_close(prediction.strangeness, -mixture.log_prob(latents))
+    torch.testing.assert_close(prediction.ood_score, -mixture.log_prob(latents))
 
 
 def test_the_drawn_latent_space_puts_each_class_on_its_prior(head):

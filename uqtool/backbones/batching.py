@@ -19,7 +19,7 @@ TOKENISED_AT_ONCE = 2048
 CPU_FULL = "can't allocate memory"
 
 Result = TypeVar("Result")
-Rows = NDArray[np.int64]
+Positions = NDArray[np.int64]
 
 
 class Items(Protocol):
@@ -36,7 +36,7 @@ class Items(Protocol):
     def where(self) -> Callable[[int], str]: ...
 
 
-def token_counts(items: Items, rows: Rows, preprocessor: TextPreprocessor) -> Rows:
+def token_counts(items: Items, rows: Positions, preprocessor: TextPreprocessor) -> Positions:
     counts: list[int] = []
     for start in range(0, len(rows), TOKENISED_AT_ONCE):
         counts += preprocessor.lengths([items[r] for r in rows[start : start + TOKENISED_AT_ONCE]])
@@ -51,8 +51,8 @@ def token_counts(items: Items, rows: Rows, preprocessor: TextPreprocessor) -> Ro
 
 
 def plan_batches(
-    count: int, lengths: Rows | None, preprocessor: Preprocessor, runtime: Runtime
-) -> list[Rows]:
+    count: int, lengths: Positions | None, preprocessor: Preprocessor, runtime: Runtime
+) -> list[Positions]:
     """Return positions in batches: texts longest first, so that little of a batch is padding."""
     device = runtime.device.partition(":")[0]
     if lengths is None:
@@ -71,7 +71,7 @@ def plan_batches(
 
 
 def prefetched(
-    prepare: Callable[[Rows], Result], batches: Iterable[Rows], workers: int
+    prepare: Callable[[Positions], Result], batches: Iterable[Positions], workers: int
 ) -> Iterator[Result]:
     """Like `map`, but only a few results ahead, so that memory does not grow with the rows."""
     waiting: deque[Future[Result]] = deque()

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 
 from uqtool import distributed
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
-from uqtool.backbones.batching import BackOff, Items, Rows, plan_batches, prefetched, token_counts
+from uqtool.backbones.batching import (
+    BackOff,
+    Items,
+    Positions,
+    plan_batches,
+    prefetched,
+    token_counts,
+)
 from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
@@ -124,7 +131,9 @@ class Extractor:
             warn(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
         return Features(results.columns["last"], results.columns.get("early"))
 
-    def _compute(self, items: Items, rows: Rows, name: str) -> Iterator[tuple[Rows, Columns]]:
+    def _compute(
+        self, items: Items, rows: Positions, name: str
+    ) -> Iterator[tuple[Positions, Columns]]:
         if not len(rows):
             return
         backbone, lengths = self.backbone, None
@@ -136,7 +145,7 @@ class Extractor:
                 advance(len(positions))
                 yield positions, columns
 
-    def _check(self, items: Items, rows: Rows, lengths: Rows | None) -> None:
+    def _check(self, items: Items, rows: Positions, lengths: Positions | None) -> None:
         if not self._logits_checked:
             self.backbone.check_logits([items[row] for row in rows[:CHECKED_ROWS]])
             self._logits_checked = True
@@ -151,8 +160,12 @@ class Extractor:
 
 
 def run_backbone(
-    backbone: Backbone, items: Items, rows: Rows, runtime: Runtime, lengths: Rows | None = None
-) -> Iterator[tuple[Rows, Columns]]:
+    backbone: Backbone,
+    items: Items,
+    rows: Positions,
+    runtime: Runtime,
+    lengths: Positions | None = None,
+) -> Iterator[tuple[Positions, Columns]]:
     """Yield positions among `rows`, a batch at a time, with their features.
 
     `lengths` are the rows' `token_counts`, if they are known already.
@@ -164,7 +177,7 @@ def run_backbone(
         too_long = lengths > preprocessor.max_length
         lengths = lengths.clip(max=preprocessor.max_length)
 
-    def prepare(positions: Rows) -> tuple[Rows, Batch, Tensor]:
+    def prepare(positions: Positions) -> tuple[Positions, Batch, Tensor]:
         decoded = [items[row] for row in rows[positions]]
         batch = preprocessor(decoded)
         if on_gpu:

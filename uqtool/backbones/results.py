@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.backbones.batching import Rows
+from uqtool.backbones.batching import Positions
 from uqtool.backbones.cache import Columns
 from uqtool.files import scratch_array
 
@@ -14,13 +14,13 @@ LARGEST_IN_MEMORY = 2**29  # bytes
 class Results:
     """Collects values of distinct rows, in any order, under every row that repeats them."""
 
-    def __init__(self, inverse: Rows) -> None:
+    def __init__(self, inverse: Positions) -> None:
         self.columns: Columns = {}
         self._order = np.argsort(inverse, kind="stable")
         self._counts = np.bincount(inverse)
         self._starts = self._counts.cumsum() - self._counts
 
-    def put(self, distinct: Rows, columns: Columns) -> None:
+    def put(self, distinct: Positions, columns: Columns) -> None:
         counts = self._counts[distinct]
         source = np.repeat(np.arange(len(distinct)), counts)
         within = np.arange(len(source)) - (counts.cumsum() - counts)[source]
@@ -30,7 +30,7 @@ class Results:
                 self.columns[name] = _allocate(len(self._order), values)
             self.columns[name][rows] = values[source]
 
-    def get(self, rows: Rows) -> Columns:
+    def get(self, rows: Positions) -> Columns:
         return {name: values[rows] for name, values in self.columns.items()}
 
 

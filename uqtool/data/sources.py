@@ -37,7 +37,7 @@ TABLE_SUFFIXES = (".parquet", ".xlsx", *DELIMITED, *RECORDS, *ARRAYS)
 
 SHARD = r"-\d+(-of-\d+.*)?$|^(part-\d+.*|\d+)$"  # what sets the files of one split apart
 
-Splits = dict[str, Callable[[], Table]]
+SplitReaders = dict[str, Callable[[], Table]]
 T = TypeVar("T")
 
 
@@ -45,7 +45,7 @@ T = TypeVar("T")
 class Source:
     name: str  # for the report
     address: str | None  # opens it again from any folder; None for data in memory
-    splits: Splits
+    splits: SplitReaders
 
     def scored_split(self) -> str:
         """Return the split to score or predict, where none was named."""
@@ -121,12 +121,12 @@ class Reader:
         path = path.resolve()
         return Source(path.name if path.is_dir() else path.stem, str(path), _once(splits))
 
-    def _file(self, path: Path) -> Splits:
+    def _file(self, path: Path) -> SplitReaders:
         if path.suffix.lower() != ".xlsx":
             return {WHOLE: partial(self._table, [path])}
         sheets = read_sheets(path)
         read = partial(table_from_sheet, path, decimal=self.decimal)
-        splits: Splits = _by_split(path, ((t, partial(read, t, sheets[t])) for t in sheets))
+        splits: SplitReaders = _by_split(path, ((t, partial(read, t, sheets[t])) for t in sheets))
         if "train" in splits and len(splits) > 1:
             return splits
         largest = max(sheets, key=lambda title: sum(line.filled for line in sheets[title]))
@@ -159,7 +159,7 @@ class Reader:
             f"Save it as one of {', '.join(TABLE_SUFFIXES)}."
         )
 
-    def _folder(self, folder: Path) -> Splits:
+    def _folder(self, folder: Path) -> SplitReaders:
         if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
             return self._saved_dataset(folder)
         entries = visible(folder)
@@ -168,7 +168,9 @@ class Reader:
         for file in entries:
             if file.is_file() and file.suffix.lower() in TABLE_SUFFIXES:
                 tables[_split_name(re.sub(SHARD, "", file.stem))].append(file)
-        from_files: Splits = {name: partial(self._table, files) for name, files in tables.items()}
+        from_files: SplitReaders = {
+            name: partial(self._table, files) for name, files in tables.items()
+        }
 
         if tables.keys() & SPLIT_NAMES.values():
             return from_files
@@ -194,7 +196,7 @@ class Reader:
     def _split_folder(self, folder: Path) -> Table:
         return self.open(folder).scored_table()
 
-    def _saved_dataset(self, folder: Path) -> Splits:
+    def _saved_dataset(self, folder: Path) -> SplitReaders:
         import datasets
 
         try:
@@ -210,7 +212,7 @@ class Reader:
     def _in_memory(self, data: Any) -> Source:
         is_splits = isinstance(data, Mapping) and any(str(key) in SPLIT_NAMES for key in data)
         parts = data if is_splits else {WHOLE: data}
-        splits: Splits = {
+        splits: SplitReaders = {
             _split_name(name): partial(table_in_memory, f"data[{name}]" if is_splits else "data", p)
             for name, p in parts.items()
         }
@@ -257,7 +259,7 @@ def _naming_system_errors() -> Iterator[None]:
         ) from error
 
 
-def _once(splits: Splits) -> Splits:
+def _once(splits: SplitReaders) -> SplitReaders:
     return {name: cache(_naming_system_errors()(read)) for name, read in splits.items()}
 
 

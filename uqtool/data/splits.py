@@ -39,7 +39,7 @@ class Origin(BaseModel, extra="forbid"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Division:
+class Splits:
     fitting: list[Table]
     test: Table
     origin: Origin  # of the test rows
@@ -105,7 +105,7 @@ def divide(
     strata: Strata,
     *,
     validation_only: bool = False,
-) -> Division:
+) -> Splits:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
     names: list[str] = [name for name in ("train", "validation", "test") if name in source.splits]
     names = names or [source.scored_split()]
@@ -150,9 +150,7 @@ def divide(
         f"{source.name}: {sum(map(len, fitting))} rows to fit and validate, {len(test)} to test "
         f"({words}; --test-data)."
     )
-    return Division(
-        fitting=fitting, test=test, origin=origin, words=words, outliers=outliers or None
-    )
+    return Splits(fitting=fitting, test=test, origin=origin, words=words, outliers=outliers or None)
 
 
 def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:

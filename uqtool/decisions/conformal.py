@@ -1,4 +1,8 @@
-"""Prediction sets, intervals and abstention, from how a head did on rows it was not fitted on."""
+"""Prediction sets, intervals and abstention, from how a head did on rows it was not fitted on.
+
+Sets use the LAC score, the true class's probability (Sadinle, Lei and Wasserman, arXiv 1609.00451).
+Intervals use the error over the row's own deviation (Lei and others, arXiv 1604.04173).
+"""
 
 import math
 
@@ -16,13 +20,13 @@ RISK_CONFIDENCE = 0.95
 ONE_DEVIATION = 0.6827  # the share of a Gaussian within it
 
 
-class HeldOut(Frozen):
+class ConformalScores(Frozen):
     nonconformity: Tensor  # (rows, targets): a class's NLL, or an error in deviations
     confidence: Tensor | None  # (rows,)
     correct: Tensor | None  # (rows,)
 
     @classmethod
-    def of(cls, prediction: Prediction, targets: Tensor) -> "HeldOut":
+    def of(cls, prediction: Prediction, targets: Tensor) -> "ConformalScores":
         if isinstance(prediction, NumberPrediction):
             errors = (targets - prediction.mean).abs() / _deviation(prediction)
             return cls(nonconformity=errors, confidence=None, correct=None)
@@ -30,7 +34,7 @@ class HeldOut(Frozen):
         nll = prediction.nll(targets)[:, None]
         return cls(nonconformity=nll, confidence=top.exp(), correct=predicted == targets)
 
-    def limit(self, coverage: float) -> Tensor:  # (targets,)
+    def quantile(self, coverage: float) -> Tensor:  # (targets,)
         """Return the ⌈(n + 1)·coverage⌉-th smallest nonconformity."""
         rows = len(self.nonconformity)
         rank = math.ceil((rows + 1) * coverage - 1e-9)
@@ -59,14 +63,16 @@ class HeldOut(Frozen):
         return math.inf
 
 
-def prediction_sets(prediction: ClassPrediction, limit: Tensor) -> Tensor:  # (rows, classes), bool
+def prediction_sets(
+    prediction: ClassPrediction, quantile: Tensor
+) -> Tensor:  # (rows, classes), bool
     """The top class is always in, so no set is empty and coverage can only be higher."""
     log_probs = prediction.log_probs
-    return log_probs >= torch.minimum(-limit, log_probs.amax(dim=1, keepdim=True))
+    return log_probs >= torch.minimum(-quantile, log_probs.amax(dim=1, keepdim=True))
 
 
-def intervals(prediction: NumberPrediction, limit: Tensor) -> tuple[Tensor, Tensor]:
-    reach = limit * _deviation(prediction)
+def intervals(prediction: NumberPrediction, quantile: Tensor) -> tuple[Tensor, Tensor]:
+    reach = quantile * _deviation(prediction)
     return prediction.mean - reach, prediction.mean + reach
 
 

@@ -1,4 +1,8 @@
-"""Outlier scores for one input, higher being stranger, and the thresholds that flag them."""
+"""Outlier scores for one input, higher being stranger, and the thresholds that flag them.
+
+By arXiv number: max-probability 1610.02136, energy 2010.03759, mahalanobis 1807.03888,
+relative-mahalanobis 2106.09022 and neighbours 2204.06507.
+"""
 
 from collections.abc import Mapping
 from typing import Self
@@ -29,7 +33,7 @@ SCORES: tuple[OodScore, ...] = (
 )
 FALSE_ALARMS = 0.05
 MOST_REFERENCE_ROWS = 20_000
-# Early textures say nothing of unknown classes, so they count only this many deviations out.
+# An early layer sees texture, which new classes may share, so it counts only this far out.
 EARLY_HANDICAP = 2.0
 # The distances are between directions, so an embedding's length counts apart, and only far out.
 LENGTH_HANDICAP = 3.0
@@ -48,11 +52,11 @@ def head_scores(prediction: Prediction, logits: Tensor | None = None) -> Scores:
     scores = {"max-probability": -log_probs.amax(dim=1), "entropy": entropy(log_probs)}
     if logits is not None:
         scores["energy"] = -logits.double().logsumexp(dim=1)
-    own = prediction.epistemic if prediction.strangeness is None else prediction.strangeness
+    own = prediction.epistemic if prediction.ood_score is None else prediction.ood_score
     return scores if own is None else scores | {"epistemic": own.double()}
 
 
-class Landmarks(Frozen):
+class FeatureDistances(Frozen):
     last: Geometry
     early: Geometry | None
     length: Tensor | None  # (2,): the mean and the deviation of the features' log length
@@ -72,7 +76,7 @@ class Landmarks(Frozen):
 class Detector(Frozen):
     """`combined` is a soft maximum of weighted sums of the other scores, each standardised."""
 
-    landmarks: Landmarks
+    landmarks: FeatureDistances  # its name in checkpoints
     weights: Tensor  # (sums, scores)
     offsets: Tensor  # (sums,)
     thresholds: Tensor  # (scores,); infinite for a score that this model lacks
@@ -123,7 +127,7 @@ def fit_detector(
         sums.append((weights, offset - LENGTH_HANDICAP))
     every_row = torch.arange(len(data.targets), device=data.targets.device)
     detector = Detector(
-        landmarks=_fit_landmarks(data, early, every_row),
+        landmarks=_fit_distances(data, early, every_row),
         weights=torch.stack([weights for weights, _ in sums]),
         offsets=torch.stack([offset for _, offset in sums]),
         thresholds=torch.full_like(sums[0][0], torch.inf),
@@ -160,11 +164,11 @@ def _held_out_scores(
         parts.append((logits[0], {"energy": torch.cat(energy)}))
     for fold in make_folds(data):
         data.progress("outlier scores")
-        landmarks = _fit_landmarks(data, early, fold.train)
+        distances = _fit_distances(data, early, fold.train)
         step = -(-len(fold.held_out) // MOST_REFERENCE_ROWS)
         for rows in fold.held_out[::step].split(ROWS_AT_ONCE):
             parts.append(
-                (rows, landmarks(data.features[rows], early if early is None else early[rows]))
+                (rows, distances(data.features[rows], early if early is None else early[rows]))
             )
 
     scores: Scores = {}
@@ -176,18 +180,18 @@ def _held_out_scores(
     return {name: values[complete] for name, values in scores.items()}
 
 
-def _fit_landmarks(data: FitData, early: Tensor | None, rows: Tensor) -> Landmarks:
+def _fit_distances(data: FitData, early: Tensor | None, rows: Tensor) -> FeatureDistances:
     one_class = torch.zeros(len(data.targets), dtype=torch.int64, device=rows.device)
     labels = data.targets if data.classes else one_class
     last = Geometry.fit(data.features, labels, rows, unit_length=not data.tabular, bank=True)
     if early is not None:
         textures = Geometry.fit(early, one_class, rows, unit_length=False, bank=False)
-        return Landmarks(last=last, early=textures, length=None)
+        return FeatureDistances(last=last, early=textures, length=None)
     if data.tabular:
-        return Landmarks(last=last, early=None, length=None)
+        return FeatureDistances(last=last, early=None, length=None)
     lengths = torch.cat([_log_length(data.features[part]) for part in rows.split(ROWS_AT_ONCE)])
     spread = lengths.std(correction=0).clamp_min(LEAST_LENGTH_SPREAD)
-    return Landmarks(last=last, early=None, length=torch.stack([lengths.mean(), spread]))
+    return FeatureDistances(last=last, early=None, length=torch.stack([lengths.mean(), spread]))
 
 
 def _log_length(features: Tensor) -> Tensor:  # (rows,)

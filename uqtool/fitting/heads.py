@@ -15,7 +15,7 @@ from uqtool.checkpoint import Tensors
 from uqtool.data.inputs import Inputs
 from uqtool.data.labels import Labels
 from uqtool.data.matching import warn_if_permuted
-from uqtool.data.splits import Division, warn_of_overlap
+from uqtool.data.splits import Splits, warn_of_overlap
 from uqtool.data.table import Table
 from uqtool.evaluation.assessment import Assessment
 from uqtool.heads.base import Fit, FitData, Head, Linear
@@ -96,7 +96,7 @@ def check_own_head(
 
 
 def record_split(
-    reader: RowReader, name: str, division: Division, fitted_on: Inputs
+    reader: RowReader, name: str, division: Splits, fitted_on: Inputs
 ) -> tuple[Rows, Tensors]:
     """Return the test rows and the tensors that remember the split, and note it in the manifest."""
     manifest = reader.manifest

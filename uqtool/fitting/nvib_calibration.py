@@ -1,7 +1,7 @@
 """A regularised classifier's temperature and outlier scores, beside its baselines."""
 
 from uqtool.backbones.extractor import Extractor
-from uqtool.decisions.conformal import HeldOut
+from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import fit_detector
 from uqtool.fitting.heads import Baselines, check_own_head, fit_data
 from uqtool.heads.base import Fit, Linear
@@ -49,7 +49,7 @@ def calibrate(
     if with_temperature and regularised is not plain:
         members["nvib-alone"] = Member(regularised, new.original)
     members |= {precision: Member(each, old.original) for precision, each in models.items()}
-    held_out = HeldOut.of(fit.held_out, after.targets[fit.held_out_rows])
+    held_out = ConformalScores.of(fit.held_out, after.targets[fit.held_out_rows])
     return Predictor(
         manifest=manifest, members=members, detector=detector, held_out=held_out, device=device
     )

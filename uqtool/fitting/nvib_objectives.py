@@ -31,7 +31,7 @@ METRICS = {  # the first is the task's own
 }
 
 
-class Subject(Protocol):
+class Objective(Protocol):
     network: nn.Module
     measured_rows: int  # enough to measure the prior's share of attention
 

@@ -11,7 +11,7 @@ import numpy as np
 from uqtool import distributed
 from uqtool.errors import InputError
 from uqtool.files import cache_folder
-from uqtool.fitting.nvib_objectives import Subject
+from uqtool.fitting.nvib_objectives import Objective
 from uqtool.messages import note, progress, status
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.ood import auroc
@@ -44,12 +44,12 @@ def given_taus(options: NvibOptions) -> dict[str | None, dict[str, float]]:
 
 
 class Tuner:
-    def __init__(self, subject: Subject, validation: Rows, seed: int) -> None:
-        self.subject, self.validation, self.seed = subject, validation, seed
-        self.measured = validation.sample(subject.measured_rows, seed)
-        self.nvib = attach(subject.network)
+    def __init__(self, objective: Objective, validation: Rows, seed: int) -> None:
+        self.objective, self.validation, self.seed = objective, validation, seed
+        self.measured = validation.sample(objective.measured_rows, seed)
+        self.nvib = attach(objective.network)
         few = validation.sample(CHECKED_ROWS, seed)
-        check = self.nvib.check_identity(lambda: next(subject.passes(few)))
+        check = self.nvib.check_identity(lambda: next(objective.passes(few)))
         counts = ", ".join(f"{count} {group}" for group, count in self.nvib.layer_counts.items())
         note(
             f"Rewrote {check.layers_rewritten} attention layers ({counts}). At identity the "
@@ -62,7 +62,7 @@ class Tuner:
             progress("Estimating the prior", len(mine)) as advance,
             self.nvib.estimate_prior(sharded=True),
         ):
-            for output in self.subject.passes(mine) if len(mine) else ():
+            for output in self.objective.passes(mine) if len(mine) else ():
                 advance(len(output))
 
     def fixed(self, given: Mapping[str | None, dict[str, float]]) -> Taus:
@@ -77,7 +77,7 @@ class Tuner:
 
         def score(taus: Taus, indices: list[int]) -> Array:
             with self.nvib.using(taus):
-                return self.subject.statistics(taus, self.validation.take(np.array(indices)))
+                return self.objective.statistics(taus, self.validation.take(np.array(indices)))
 
         key = hashlib.sha256(key.encode()).hexdigest()[:32]
         # Machines need not share a cache, and processes that skip different trials would hang.
@@ -89,7 +89,7 @@ class Tuner:
                 groups=self.nvib.groups,
                 rows=len(self.validation),
                 trials=trials,
-                reduce=self.subject.loss,
+                reduce=self.objective.loss,
                 seed=self.seed,
                 journal=journal,
                 journal_key=key,
@@ -111,7 +111,7 @@ class Tuner:
 
         def masses(rows: Rows) -> Array:
             with self.nvib.using(taus), self.nvib.measure() as mass:
-                self._run(rows.sample(3 * self.subject.measured_rows, self.seed))
+                self._run(rows.sample(3 * self.objective.measured_rows, self.seed))
             return mass.by_row(group).numpy()
 
         with status("Trying prior mass as an outlier score"):
@@ -127,4 +127,4 @@ class Tuner:
         return distributed.shared_out(1, solve)[0]
 
     def _run(self, rows: Rows) -> None:
-        deque(self.subject.passes(rows), maxlen=0)
+        deque(self.objective.passes(rows), maxlen=0)

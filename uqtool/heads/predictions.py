@@ -22,7 +22,7 @@ class ClassPrediction:
     log_probs: Tensor  # (rows, classes), float64
     aleatoric: Tensor | None = None  # (rows,), nats
     epistemic: Tensor | None = None  # (rows,), nats
-    strangeness: Tensor | None = None  # (rows,), a head's own outlier score, if it has one
+    ood_score: Tensor | None = None  # (rows,), a head's own outlier score, if it has one
 
     @classmethod
     def from_logits(cls, logits: Tensor) -> "ClassPrediction":

@@ -13,7 +13,7 @@ from torch import Tensor
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Inputs, Vectors
-from uqtool.decisions.conformal import HeldOut, intervals, prediction_sets
+from uqtool.decisions.conformal import ConformalScores, intervals, prediction_sets
 from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
@@ -48,7 +48,7 @@ class Predictor:
     manifest: Manifest
     members: dict[str, Member]  # `fitted` first
     detector: Detector | None = None  # a plain model has neither this nor held-out rows
-    held_out: HeldOut | None = None
+    held_out: ConformalScores | None = None
     device: str = "cpu"
 
     def __post_init__(self) -> None:
@@ -63,13 +63,13 @@ class Predictor:
             )
         if decisions.target_error and (self.held_out is None or self.held_out.correct is None):
             raise InputError("--target-error needs a fitted classifier. Leave it out.")
-        self.limit = self.held_out.limit(decisions.coverage) if self.held_out else None
+        self.quantile = self.held_out.quantile(decisions.coverage) if self.held_out else None
 
     def follow_device(self) -> None:
         """Catch up with heads that were moved."""
-        assert self.held_out is not None and self.limit is not None
+        assert self.held_out is not None and self.quantile is not None
         self.device = str(self.held_out.nonconformity.device)
-        self.limit = self.limit.to(self.device)
+        self.quantile = self.quantile.to(self.device)
 
     @property
     def ood_threshold(self) -> float | None:
@@ -101,12 +101,12 @@ class Predictor:
             if isinstance(prediction, NumberPrediction):
                 yield self._number_columns(prediction) | outliers
                 continue
-            assert self.limit is not None
+            assert self.quantile is not None
             labels, probabilities = (
                 np.array(self.manifest.labels, object),
                 _array(prediction.log_probs.exp()),
             )
-            inside = _array(prediction_sets(prediction, self.limit))
+            inside = _array(prediction_sets(prediction, self.quantile))
             ranked = [
                 np.flatnonzero(row)[np.argsort(-p[row])]
                 for row, p in zip(inside, probabilities, strict=True)
@@ -157,18 +157,20 @@ class Predictor:
         return Scored(frames, _join(outlier_parts), class_bins)
 
     def _row_scores(self, prediction: Prediction, targets: Tensor, is_fitted: bool) -> Scores:
-        limit = self.limit if is_fitted else None
+        quantile = self.quantile if is_fitted else None
         if isinstance(prediction, ClassPrediction):
             scores = row_scores(prediction.log_probs, targets)
-            if limit is not None:
-                inside = prediction_sets(prediction, limit)
+            if quantile is not None:
+                inside = prediction_sets(prediction, quantile)
                 scores |= {
                     "covered": inside.gather(1, targets[:, None])[:, 0],
                     "set_size": inside.sum(dim=1),
                 }
             return scores
         coverage = self.manifest.decisions.coverage
-        low, high = prediction.interval(coverage) if limit is None else intervals(prediction, limit)
+        low, high = (
+            prediction.interval(coverage) if quantile is None else intervals(prediction, quantile)
+        )
         return {
             "mean": prediction.mean,
             "error": prediction.mean - targets,
@@ -180,8 +182,8 @@ class Predictor:
         }
 
     def _number_columns(self, prediction: NumberPrediction) -> dict[str, Any]:
-        assert self.limit is not None
-        low, high = intervals(prediction, self.limit)
+        assert self.quantile is not None
+        low, high = intervals(prediction, self.quantile)
         parts = _arrays({"mean": prediction.mean, "std": prediction.std, "low": low, "high": high})
         parts["aleatoric"] = _array(prediction.aleatoric)
         parts["epistemic"] = _or_missing(prediction.epistemic, prediction.mean)

@@ -17,7 +17,7 @@ from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.checkpoint import Tensors
-from uqtool.decisions.conformal import HeldOut
+from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
 from uqtool.errors import InputError
 from uqtool.files import surviving_folder
@@ -128,7 +128,7 @@ class Stored:
             manifest=manifest,
             members=members,
             detector=Detector.from_tensors(tensors, "detector."),
-            held_out=HeldOut.from_tensors(tensors, "held_out."),
+            held_out=ConformalScores.from_tensors(tensors, "held_out."),
             device=runtime.device,
         )
 

@@ -14,7 +14,7 @@ from uqtool.backbones.modules import ModuleFeatures, weights_hash
 from uqtool.backbones.spec import Features, Runtime
 from uqtool.data.sampling import balanced_order, split
 from uqtool.data.splits import divide, open_labelled, warn_of_absent_classes
-from uqtool.decisions.conformal import HeldOut
+from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import fit_detector
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
@@ -151,9 +151,11 @@ def _fit(
     for each in fit.warnings:
         warn(each)
     if calibration is None:
-        held_out = HeldOut.of(fit.held_out, data.targets[fit.held_out_rows])
+        held_out = ConformalScores.of(fit.held_out, data.targets[fit.held_out_rows])
     else:
-        held_out = HeldOut.of(fit.head(whole.features[calibration]), whole.targets[calibration])
+        held_out = ConformalScores.of(
+            fit.head(whole.features[calibration]), whole.targets[calibration]
+        )
     heads = {
         "fitted": fit.head,
         "original": baselines.original,

@@ -15,12 +15,12 @@ from uqtool.backbones.rounding import round_weights
 from uqtool.backbones.spec import Runtime
 from uqtool.data.sampling import split
 from uqtool.data.sources import Source
-from uqtool.data.splits import Division, divide, first_table, open_labelled
+from uqtool.data.splits import Splits, divide, first_table, open_labelled
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.heads import record_split, save
 from uqtool.fitting.nvib_calibration import calibrate
-from uqtool.fitting.nvib_objectives import METRICS, Classifier, Subject, TextWriter
+from uqtool.fitting.nvib_objectives import METRICS, Classifier, Objective, TextWriter
 from uqtool.fitting.nvib_tuning import Tuner, given_taus
 from uqtool.heads.base import Linear
 from uqtool.messages import note
@@ -77,15 +77,15 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     if in_domain is not None:
         plan.shift.setdefault(in_domain.name, in_domain)
 
-    subject: Subject
+    objective: Objective
     if manifest.generation is None:
-        subject = Classifier(extractor.changed(None), manifest, metric, own or probe_rows)
+        objective = Classifier(extractor.changed(None), manifest, metric, own or probe_rows)
     else:
-        subject = TextWriter(extractor, manifest, metric)
-    tuner = Tuner(subject, validation, options.seed)
+        objective = TextWriter(extractor, manifest, metric)
+    tuner = Tuner(objective, validation, options.seed)
     taus = tuner.fixed(given)
     tuner.estimate_prior(
-        subject.with_references(prior_rows) if isinstance(subject, TextWriter) else prior_rows
+        objective.with_references(prior_rows) if isinstance(objective, TextWriter) else prior_rows
     )
     prior = {name: each.cpu() for name, each in tuner.nvib.prior_tensors().items()}
     manifest.method.settings = {"metric": metric, "trials": 0 if given else options.trials}
@@ -107,7 +107,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
         prior_rows=len(prior_rows),
         prior_mass=tuner.mass_by_layer(taus),
     )
-    del tuner, subject
+    del tuner, objective
 
     variant = nvib_variant(manifest.nvib.taus, prior)
     models = {"fitted": extractor.changed(variant) if variant else extractor, "original": extractor}
@@ -136,7 +136,7 @@ def _open_model(options: NvibOptions, runtime: Runtime) -> Extractor:
 
 def _describe(
     source: Source, extractor: Extractor, options: NvibOptions
-) -> tuple[Manifest, Division, Linear | None]:
+) -> tuple[Manifest, Splits, Linear | None]:
     own, writes = None, generator_class(extractor.located) is not None
     if options.task not in (None, "classification") and not writes:
         raise InputError(

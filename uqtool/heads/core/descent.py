@@ -10,7 +10,7 @@ from uqtool.errors import FitError
 from uqtool.heads.base import FitData
 
 REPORT_EVERY = 10  # steps
-MEMORY = 0.95  # Adam's β₂, short because a shrinking posterior's gradients fall by many orders
+BETA2 = 0.95  # Adam's β₂, short because a shrinking posterior's gradients fall by many orders
 
 Rates = Sequence[tuple[Sequence[Tensor], float]]  # parameters, and their peak learning rate
 
@@ -88,12 +88,12 @@ def descent(
                 "return its settings to their defaults, or use another --head."
             )
         decay = (1 + math.cos(math.pi * (step - 1) / steps)) / 2
-        correction = math.sqrt(1 - MEMORY**step) / (1 - 0.9**step)
+        correction = math.sqrt(1 - BETA2**step) / (1 - 0.9**step)
         for each, gradient, first, second, peak in zip(
             parameters, gradients, firsts, seconds, peaks, strict=True
         ):
             first.lerp_(gradient, 0.1)
-            second.mul_(MEMORY).addcmul_(gradient, gradient, value=1 - MEMORY)
+            second.mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
             each.requires_grad_(False)
             each.addcdiv_(first, second.sqrt().add_(1e-8), value=-peak * decay * correction)
         yield step

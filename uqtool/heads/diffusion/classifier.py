@@ -13,7 +13,7 @@ from uqtool.heads.core.coordinates import Coordinates
 from uqtool.heads.core.descent import Draws, descend, step_limit
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
 from uqtool.heads.core.memory import TooLargeError, check_linear_fit, require_memory
-from uqtool.heads.diffusion.sampler import Generator, Sampler
+from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
 from uqtool.heads.vbll.discriminative import choose_linear, refit_linear
@@ -27,7 +27,7 @@ SAMPLES = 256
 STORED_NUMBERS = 4_000_000
 FEWEST_SAMPLES = 16
 GUIDE_RATE = 0.02
-GENERATOR_RATE = 0.05
+PRIOR_RATE = 0.05
 SCORE_RATE = 0.02
 
 
@@ -67,21 +67,21 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
         draws,
     )
     learned = data.settings.weight_prior == "learned"
-    generator = Generator(len(masks), scales.device, learned=learned)
+    prior_network = PriorNetwork(len(masks), scales.device, learned=learned)
     paths = min(MOST_PATHS, 2 * max(1, NUMBERS_IN_A_STEP // (2 * posteriors[0].mean.numel())))
     all_rows = torch.arange(len(data.targets), device=scales.device)
 
     def loss(step: int) -> Tensor:
         rows = all_rows[draws.rows(len(all_rows), BATCH_ROWS)]
         latents, kl = sampler.sample(paths)
-        logits = scales * generator(latents[:, 0]) @ linear.design.project(rows)[0].T
+        logits = scales * prior_network(latents[:, 0]) @ linear.design.project(rows)[0].T
         labels = data.targets[rows].expand(len(masks), paths, 1, -1)
         nll = -logits.log_softmax(dim=2).gather(2, labels).mean(dim=(1, 2))  # (fits, rows)
         return (nll * masks[:, rows]).sum() * len(all_rows) / len(rows) + sampler.average(kl).sum()
 
     rates = [
         (sampler.guide_parameters, GUIDE_RATE),
-        (generator.parameters, GENERATOR_RATE),
+        (prior_network.parameters, PRIOR_RATE),
         (sampler.score.parameters, SCORE_RATE),
     ]
     descend(loss, rates, step_limit(data, STEPS), "diffusion head", data.progress)
@@ -89,7 +89,7 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
         LogitSamples(
             weights=each.permute(2, 1, 0).contiguous(), prior_variance=start.prior_variance
         )
-        for each, start in zip(scales * generator(sampler.draw(count)), posteriors, strict=True)
+        for each, start in zip(scales * prior_network(sampler.draw(count)), posteriors, strict=True)
     )
 
     means, taus = [], []

@@ -17,7 +17,7 @@ from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
 from uqtool.heads.core.memory import check_linear_fit, require_memory
 from uqtool.heads.core.noise import Noise, choose_noise, in_units
 from uqtool.heads.core.ridge import RidgePath
-from uqtool.heads.diffusion.sampler import Generator, Sampler
+from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import GaussianPrediction, NumberPrediction, concatenate, student_nll
 
@@ -82,7 +82,7 @@ class Regressions:
         draws: Draws,
         *,
         diffusion_steps: int,
-        learned: bool,  # whether the prior's generator is, or stays linear
+        learned: bool,  # whether the prior network is, or stays linear
         student: bool,
     ) -> None:
         self.design, self.targets, self.masks, self.draws = design, targets, masks, draws
@@ -92,7 +92,7 @@ class Regressions:
         )
         self.log_dof = torch.full_like(self.log_noise_scale, math.log(STARTING_DOF - 1))
         self.student = student
-        self.generator = Generator(len(masks), design.device, learned=learned)
+        self.prior_network = PriorNetwork(len(masks), design.device, learned=learned)
         scales = self._scales()[:, None]
         mean, deviation = (start.mean / scales)[:, :, None], (start.deviation / scales)[:, :, None]
         self.sampler = Sampler(mean, deviation, diffusion_steps, draws)
@@ -116,7 +116,7 @@ class Regressions:
 
     def rates(self) -> list[tuple[list[Tensor], float]]:
         return [
-            (self.sampler.guide_parameters + self.generator.parameters, GUIDE_RATE),
+            (self.sampler.guide_parameters + self.prior_network.parameters, GUIDE_RATE),
             ([self.sampler.guide_logits], SHARE_RATE),
             (self.sampler.score.parameters, SCORE_RATE),
             ([self.log_prior_scale, self.log_noise_scale, self.log_dof], SCALE_RATE),
@@ -126,7 +126,7 @@ class Regressions:
         return self._weights(self.sampler.draw(count))
 
     def _weights(self, latents: Tensor) -> Tensor:
-        weights = self.generator(latents)[..., 0, :]
+        weights = self.prior_network(latents)[..., 0, :]
         return (weights.movedim(0, -2) * self._scales()).movedim(-2, 0)
 
     def _scales(self) -> Tensor:  # (fits, columns)

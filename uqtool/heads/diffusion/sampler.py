@@ -26,7 +26,7 @@ SCORE_UNITS = 32
 LARGEST_LAST_STEP = 0.1
 
 
-class Generator:
+class PriorNetwork:
     """g(ω) ∝ ω·exp(Σ_i softplus(θ_i)·sigmoid(4(|ω| − t_i))), with unit variance.
 
     One odd, increasing network serves every weight, and spans Gaussian to sparse priors.

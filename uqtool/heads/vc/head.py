@@ -53,7 +53,7 @@ def _predict(
 ) -> ClassPrediction:
     return ClassPrediction(
         log_probs=calibration(densities + offsets).log_softmax(dim=1),
-        strangeness=-(densities + log_frequencies).logsumexp(dim=1),
+        ood_score=-(densities + log_frequencies).logsumexp(dim=1),
     )
 
 

@@ -17,7 +17,7 @@ from uqtool.heads.core.memory import check_linear_fit, require_memory
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.bound import FINAL_TOLERANCE, Bound, Posterior
-from uqtool.heads.vbll.hidden.layers import gaussian_kl, warmth
+from uqtool.heads.vbll.hidden.layers import gaussian_kl, kl_weight
 from uqtool.heads.vbll.hidden.random import RandomTrainer
 from uqtool.heads.vbll.hidden.warp import Warp
 from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, choose_prior
@@ -174,7 +174,7 @@ def _variational_layers(data: FitData, x: Tensor, masks: Tensor) -> list[MomentL
         return (
             (misfit * masks[:, rows]).sum() * len(x) / len(batch)
             + gaussian_kl(last_mean, last_log_deviation).sum()
-            + warmth(step, steps) * gaussian_kl(mean, log_deviation).sum()
+            + kl_weight(step, steps) * gaussian_kl(mean, log_deviation).sum()
         )
 
     parameters = [mean, log_deviation, last_mean, last_log_deviation]

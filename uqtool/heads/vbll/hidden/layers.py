@@ -56,6 +56,6 @@ class Trained:
     log_ridge: Tensor
 
 
-def warmth(step: int, steps: int) -> float:
+def kl_weight(step: int, steps: int) -> float:
     """The weight of a layer's KL. In full from the start, it switches units off untried."""
     return min(1, step / (WARM_UP * steps))

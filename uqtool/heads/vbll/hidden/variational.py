@@ -14,9 +14,9 @@ from uqtool.heads.vbll.hidden.layers import (
     HiddenLayer,
     Trained,
     gaussian_kl,
+    kl_weight,
     layer_design,
     student_weights,
-    warmth,
 )
 from uqtool.heads.vbll.hidden.readout import evidence
 
@@ -48,7 +48,7 @@ class VariationalTrainer:
                 wanted = student_weights(fit.squares) * self.masks[:, rows]
                 row_weights[:, rows] = row_weights[:, rows].lerp(wanted, 0.3)
             kl = gaussian_kl(self.mean, self.log_deviation).sum()
-            return fit.loss.sum() * len(self.x) / design.shape[1] + warmth(step, steps) * kl
+            return fit.loss.sum() * len(self.x) / design.shape[1] + kl_weight(step, steps) * kl
 
         parameters = [self.mean, self.log_deviation, self.log_skip, self.log_ridge]
         descend(loss, [(parameters, RATE)], steps, "variational layer", self.data.progress)
