@@ -49,8 +49,8 @@ def trips_baseline(scale: float, runs: int, *, paired: bool = True, rows: int = 
     for seed in range(runs):
         world = World(rows, seed)
         new, old = world.scores(scale), (world if paired else World(rows, runs + seed)).scores()
-        figures = summarise({"new": new, "old": old}, seed)[0]
-        changes = paired_changes(new, old, seed)
+        figures = summarise({"new": new, "old": old}, statistics, seed)[0]
+        changes = paired_changes(new, old, statistics, seed)
         if not paired:
             changes = {k: unpaired_change(k, figures["new"][k], figures["old"][k]) for k in changes}
         gates = regression_gates(changes, figures["new"], figures["old"])

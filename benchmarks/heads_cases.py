@@ -66,7 +66,11 @@ def _class_case(task: str, name: str, rows: int | None, seed: int) -> Case:
         task=task,
         repeat=seed,
         data=FitData(
-            features=features[kept], targets=labels[kept], classes=int(labels.max()) + 1, seed=seed
+            task="classification",
+            features=features[kept],
+            targets=labels[kept],
+            classes=int(labels.max()) + 1,
+            seed=seed,
         ),
         test_features=test_features,
         test_targets=test_labels,
@@ -90,7 +94,13 @@ def _table_case(task: str, name: str, split: int, outliers: bool) -> Case:
     return Case(
         task=task,
         repeat=split,
-        data=FitData(features=table[~is_test, :-1], targets=targets, tabular=True, seed=split),
+        data=FitData(
+            task="regression",
+            features=table[~is_test, :-1],
+            targets=targets,
+            tabular=True,
+            seed=split,
+        ),
         test_features=table[is_test, :-1],
         test_targets=table[is_test, -1:],
     )

@@ -53,7 +53,13 @@ def latent_kl(objective: VcObjective, beta: float = 1.0) -> float:
     def classes(rows: int, seed: int) -> FitData:
         centres, labels = 0.8 * Draws(9, CPU).normal(3, 6), torch.arange(rows) % 3
         noise = torch.tensor([0.4, 1.0, 1.6])[labels, None] * Draws(seed, CPU).normal(rows, 6)
-        return FitData(features=centres[labels] + noise, targets=labels, classes=3, tabular=True)
+        return FitData(
+            task="classification",
+            features=centres[labels] + noise,
+            targets=labels,
+            classes=3,
+            tabular=True,
+        )
 
     settings = HeadSettings(vc_objective=objective, vc_beta=beta, hidden_units=16)
     head, new = fit_vc(replace(classes(600, 0), settings=settings)).head, classes(6000, 1)
@@ -116,7 +122,7 @@ def linear_rows(weights: Tensor, rows: int, seed: int, outliers: float = 0.0) ->
     x = draws.normal(rows, len(weights))
     y = x @ weights + 0.3 * draws.normal(rows)
     y[: int(outliers * rows)] += 15 * draws.normal(int(outliers * rows))
-    return FitData(features=x, targets=y.double()[:, None], seed=seed)
+    return FitData(task="regression", features=x, targets=y.double()[:, None], seed=seed)
 
 
 def sparse_weights(seed: int = 0, **options: int) -> dict[str, float]:
@@ -152,7 +158,9 @@ def two_modes(guides: int, seed: int = 0, **options: int) -> dict[str, float]:
     x, noise = torch.cat([x + x.sign(), torch.zeros(20, 1)]), 0.1 * draws.normal(40, 1)
     y = torch.cat([2 * x + noise, -2 * x - noise]).double()
     settings = HeadSettings(noise="student-t", guides=guides, weight_prior="gaussian", **options)
-    data = FitData(features=torch.cat([x, x]), targets=y, settings=settings, seed=seed)
+    data = FitData(
+        task="regression", features=torch.cat([x, x]), targets=y, settings=settings, seed=seed
+    )
     fit = fit_diffusion_regression(data)
     state = fit.head.state_dict()
     slopes = (
@@ -174,7 +182,12 @@ def gradient_variances(repeats: int = 200) -> dict[str, float]:
     draws = Draws(0, CPU)
     x = draws.normal(200, 4).double()
     y = (2 * x[:, :1]).sin() + x[:, 1:2] * x[:, 2:3] + 0.2 * draws.normal(200, 1)
-    data = FitData(features=x, targets=y, settings=HeadSettings(hidden_units=20, max_steps=100))
+    data = FitData(
+        task="regression",
+        features=x,
+        targets=y,
+        settings=HeadSettings(hidden_units=20, max_steps=100),
+    )
     trainer = VariationalTrainer(data, x, y, torch.ones(1, 200, dtype=torch.bool))
     trainer.train(student=False)
     mean, log_ridge = trainer.mean.requires_grad_(), trainer.log_ridge[0]

@@ -59,7 +59,12 @@ def memory_bytes(field: str) -> int:
 
 def measure(method: str, path: Path, rows: int, width: int, classes: int) -> dict[str, float]:
     features = torch.from_numpy(np.memmap(path, np.float32, "c", shape=(rows, width)))
-    data = FitData(features=features, targets=torch.arange(rows) % classes, classes=classes)
+    data = FitData(
+        task="classification",
+        features=features,
+        targets=torch.arange(rows) % classes,
+        classes=classes,
+    )
     # The kernel's own peak counts the mapped file's pages, which it can drop at will.
     idle = allocated = memory_bytes("RssAnon")
 

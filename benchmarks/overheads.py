@@ -24,6 +24,7 @@ import torch
 import uqtool
 from uqtool.data.sources import Reader
 from uqtool.heads.predictions import ClassPrediction
+from uqtool.metrics import classification
 from uqtool.metrics.calibration import classwise_ece, classwise_sums
 from uqtool.metrics.classification import per_class, row_scores
 from uqtool.metrics.summary import summarise
@@ -115,7 +116,7 @@ def report(rows: int = 50_000, classes: int = 1000, models: int = 3) -> None:
             classwise_ece(sums, rows)
             per_class(frame, list(map(str, range(classes))))
             frames[str(model)] = frame
-        summarise(frames, seed=0)
+        summarise(frames, classification.statistics, seed=0)
 
     def sorts() -> None:
         for _ in range(models):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import MISSING, Field
 from typing import Any, Literal, get_args, get_origin
 
-from uqtool.cli.app import options_in_order, panel_of, run_recipe
+from uqtool.cli.app import options_in_order, run_recipe
 from uqtool.options.commands import COMMANDS
-from uqtool.workflows.commands import flag
+from uqtool.options.declare import flag
 
 HEADING = """# Commands
 
@@ -39,7 +39,7 @@ def _row(option: Field[Any]) -> str:
     kinds = (option.type, *get_args(option.type))
     choices = [f"`{c}`" for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
     meaning = about["help"] + (f" One of {', '.join(choices)}." if choices else "")
-    return f"| {panel_of(option)} | `{usage}` | {_default(option)} | {meaning} |"
+    return f"| {about['panel']} | `{usage}` | {_default(option)} | {meaning} |"
 
 
 def _default(option: Field[Any]) -> str:

@@ -92,7 +92,7 @@ def test_compiled_blocks_give_the_same_features_and_compile_once(folder, monkeyp
     found = model.features(second, "rows", cached=False)
 
     assert len(graphs) == compiled > 0
-    torch.testing.assert_close(found, tiny.extractor(folder).features(second, "rows"))
+    torch.testing.assert_close(vars(found), vars(tiny.extractor(folder).features(second, "rows")))
 
 
 def test_a_truncated_image_among_others_is_named(folder, tmp_path):

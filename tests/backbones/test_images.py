@@ -206,7 +206,7 @@ def test_pooling_is_refused_for_timm(folder):
 def test_early_features_are_each_channels_mean_and_spread(folder):
     network = tiny.save_timm(folder)
     model = tiny.extractor(folder)
-    early = model.features(items_in_memory(IMAGES, "image"), "rows").early
+    early = model.features(items_in_memory(IMAGES, "image"), "rows").layers["early"]
 
     seen = []
     layer = network.get_submodule(model.backbone.early_layer)

@@ -11,8 +11,8 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.backbones.backbone import Backbone
-from uqtool.evaluation.attack import attack_loss
 from uqtool.heads.predictions import ClassPrediction
+from uqtool.tasks.classification import Classification
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -161,7 +161,7 @@ def test_the_attack_moves_each_pixel_by_its_size_and_stays_in_range(cli, fitted,
 def test_the_attacks_gradient_survives_a_confident_row():
     logits = torch.tensor([[200.0, 0.0, -1.0]], requires_grad=True)
 
-    attack_loss(ClassPrediction.from_logits(logits), torch.tensor([0])).backward()
+    Classification.attack_loss(ClassPrediction.from_logits(logits), torch.tensor([0])).backward()
 
     assert logits.grad[0, 0] == pytest.approx(-1)
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -67,8 +68,10 @@ def test_a_new_process_predicts_the_same_and_prints_only_json(given, fitted, tmp
         tmp_path / "p.parquet",
         "--json",
     ]
+    # The fit cached these features from other batches, and so with other rounding.
+    env = os.environ | {"UQTOOL_CACHE": str(tmp_path / "cache")}
     done = subprocess.run(
-        [sys.executable, "-m", "uqtool", *command], capture_output=True, check=True
+        [sys.executable, "-m", "uqtool", *command], capture_output=True, check=True, env=env
     )
 
     here = uqtool.load(fitted("texts")).predict(samples.texts().text.tolist())
@@ -179,7 +182,7 @@ def test_a_label_can_be_set_aside_as_outliers(cli, given):
 
 @pytest.mark.parametrize("labels", ["y.npy", "y.txt", "y.csv"])
 def test_embeddings_take_their_labels_from_a_file(cli, labels, monkeypatch):
-    monkeypatch.setattr("uqtool.tasks.reader.LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr("uqtool.data.rows.LARGEST_IN_MEMORY", 0)
     rows = samples.table()
     np.save("x.npy", rows[["a", "b", "c"]].to_numpy(np.float32))
     np.save("y.npy", rows.label.to_numpy(str))
@@ -268,7 +271,7 @@ def test_any_module_with_a_data_loader(cli):
     ],
 )
 def test_bad_input_is_named_before_any_slow_work(cli, given, monkeypatch, arguments, message):
-    monkeypatch.setattr("uqtool.workflows.fit_head.extract", lambda *_: pytest.fail("too late"))
+    monkeypatch.setattr("uqtool.fitting.heads._read", lambda *_: pytest.fail("too late"))
 
     outcome = cli("fit-head", *arguments.format(**vars(given)).split(), code=2)
 

@@ -9,7 +9,7 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool.fitting.nvib_objectives import Classifier
+from uqtool.fitting.nvib_objectives import ClassObjective
 
 pytestmark = pytest.mark.usefixtures("no_page")
 ACTIVE = ["--tau-alpha", "-1", "--tau-sigma", "0.5"]
@@ -59,7 +59,7 @@ def test_the_search_never_sees_test_rows_and_resumes(cli, given, monkeypatch, mo
         return cli("nvib-regularise", getattr(given, model), "--data", given.texts, *options).json
 
     first = search(seed=1)
-    monkeypatch.setattr(Classifier, "statistics", lambda *_: pytest.fail("a trial ran again"))
+    monkeypatch.setattr(ClassObjective, "statistics", lambda *_: pytest.fail("a trial ran again"))
     second = search(seed=2)
 
     assert len(first["method"]["details"]["search"]["trials"]) == 4

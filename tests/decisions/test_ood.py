@@ -75,13 +75,15 @@ def test_without_shrinkage_mahalanobis_is_pytorch_oods(monkeypatch):
 @pytest.mark.parametrize("tabular", [False, True])
 def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular):
     features, labels = clusters(900, 1)
-    data = FitData(features=features, targets=labels, classes=4, tabular=tabular)
+    data = FitData(
+        task="classification", features=features, targets=labels, classes=4, tabular=tabular
+    )
     fit, point = fit_discriminative(data), point_estimate(data)
-    fitted = fit_detector(data, None, fit, (point.held_out_rows, point.held_out))
+    fitted = fit_detector(data, fit, (point.held_out_rows, point.held_out))
     detector = Detector.from_tensors(fitted.state_dict())
 
     def flagged(rows):
-        score = detector(fit.head(rows), point.layer(rows), rows, None)["combined"]
+        score = detector(fit.head(rows), point.layer(rows), rows, {})["combined"]
         return float((score > detector.threshold("combined")).double().mean())
 
     assert 0.02 <= flagged(clusters(2000, 2)[0]) <= 0.075
@@ -91,10 +93,10 @@ def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular)
 
 def test_an_embedding_of_a_known_direction_and_a_strange_length_is_flagged():
     features, labels = clusters(300, 1)
-    data = FitData(features=features, targets=labels, classes=4)
+    data = FitData(task="classification", features=features, targets=labels, classes=4)
     fit = fit_discriminative(data)
-    detector, tiny = fit_detector(data, None, fit, None), features / 50
+    detector, tiny = fit_detector(data, fit, None), features / 50
 
-    scores = detector(fit.head(tiny), None, tiny, None)
+    scores = detector(fit.head(tiny), None, tiny, {})
 
     assert (scores["combined"] > detector.threshold("combined")).all()

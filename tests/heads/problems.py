@@ -10,7 +10,9 @@ def blobs(rows, width=12, classes=4, separation=0.7, seed=0):
     means = torch.randn(classes, width, generator=torch.Generator().manual_seed(99)) * separation
     labels = torch.arange(rows) % classes
     noise = torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
-    return FitData(features=means[labels] + noise + 1, targets=labels, classes=classes)
+    return FitData(
+        task="classification", features=means[labels] + noise + 1, targets=labels, classes=classes
+    )
 
 
 def lines(rows, width=6, targets=2, noise=0.5, seed=0):
@@ -19,7 +21,7 @@ def lines(rows, width=6, targets=2, noise=0.5, seed=0):
     generator = torch.Generator().manual_seed(seed)
     features = torch.randn(rows, width, generator=generator)
     values = features @ weights + 3 + noise * torch.randn(rows, targets, generator=generator)
-    return FitData(features=features, targets=values.double())
+    return FitData(task="regression", features=features, targets=values.double())
 
 
 def problem(task, rows, **options):

@@ -29,7 +29,8 @@ def curved(rows, seed, classes=0):
     x = draws.normal(rows, 3)
     y = x[:, 0] * x[:, 1] + 0.1 * draws.normal(rows)
     targets = (y > 0).long() if classes else y.double()[:, None]
-    return FitData(features=x, targets=targets, classes=classes, tabular=True)
+    task = "classification" if classes else "regression"
+    return FitData(task=task, features=x, targets=targets, classes=classes, tabular=True)
 
 
 def nll(fit, new):
@@ -120,7 +121,7 @@ def test_a_linear_table_keeps_the_linear_head_and_trains_no_network():
 
 def trained_networks(x, y):
     masks = torch.arange(len(x)) >= torch.tensor([[20], [0]])  # one fold, and all the rows
-    data = FitData(features=x, targets=y, settings=HeadSettings(hidden_units=8))
+    data = FitData(task="regression", features=x, targets=y, settings=HeadSettings(hidden_units=8))
     trainer = NetworkTrainer(data, x, y, masks)
     descend(trainer.loss, trainer.rates(), 5, "networks", lambda step: None)
     return trainer

@@ -30,7 +30,9 @@ def unread_rows(rows, width, classes):
         pytest.fail(f"the fit began: {step}")
 
     features, labels = torch.zeros(()).expand(rows, width), torch.arange(rows) % classes
-    return FitData(features=features, targets=labels, classes=classes, progress=started)
+    return FitData(
+        task="classification", features=features, targets=labels, classes=classes, progress=started
+    )
 
 
 @pytest.fixture

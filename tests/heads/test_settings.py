@@ -5,17 +5,18 @@ import pytest
 from uqtool.errors import InputError
 from uqtool.heads.table import find_fitter
 from uqtool.options.heads import HeadSettings, check_settings
+from uqtool.workflows.commands import parse
 
 
 @pytest.mark.parametrize(
     ("head", "task", "settings", "message"),
     [
-        ("vbl", None, {}, "no --head vbl"),
-        ("vbll", None, {"hidden": "deep"}, "--hidden is 'deep', but must be one of"),
-        ("vbll", None, {"hidden_units": 2.5}, "whole number"),
-        ("vbll", None, {"hidden_units": True}, "whole number"),
+        ("vbl", None, {}, "--head is 'vbl', but it must be 'vbll'"),
+        ("vbll", None, {"hidden": "deep"}, "--hidden is 'deep', but it must be 'auto'"),
+        ("vbll", None, {"hidden_units": 2.5}, "integer"),
+        ("vbll", None, {"hidden_units": True}, "must be a number"),
         ("vc", None, {"vc_beta": math.nan}, "finite number"),
-        ("diffusion", None, {"diffusion_steps": 0}, "1 or more"),
+        ("diffusion", None, {"diffusion_steps": 0}, "at least 1"),
         ("diffusion", None, {"weight_samples": 2}, "too few"),
         ("vc", None, {"latent_width": 1}, "2 or more"),
         ("laplace", None, {"guides": 3}, "--guides has no effect on --head laplace"),
@@ -28,7 +29,7 @@ from uqtool.options.heads import HeadSettings, check_settings
 )
 def test_a_bad_or_idle_setting_is_refused_by_its_option(head, task, settings, message):
     with pytest.raises(InputError, match=message):
-        check_settings(head, task, HeadSettings(**settings))
+        parse("fit-head", {"data": "rows.csv", "head": head, "task": task, **settings})
 
 
 def test_auto_takes_the_settings_of_any_candidate_for_its_task():

@@ -124,7 +124,9 @@ def test_pairing_finds_a_difference_that_the_two_intervals_hide():
     logits, labels = model(1000, seed=3)
     frames = {"fitted": frame_of(logits, labels), "other": frame_of(1.4 * logits, labels)}
 
-    metrics, differences = summarise(frames | {"same": frames["fitted"]}, seed=0)
+    metrics, differences = summarise(
+        frames | {"same": frames["fitted"]}, classification.statistics, seed=0
+    )
 
     assert metrics["fitted"]["nll"]["high"] > metrics["other"]["nll"]["low"]
     assert differences["other"]["nll"]["outcome"] == "better"
@@ -135,4 +137,7 @@ def test_a_score_that_is_not_finite_is_undefined():
     frame = frame_of(*model(50, seed=0))
     frame["nll"][3] = np.nan
 
-    assert summarise({"fitted": frame}, 0)[0]["fitted"]["nll"]["value"] is None
+    assert (
+        summarise({"fitted": frame}, classification.statistics, 0)[0]["fitted"]["nll"]["value"]
+        is None
+    )

@@ -1,13 +1,16 @@
 import pytest
 
 from tests.metrics.simulated import frame_of, model
+from uqtool.metrics.classification import statistics
 from uqtool.metrics.summary import summarise
 from uqtool.report.verdict import verdict
 
 
 def report_of(**scales):
     logits, labels = model(2000, seed=0)
-    models, differences = summarise({n: frame_of(s * logits, labels) for n, s in scales.items()}, 0)
+    models, differences = summarise(
+        {n: frame_of(s * logits, labels) for n, s in scales.items()}, statistics, 0
+    )
     method = {"name": "vbll", "details": {}}
     about = {"task": "classification", "rows": 2000, "original": "checkpoint", "warnings": []}
     return about | {"method": method, "models": models, "differences": differences}
@@ -22,13 +25,13 @@ def report_of(**scales):
     ],
 )
 def test_the_weakest_comparison_decides(fitted, temperature, outcome, words):
-    found = verdict(report_of(fitted=fitted, original=3, temperature=temperature))
+    found = verdict(report_of(fitted=fitted, original=3, temperature=temperature), "nll")
 
     assert found["outcome"] == outcome and words in found["headline"]
 
 
 def test_a_baseline_that_wins_is_named_with_what_to_try():
-    found = verdict(report_of(fitted=2, original=3, temperature=1))
+    found = verdict(report_of(fitted=2, original=3, temperature=1), "nll")
 
     assert (
         "temperature beats it" in found["findings"][1] and "measurably off" in found["findings"][2]
@@ -39,14 +42,14 @@ def test_a_baseline_that_wins_is_named_with_what_to_try():
 def test_a_gate_that_did_not_pass_comes_first():
     gates = [{"status": "pass"}, {"status": "too-few-rows"}]
 
-    found = verdict(report_of(fitted=1, original=3, temperature=2) | {"gates": gates})
+    found = verdict(report_of(fitted=1, original=3, temperature=2) | {"gates": gates}, "nll")
 
     assert found["headline"].startswith("Do not ship yet: 1 of 2 gates")
 
 
 @pytest.mark.parametrize(("original", "advised"), [(1.001, True), (1, False)])
 def test_more_test_rows_are_advised_only_where_the_models_differ(original, advised):
-    found = verdict(report_of(fitted=1, original=original) | {"rows": 200})
+    found = verdict(report_of(fitted=1, original=original) | {"rows": 200}, "nll")
 
     assert found["outcome"] == "indistinguishable"
     assert any("Score more rows" in each for each in found["next"]) == advised
@@ -57,7 +60,7 @@ def test_a_fruitless_search_by_overlap_points_to_nll(metric, advised):
     method = {"name": "nvib", "details": {"search": {}}, "settings": {"metric": metric}}
     nvib = {"taus": {"encoder": {"tau_alpha": None, "tau_sigma": 0}}}
 
-    found = verdict(report_of(fitted=1, original=1) | {"method": method, "nvib": nvib})
+    found = verdict(report_of(fitted=1, original=1) | {"method": method, "nvib": nvib}, "nll")
 
     assert any("--metric nll" in each for each in found["next"]) == advised
 
@@ -68,6 +71,6 @@ def test_a_summarisers_nll_is_named_where_it_differs(fitted, words):
     for figures in (*report["models"].values(), report["differences"]["original"]):
         figures["rouge_l"] = figures.pop("accuracy")
 
-    overlap, nll, *_ = verdict(report)["findings"]
+    overlap, nll, *_ = verdict(report, "rouge_l")["findings"]
 
     assert overlap.startswith("ROUGE-L") and nll.startswith("NLL") and words in nll

@@ -145,7 +145,7 @@ class Backbone(nn.Module):
         if self.early_layer is None:
             return Features(last.float()), output
         early = pool_early(self.network.get_submodule(self.early_layer), inputs[self.early_layer])
-        return Features(last.float(), early), output
+        return Features(last.float(), {"early": early}), output
 
     def _precision(self) -> torch.dtype:
         like = self._parameter()

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uqtool import distributed
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import (
     BackOff,
@@ -26,7 +25,7 @@ from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.locate import Located, locate
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
-from uqtool.backbones.results import Results
+from uqtool.backbones.results import gather
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
@@ -104,38 +103,17 @@ class Extractor:
     def features(self, items: Items, name: str, *, cached: bool = True) -> Features:
         if not len(items):
             return Features(torch.empty(0, self.card.width))
-        digests, first, inverse = np.unique(items.digests, return_index=True, return_inverse=True)
-        results = Results(inverse)
-        mine = distributed.my_share(len(digests))
-        missing = np.zeros(len(digests), dtype=bool)
-        missing[mine] = True
-        if cached and len(mine):
-            for positions, columns in self._cache.read(digests[mine]):
-                results.put(mine[positions], columns)
-                missing[mine[positions]] = False
-        wanted = np.flatnonzero(missing)
-        wanted = wanted[np.argsort(first[wanted])]  # in the order of the file
-        try:
-            for positions, columns in self._compute(items, first[wanted], name):
-                results.put(wanted[positions], columns)
-                if cached:
-                    self._cache.add(digests[wanted[positions]], columns)
-        finally:
-            self._cache.flush()
-        for rows, columns in distributed.from_others(lambda: (mine, results.get(first[mine]))):
-            results.put(rows, columns)
-
-        if cut := int(results.columns["cut"].sum()):
+        compute = partial(self._compute, items, name)
+        columns = gather(items.digests, compute, self._cache if cached else None)
+        if cut := int(columns.pop("cut").sum()):
             limit = self.card.preprocessing.get("max_length")
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
             warn(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
-        return Features(results.columns["last"], results.columns.get("early"))
+        return Features(columns.pop("last"), columns)
 
     def _compute(
-        self, items: Items, rows: Positions, name: str
+        self, items: Items, name: str, rows: Positions
     ) -> Iterator[tuple[Positions, Columns]]:
-        if not len(rows):
-            return
         backbone, lengths = self.backbone, None
         if isinstance(backbone.preprocessor, TextPreprocessor):
             lengths = token_counts(items, rows, backbone.preprocessor)
@@ -197,8 +175,8 @@ def run_backbone(
     for positions, batch, cut in prefetched(prepare, batches, workers):
         parts = back_off(partial(forward, batch), len(positions))
         columns = {"last": torch.cat([part.last for part in parts]), "cut": cut}
-        if backbone.early_layer is not None:
-            columns["early"] = torch.cat([p.early for p in parts if p.early is not None])
+        for layer in parts[0].layers:
+            columns[layer] = torch.cat([part.layers[layer] for part in parts])
         if len(broken := (~columns["last"].isfinite().all(dim=1)).nonzero()):
             raise InputError(
                 f"{items.where(rows[positions[int(broken[0])]])}: the model's features are not "

@@ -1,14 +1,50 @@
-"""The features of a pass, in the rows' order: in memory, or mapped from disk if they are large."""
+"""What a pass finds, in the rows' order: in memory, or mapped from disk if it is large."""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from uqtool import distributed
 from uqtool.backbones.batching import Positions
-from uqtool.backbones.cache import Columns
+from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.files import scratch_array
 
 LARGEST_IN_MEMORY = 2**29  # bytes
+
+
+def gather(
+    row_digests: NDArray[np.bytes_],
+    compute: Callable[[Positions], Iterator[tuple[Positions, Columns]]],
+    cache: FeatureCache | None,
+) -> Columns:
+    """Return every row's columns. Each distinct row is computed once, by one process, if at all.
+
+    `compute` takes rows, and yields positions among them with their columns.
+    """
+    digests, first, inverse = np.unique(row_digests, return_index=True, return_inverse=True)
+    results = Results(inverse)
+    mine = distributed.my_share(len(digests))
+    missing = np.zeros(len(digests), dtype=bool)
+    missing[mine] = True
+    for positions, columns in cache.read(digests[mine]) if cache and len(mine) else ():
+        results.put(mine[positions], columns)
+        missing[mine[positions]] = False
+    wanted = np.flatnonzero(missing)
+    wanted = wanted[np.argsort(first[wanted])]  # in the order of the file
+    try:
+        for positions, columns in compute(first[wanted]) if len(wanted) else ():
+            results.put(wanted[positions], columns)
+            if cache:
+                cache.add(digests[wanted[positions]], columns)
+    finally:
+        if cache:
+            cache.flush()
+    for rows, columns in distributed.from_others(lambda: (mine, results.get(first[mine]))):
+        results.put(rows, columns)
+    return results.columns
 
 
 class Results:

@@ -1,7 +1,7 @@
 """What identifies a backbone, and what is known of it once it has been loaded."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import BaseModel
 from torch import Tensor
@@ -47,20 +47,21 @@ class OwnHead:
 class Card:
     """Cached with the features, so that a second run need not load the model."""
 
-    architecture: str
-    features: str  # where they are taken, in words
-    width: int
-    preprocessing: dict[str, Any]
+    architecture: str = ""
+    features: str = ""  # where they are taken, in words
+    width: int = 0
+    preprocessing: dict[str, Any] = field(default_factory=dict)
     own_head: OwnHead | None = None
     warnings: tuple[str, ...] = ()
 
 
-class Features(NamedTuple):
-    last: Tensor  # (rows, width), what heads read
-    early: Tensor | None = None  # (rows, channels), pooled from an earlier layer of an image model
+@dataclass(frozen=True)
+class Features:
+    last: Tensor  # (rows, width), what the model's own head reads
+    layers: dict[str, Tensor] = field(default_factory=dict)  # pooled from earlier ones, by name
 
-    def take(self, rows: Tensor | slice) -> "Features":
-        return Features(self.last[rows], None if self.early is None else self.early[rows])
+    def take(self, rows: Any) -> "Features":
+        return Features(self.last[rows], {name: x[rows] for name, x in self.layers.items()})
 
     def to(self, device: str) -> "Features":
-        return Features(self.last.to(device), None if self.early is None else self.early.to(device))
+        return Features(self.last.to(device), {n: x.to(device) for n, x in self.layers.items()})

@@ -1,4 +1,4 @@
-"""The `uqtool` command. Its options are those of `workflows.options`."""
+"""The `uqtool` command. Its options are those of `options.commands`."""
 
 import errno
 import inspect
@@ -14,7 +14,8 @@ import typer
 
 from uqtool import __version__
 from uqtool.errors import FitError, InputError
-from uqtool.options.commands import COMMANDS, MAIN
+from uqtool.options.commands import COMMANDS
+from uqtool.options.declare import MAIN, flag
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
 PANELS = (MAIN, "Gates", "NVIB", "Data", "Model", "Report", "Head", "Generation", "Running")
@@ -42,13 +43,9 @@ def _root(
     """
 
 
-def panel_of(option: Field[Any]) -> str:
-    return option.metadata.get("panel", "Head")
-
-
 def options_in_order(command: str) -> list[Field[Any]]:
     def place(option: Field[Any]) -> tuple[int, int]:
-        return PANELS.index(panel_of(option)), (*LEADING, option.name).index(option.name)
+        return PANELS.index(option.metadata["panel"]), (*LEADING, option.name).index(option.name)
 
     return sorted(fields(COMMANDS[command]), key=place)
 
@@ -63,10 +60,10 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
     else:
         is_data = option.name == "data"
         declared = typer.Option(
-            "--" + option.name.replace("_", "-"),
+            flag(option.name),
             help=text,
             metavar="DATA" if is_data else about.get("metavar"),
-            rich_help_panel=panel_of(option),
+            rich_help_panel=option.metadata["panel"],
         )
     return inspect.Parameter(
         option.name,

@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from uqtool.messages import listing, printable
-from uqtool.report.words import GATE_WORDS, HEADLINE, METRICS, interval, number
+from uqtool.metrics.table import BRIEF, HEADLINE, METRICS
+from uqtool.report.words import GATE_WORDS, interval, number
 
 COLOURS = {
     "better": "green",
@@ -59,18 +60,17 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
 
     fitted = models["fitted"]
     rows = {
-        METRICS[key][0]: [each.get(key) for each in models.values()]
+        METRICS[key].label: [each.get(key) for each in models.values()]
         for key in HEADLINE
         if key in fitted
     }
-    for section, keys in (
-        ("ood", ["auroc"]),
-        ("shift", ["accuracy", "rmse", "rouge_l", "bleu", "nll"]),
-    ):
+    for section, keys in (("ood", ["auroc"]), ("shift", BRIEF)):
         for name, figures in fitted.get(section, {}).items():
             for key in (key for key in keys if key in figures):
-                label = METRICS[key][0] if key in METRICS else key.upper()
-                rows[f"{label}, {name}"] = [each[section][name][key] for each in models.values()]
+                label = METRICS[key].label
+                rows[f"{label}, {name}"] = [
+                    each[section][name].get(key) for each in models.values()
+                ]
     header = [f"{report['rows']:,} rows", *models]
     _table(console, header, ([name, *map(_figure, figures)] for name, figures in rows.items()))
 

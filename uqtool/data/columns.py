@@ -22,7 +22,7 @@ from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import is_categorical, is_numeric
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.values import Modality, Task
+from uqtool.options.values import Modality, Problem
 
 MOST_UNNAMED_CLASSES = 20
 SAMPLE_CELLS = 9
@@ -59,13 +59,13 @@ def guess_label_columns(table: Table, taken: Collection[str]) -> list[str]:
     return [column]
 
 
-def guess_task(table: Table, columns: list[str]) -> Task:
-    task: Task = "regression" if len(columns) > 1 else _task_of(table, columns[0])
+def guess_task(table: Table, columns: list[str]) -> Problem:
+    task: Problem = "regression" if len(columns) > 1 else _task_of(table, columns[0])
     note(f"Task: {task} (--task).")
     return task
 
 
-def _task_of(table: Table, column: str) -> Task:
+def _task_of(table: Table, column: str) -> Problem:
     if pa.types.is_nested(table.type(column)):
         raise InputError(
             f"{table.name}: {column!r} holds several values a row. Give one class a row, or one "

@@ -83,6 +83,9 @@ class Vectors:
     def digests(self) -> Digests:
         return digest_all(row.tobytes() for row in self.matrix)
 
+    def take(self, positions: NDArray[np.int64]) -> "Vectors":
+        return Vectors(self.matrix[positions])
+
 
 Inputs = Items | Vectors
 

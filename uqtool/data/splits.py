@@ -27,7 +27,7 @@ FEWEST_ROWS = 10  # to split
 Strata = Callable[[Table], Any]
 
 
-class Origin(BaseModel, extra="forbid"):
+class Origin(BaseModel, extra="forbid", frozen=True):
     """Where rows came from, in enough detail to read them again."""
 
     name: str
@@ -44,7 +44,7 @@ class Splits:
     test: Table
     origin: Origin  # of the test rows
     words: str
-    outliers: Table | None = None  # the test rows with --ood-label
+    outliers: dict[str, Table]  # the test rows with --ood-label, under that label
 
 
 def open_labelled(data: Any, options: LabelOptions) -> Source:
@@ -126,12 +126,12 @@ def divide(
         names = ["validation"]
     fitting = [source.splits[name]() for name in names]
 
-    outliers = None
+    outliers = {}
     if options.ood_label is not None:
         column = label_column or ""
         parts = [set_aside(table, column, options.ood_label) for table in (*fitting, test) if table]
         *fitting, test = [known for known, _ in parts] + ([None] if test is None else [])  # type: ignore[assignment]
-        outliers = parts[-1][1]
+        outliers = {options.ood_label: parts[-1][1]} if len(parts[-1][1]) else {}
         if not any(len(each) for _, each in parts):
             raise InputError(f"No row of {source.name} has the --ood-label {options.ood_label!r}.")
 
@@ -150,7 +150,21 @@ def divide(
         f"{source.name}: {sum(map(len, fitting))} rows to fit and validate, {len(test)} to test "
         f"({words}; --test-data)."
     )
-    return Splits(fitting=fitting, test=test, origin=origin, words=words, outliers=outliers or None)
+    return Splits(fitting=fitting, test=test, origin=origin, words=words, outliers=outliers)
+
+
+def undivided(
+    source: Source, options: LabelOptions, column: str | None, label: str | None
+) -> Splits:
+    """Return the rows to score where nothing is fitted. Those with `label` are outliers."""
+    table, outliers = source.scored_table(), {}
+    if label and column:
+        table, marked = set_aside(table, column, label)
+        outliers = {label: marked} if len(marked) else {}
+    if options.ood_label and not outliers:
+        raise InputError(f"No row of {source.name} has the --ood-label {label!r}.")
+    origin = origin_of(source, source.scored_split(), options, options.labels)
+    return Splits(fitting=[], test=table, origin=origin, words="", outliers=outliers)
 
 
 def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:

@@ -39,6 +39,7 @@ EARLY_HANDICAP = 2.0
 LENGTH_HANDICAP = 3.0
 LEAST_LENGTH_SPREAD = 0.01  # of its logarithm; normalised embeddings differ by rounding alone
 
+Layers = Mapping[str, Tensor]
 Scores = dict[str, Tensor]  # (rows,) each, float64
 
 
@@ -61,13 +62,13 @@ class FeatureDistances(Frozen):
     early: Geometry | None
     length: Tensor | None  # (2,): the mean and the deviation of the features' log length
 
-    def forward(self, features: Tensor, early: Tensor | None) -> Scores:
+    def forward(self, features: Tensor, layers: Layers) -> Scores:
         nearest, relative = self.last.distances(features)
         scores = {"mahalanobis": nearest, "neighbours": self.last.neighbour_distance(features)}
         if len(self.last.means) > 1:
             scores["relative-mahalanobis"] = relative
-        if self.early is not None and early is not None:
-            scores["early-mahalanobis"] = self.early.distances(early)[0]
+        if self.early is not None and "early" in layers:
+            scores["early-mahalanobis"] = self.early.distances(layers["early"])[0]
         if self.length is not None:
             scores["length"] = (_log_length(features) - self.length[0]).abs() / self.length[1]
         return scores
@@ -91,9 +92,9 @@ class Detector(Frozen):
         return detector
 
     def forward(
-        self, prediction: Prediction, logits: Tensor | None, features: Tensor, early: Tensor | None
+        self, prediction: Prediction, logits: Tensor | None, features: Tensor, layers: Layers
     ) -> Scores:
-        scores = head_scores(prediction, logits) | self.landmarks(features, early)
+        scores = head_scores(prediction, logits) | self.landmarks(features, layers)
         return {"combined": self.combine(scores), **scores}
 
     def combine(self, scores: Scores) -> Tensor:
@@ -109,14 +110,12 @@ class Detector(Frozen):
         return [name for name, each in zip(SCORES, self.thresholds, strict=True) if each.isfinite()]
 
 
-def fit_detector(
-    data: FitData, early: Tensor | None, fit: Fit, logits: tuple[Tensor, Tensor] | None
-) -> Detector:
+def fit_detector(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None) -> Detector:
     """Standardise and threshold every score on rows that were kept from whatever computes it.
 
     `logits` holds rows, and the plain linear head's held-out logits for them.
     """
-    reference = _held_out_scores(data, early, fit, logits)
+    reference = _held_out_scores(data, fit, logits)
     sums = [_standardised_sum(reference, _members(data, reference))]
     if "early-mahalanobis" in reference:
         weights, offset = _standardised_sum(reference, ["early-mahalanobis"])
@@ -127,7 +126,7 @@ def fit_detector(
         sums.append((weights, offset - LENGTH_HANDICAP))
     every_row = torch.arange(len(data.targets), device=data.targets.device)
     detector = Detector(
-        landmarks=_fit_distances(data, early, every_row),
+        landmarks=_fit_distances(data, every_row),
         weights=torch.stack([weights for weights, _ in sums]),
         offsets=torch.stack([offset for _, offset in sums]),
         thresholds=torch.full_like(sums[0][0], torch.inf),
@@ -138,7 +137,7 @@ def fit_detector(
 
 
 def _members(data: FitData, reference: Scores) -> list[str]:
-    if data.tabular or not data.classes:
+    if data.tabular or not data.classifies:
         return ["mahalanobis"]
     doubt = "epistemic" if "epistemic" in reference else "entropy"
     return [doubt, "relative-mahalanobis", "energy", "neighbours"]
@@ -154,9 +153,7 @@ def _standardised_sum(reference: Scores, names: list[str]) -> tuple[Tensor, Tens
     return weights / spread, -total.mean() / spread
 
 
-def _held_out_scores(
-    data: FitData, early: Tensor | None, fit: Fit, logits: tuple[Tensor, Tensor] | None
-) -> Scores:
+def _held_out_scores(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None) -> Scores:
     """Return every score on the rows for which all of them have a held-out value."""
     parts = [(fit.held_out_rows, head_scores(fit.held_out))]
     if logits is not None:
@@ -164,12 +161,11 @@ def _held_out_scores(
         parts.append((logits[0], {"energy": torch.cat(energy)}))
     for fold in make_folds(data):
         data.progress("outlier scores")
-        distances = _fit_distances(data, early, fold.train)
+        distances = _fit_distances(data, fold.train)
         step = -(-len(fold.held_out) // MOST_REFERENCE_ROWS)
         for rows in fold.held_out[::step].split(ROWS_AT_ONCE):
-            parts.append(
-                (rows, distances(data.features[rows], early if early is None else early[rows]))
-            )
+            held_out = data.take(rows)
+            parts.append((rows, distances(held_out.features, held_out.layers)))
 
     scores: Scores = {}
     blank = torch.full((len(data.targets),), torch.nan, dtype=torch.float64, device=rows.device)
@@ -180,11 +176,11 @@ def _held_out_scores(
     return {name: values[complete] for name, values in scores.items()}
 
 
-def _fit_distances(data: FitData, early: Tensor | None, rows: Tensor) -> FeatureDistances:
+def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
     one_class = torch.zeros(len(data.targets), dtype=torch.int64, device=rows.device)
-    labels = data.targets if data.classes else one_class
+    labels = data.targets if data.classifies else one_class
     last = Geometry.fit(data.features, labels, rows, unit_length=not data.tabular, bank=True)
-    if early is not None:
+    if (early := data.layers.get("early")) is not None:
         textures = Geometry.fit(early, one_class, rows, unit_length=False, bank=False)
         return FeatureDistances(last=last, early=textures, length=None)
     if data.tabular:

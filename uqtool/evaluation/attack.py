@@ -10,16 +10,15 @@ from uqtool import distributed
 from uqtool.backbones.preprocessing import ImagePreprocessor
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Items
-from uqtool.heads.predictions import ClassPrediction, Prediction
+from uqtool.data.rows import Rows
 from uqtool.messages import progress
-from uqtool.models.base import Scored
-from uqtool.models.heads import Member, Predictor
-from uqtool.tasks.reader import Rows
+from uqtool.models.heads import HeadPredictor, Member
+from uqtool.tasks.scored import Scored
 
 BATCH = 16
 
 
-def attacked(predictor: Predictor, rows: Rows, levels: list[float]) -> dict[float, Scored]:
+def attacked(predictor: HeadPredictor, rows: Rows, levels: list[float]) -> dict[float, Scored]:
     """Score each model on the images that were made against it, at each size in pixel levels."""
     features: dict[float, dict[str, Features]] = defaultdict(dict)
     with progress("Attacking", len(rows) * len(predictor.members)) as advance:
@@ -29,7 +28,7 @@ def attacked(predictor: Predictor, rows: Rows, levels: list[float]) -> dict[floa
                 found: list[Tensor] = []
                 for start in range(0, len(mine), BATCH):
                     batch = rows.take(mine[start : start + BATCH])
-                    found += _attack(member, batch, levels, predictor.device).unbind()
+                    found += _attack(predictor, member, batch, levels).unbind()
                     advance(len(batch) * distributed.processes())
                 return found
 
@@ -39,27 +38,19 @@ def attacked(predictor: Predictor, rows: Rows, levels: list[float]) -> dict[floa
     return {level: predictor.score_features(each, rows.targets) for level, each in features.items()}
 
 
-def attack_loss(prediction: Prediction, targets: Tensor) -> Tensor:
-    """For classes, the log-odds against the label: unlike NLL, it has a slope on confident rows."""
-    if not isinstance(prediction, ClassPrediction):
-        return (prediction.mean - targets).abs().sum()
-    others = prediction.log_probs.scatter(1, targets[:, None], -torch.inf)
-    return (others.logsumexp(dim=1) + prediction.nll(targets)).sum()
-
-
-def _attack(member: Member, rows: Rows, levels: list[float], device: str) -> Tensor:
+def _attack(predictor: HeadPredictor, member: Member, rows: Rows, levels: list[float]) -> Tensor:
     """Return the attacked images' features: (rows, levels, width)."""
-    assert member.extractor is not None and isinstance(rows.inputs, Items)
-    backbone, images = member.extractor.backbone, [rows.inputs[row] for row in range(len(rows))]
+    assert member.backbone is not None and isinstance(rows.inputs, Items)
+    backbone, images = member.backbone, [rows.inputs[row] for row in range(len(rows))]
     assert isinstance(backbone.preprocessor, ImagePreprocessor)
     if backbone.preprocessor.padding == "none" and len(rows) > 1:
         single = (rows.take(torch.tensor([row]).numpy()) for row in range(len(rows)))
-        return torch.cat([_attack(member, each, levels, device) for each in single])
+        return torch.cat([_attack(predictor, member, each, levels) for each in single])
     batch = backbone.prepare(images)
     pixels = batch["pixel_values"].requires_grad_()
     with torch.enable_grad():
-        loss = attack_loss(
-            member.head(backbone(batch).last), torch.tensor(rows.targets, device=device)
+        loss = predictor.task.attack_loss(
+            member.head(backbone(batch).last), torch.tensor(rows.targets, device=predictor.device)
         )
         (gradient,) = torch.autograd.grad(loss, pixels)
     black, white = (each.to(pixels) for each in backbone.preprocessor.pixel_range())

@@ -10,16 +10,23 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.metrics.changes import Change, paired_auroc_change, paired_changes, unpaired_change
 from uqtool.metrics.estimates import Frame
-from uqtool.metrics.summary import COMPARED
+from uqtool.metrics.table import METRICS
 from uqtool.report.files import RowScores, read_report
 from uqtool.report.gates import Gate, flatten, regression_gates
+from uqtool.tasks.base import Task
+
+# Perplexity says what NLL does.
+WATCHED = {name for name, metric in METRICS.items() if metric.better} - {"perplexity"}
 
 
 class Baseline:
-    def __init__(self, path: Path, task: str) -> None:
+    def __init__(self, path: Path, task: Task) -> None:
+        self.task = task
         report, self.row_scores = read_report(path)
-        if report["task"] != task:
-            raise InputError(f"--baseline {path} is a report on {report['task']}, not on {task}.")
+        if report["task"] != task.name:
+            raise InputError(
+                f"--baseline {path} is a report on {report['task']}, not on {task.name}."
+            )
         self.figures = _watched(report)
         if not self.figures:
             raise InputError(f"--baseline {path} has no figures to compare. Give a report.json.")
@@ -60,7 +67,8 @@ class Baseline:
             if not name.startswith("ood."):
                 prefix = "" if name == "test" else f"{name}."
                 changes |= {
-                    prefix + m: each for m, each in paired_changes(now, before, seed).items()
+                    prefix + m: each
+                    for m, each in paired_changes(now, before, self.task.statistics, seed).items()
                 }
             elif "test" in pairs and all("ood_score" in each for each in (now, before)):
                 known_now, known_before = (each["ood_score"] for each in pairs["test"])
@@ -71,11 +79,10 @@ class Baseline:
 
 
 def _watched(report: dict[str, Any], defined: bool = True) -> dict[str, Any]:
-    """Perplexity is left out, as it says what NLL does."""
     return {
         key: figure
         for key, figure in flatten(report["models"]["fitted"]).items()
-        if key.rpartition(".")[2] in {*COMPARED, "auroc"} - {"perplexity"}
+        if key.rpartition(".")[2] in WATCHED
         and ("." not in key or key.startswith(("shift.", "ood.")))
         and not (defined and figure["value"] is None)
     }

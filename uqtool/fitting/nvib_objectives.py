@@ -1,6 +1,7 @@
 """The model that NVIB is attached to: how to run it on rows, and how to score a trial."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,29 +12,26 @@ from uqtool import distributed
 from uqtool.backbones.extractor import Extractor, run_backbone
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Items
+from uqtool.data.rows import Rows
 from uqtool.fitting.heads import fit_data
+from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Linear
 from uqtool.heads.probe import point_estimate
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.generation import corpus_bleu
-from uqtool.metrics.summary import OVERLAPS
-from uqtool.models.manifest import Manifest
-from uqtool.models.text import in_batches, open_generator, text_scores, texts_of
+from uqtool.metrics.table import OVERLAPS
+from uqtool.models.text import TextPredictor, in_batches, texts_of
 from uqtool.nvib import Taus
-from uqtool.tasks.reader import Rows
 
 INVERSE_TEMPERATURES = np.geomspace(0.05, 5, 93)
-METRICS = {  # the first is the task's own
-    "classification": ("nll", "accuracy"),
-    "summarisation": ("rouge_l", "nll"),
-    "translation": ("bleu", "nll"),
-    "language-modelling": ("perplexity", "nll"),
-}
 
 
 class Objective(Protocol):
     network: nn.Module
     measured_rows: int  # enough to measure the prior's share of attention
+
+    def with_references(self, rows: Rows) -> Rows:
+        """Return the rows with whatever else `passes` needs of them."""
 
     def passes(self, rows: Rows) -> Iterator[Tensor]:
         """Run plain forward passes over the rows, and yield each batch's output."""
@@ -44,17 +42,20 @@ class Objective(Protocol):
     def loss(self, statistics: Array) -> float: ...
 
 
-class Classifier:
+class ClassObjective:
     measured_rows = 64
 
     def __init__(
-        self, extractor: Extractor, manifest: Manifest, metric: str, head: Linear | Rows
+        self, setup: Setup, extractor: Extractor, metric: str, head: Linear | Rows
     ) -> None:
         """`head` is the model's own, or else rows on which each trial fits a probe."""
         self.backbone, self.runtime = extractor.backbone, extractor.runtime
         self.network: nn.Module = self.backbone.network
-        self.manifest, self.metric, self.head = manifest, metric, head
+        self.setup, self.metric, self.head = replace(setup, device="cpu"), metric, head
         self._probes: dict[Taus, Linear] = {}
+
+    def with_references(self, rows: Rows) -> Rows:
+        return rows
 
     def passes(self, rows: Rows) -> Iterator[Tensor]:
         return (features for _, features in self._batches(rows))
@@ -75,9 +76,7 @@ class Classifier:
         if isinstance(self.head, Linear):
             return self.head.cpu()
         if taus not in self._probes:
-            assert self.head.targets is not None
-            features = Features(self._features(self.head))
-            data = fit_data(self.manifest, features, self.head.targets, None, "cpu")
+            data = fit_data(self.setup, self.head, Features(self._features(self.head)))
             self._probes[taus] = point_estimate(data).layer
         return self._probes[taus]
 
@@ -96,14 +95,12 @@ class Classifier:
         return ((positions, columns["last"]) for positions, columns in batches)
 
 
-class TextWriter:
+class TextObjective:
     measured_rows = 16
 
-    def __init__(self, extractor: Extractor, manifest: Manifest, metric: str) -> None:
-        assert manifest.generation is not None
-        self.generator = open_generator(extractor, manifest.generation)
+    def __init__(self, model: TextPredictor, metric: str) -> None:
+        self.generator, self.task, self.metric = model.generator(), model.task, metric
         self.network: nn.Module = self.generator.network
-        self.task, self.metric = manifest.task, metric
 
     @torch.no_grad()
     def passes(self, rows: Rows) -> Iterator[Tensor]:
@@ -119,7 +116,7 @@ class TextWriter:
         outputs = in_batches(
             self.generator, texts, lambda batch: self._write(texts, batch), generating=True
         )
-        return Rows(rows.name, rows.table, rows.inputs, np.array(outputs, dtype=object))
+        return replace(rows, targets=np.array(outputs, dtype=object))
 
     def statistics(self, taus: Taus, rows: Rows) -> Array:
         texts, generating = texts_of(rows.inputs), self.metric in OVERLAPS
@@ -127,8 +124,8 @@ class TextWriter:
         def score(batch: list[int]) -> Any:
             references = _references(rows, batch)
             if generating:
-                (scores,) = text_scores(
-                    self.task, self._write(texts, batch), references or ()
+                (scores,) = self.task.text_scores(
+                    self._write(texts, batch), references or ()
                 ).values()
                 return scores
             tokens = self.generator.token_scores([texts[row] for row in batch], references)

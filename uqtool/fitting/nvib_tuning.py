@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from uqtool import distributed
+from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.files import cache_folder
 from uqtool.fitting.nvib_objectives import Objective
@@ -17,15 +18,16 @@ from uqtool.metrics.estimates import Array
 from uqtool.metrics.ood import auroc
 from uqtool.nvib import GROUPS, SearchResult, Setting, Tau, Taus, attach, search
 from uqtool.options.commands import NvibOptions
-from uqtool.tasks.reader import Rows
 
 CHECKED_ROWS = 4
 PROBING_MASS = 0.1
 
+GivenTaus = dict[str | None, dict[str, float]]
 
-def given_taus(options: NvibOptions) -> dict[str | None, dict[str, float]]:
+
+def given_taus(options: NvibOptions) -> GivenTaus:
     """Return the values of --tau-alpha and --tau-sigma by group; `None` stands for every group."""
-    given: dict[str | None, dict[str, float]] = {}
+    given: GivenTaus = {}
     for name, entries in (("alpha", options.tau_alpha), ("sigma", options.tau_sigma)):
         for entry in entries:
             group, _, number = entry.strip().lower().rpartition("=")
@@ -57,7 +59,7 @@ class Tuner:
         )
 
     def estimate_prior(self, rows: Rows) -> None:
-        mine = rows.take(distributed.my_share(len(rows)))
+        mine = self.objective.with_references(rows).take(distributed.my_share(len(rows)))
         with (
             progress("Estimating the prior", len(mine)) as advance,
             self.nvib.estimate_prior(sharded=True),
@@ -65,7 +67,7 @@ class Tuner:
             for output in self.objective.passes(mine) if len(mine) else ():
                 advance(len(output))
 
-    def fixed(self, given: Mapping[str | None, dict[str, float]]) -> Taus:
+    def fixed(self, given: GivenTaus) -> Taus:
         if absent := [group for group in given if group and group not in self.nvib.groups]:
             raise InputError(
                 f"This model has no {absent[0]} attention, only {', '.join(self.nvib.groups)}."

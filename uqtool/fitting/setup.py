@@ -1,104 +1,138 @@
-"""A model that uqtool has not touched, made ready for `evaluate`."""
+"""Everything that a fit needs, read and checked before any slow work."""
 
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+from torch import nn
 
-from uqtool.backbones.generator import generator_class
-from uqtool.backbones.spec import Runtime
-from uqtool.data.splits import divide, open_labelled, set_aside
-from uqtool.data.table import Table
+from uqtool import checkpoint
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.modules import ModuleFeatures
+from uqtool.backbones.sources import FeatureSource, Precomputed
+from uqtool.backbones.spec import OwnHead
+from uqtool.data.rows import Rows
+from uqtool.data.schema import InputSchema
+from uqtool.data.sources import Source
+from uqtool.data.splits import Splits, divide, open_labelled, undivided
 from uqtool.errors import InputError
-from uqtool.fitting.heads import Baselines, check_own_head, fit_data
-from uqtool.heads.base import Head
-from uqtool.heads.baselines import SoftmaxHead
-from uqtool.messages import note
-from uqtool.models.heads import Member, Predictor, extract
-from uqtool.models.manifest import Decisions, Manifest, Method
-from uqtool.models.stored import open_backbone
-from uqtool.models.text import Writer
-from uqtool.options.commands import EvaluateOptions
-from uqtool.tasks.generation import describe_text_task, refuse_generation_options
-from uqtool.tasks.layout import describe_task, find_layout
-from uqtool.tasks.reader import RowReader, Rows
-
-TEMPERATURE_ROWS = 1000
+from uqtool.heads.base import Linear
+from uqtool.models.loaders import through_module
+from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
+from uqtool.models.text import TextPredictor
+from uqtool.options.commands import ScoringOptions
+from uqtool.tasks.base import Layout, Task, refuse_options
+from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.plan import Plan, make_plan
+from uqtool.tasks.reader import RowReader
+from uqtool.tasks.table import find_task
+from uqtool.tasks.text_layout import Generation
 
 
-def open_plain_model(
-    options: EvaluateOptions, runtime: Runtime
-) -> tuple[Predictor | Writer, Rows, Table | None]:
-    source = open_labelled(options.data, options)
-    extractor = open_backbone(options.checkpoint, options, runtime)
-    common: dict[str, Any] = {
-        "method": Method(name="none"),
-        "backbone": extractor.spec,
-        "seed": options.seed,
-    }
-    if generator_class(extractor.located) is not None:
-        table = source.scored_table()
-        manifest = Manifest(**describe_text_task(table, extractor.located, None, options), **common)
-        test = RowReader(manifest, options).labelled(source.name, table)
-        writer = Writer(manifest, {"fitted": extractor, "original": extractor})
-        return writer, test.sample(options.max_rows, options.seed), None
+@dataclass(frozen=True)
+class Opened:
+    """A command's data and model, before anything is known of the task."""
 
-    refuse_generation_options(options)
-    own = extractor.card.own_head
-    task = "regression" if own and own.problem == "regression" else "classification"
-    layout = find_layout(source, extractor.located.modality, task, options)  # type: ignore[arg-type]
-    fitting: list[Table] = []
-    if len(source.splits.keys() & {"train", "validation", "test"}) > 1:
-        division = divide(
-            source, None, options, layout.labels[0], layout.strata, validation_only=True
-        )
-        fitting, table, outliers = division.fitting, division.test, division.outliers
+    options: Any  # with any DataLoader turned into features
+    data: Source
+    extractor: Extractor | None = None
+    module: ModuleFeatures | None = None  # the caller's own
+    parent: Stored | None = None  # the checkpoint that was given as the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    opened: Opened
+    source: FeatureSource
+    device: str
+    reader: RowReader
+    own_head: Linear | None  # the model's, if it predicts these targets
+    generation: Generation | None
+    splits: Splits
+    fitting: Rows  # none for a plain model on one split
+    plan: Plan
+
+    @property
+    def options(self) -> Any:
+        return self.opened.options
+
+    @property
+    def task(self) -> Task:
+        return self.reader.task
+
+
+def open_inputs(model: object, options: ScoringOptions) -> Opened:
+    runtime = runtime_of(options)
+    module = ModuleFeatures(model) if isinstance(model, nn.Module) else None
+    given: Any = options if module is None else through_module(module, options)
+    data = open_labelled(given.data, given)
+    if model is None or module is not None:
+        refuse_model_options(options, None)
+        if getattr(options, "bundle", False):
+            raise InputError("--bundle copies a MODEL's files, and there are none. Leave it out.")
+        return Opened(given, data, module=module)
+    if not isinstance(model, str):
+        raise InputError("The model must be a name, a folder or a torch.nn.Module.")
+    if not checkpoint.is_checkpoint(Path(model).expanduser()):
+        return Opened(given, data, open_backbone(model, options, runtime))
+    parent = Stored.read(model)
+    if parent.manifest.backbone is None:
+        raise InputError(f"The checkpoint {model} has no backbone, so it cannot serve as MODEL.")
+    refuse_model_options(options, parent.manifest.backbone)
+    return Opened(given, data, parent.extractor(runtime), parent=parent)
+
+
+def set_up(
+    opened: Opened,
+    layout: Layout,
+    generation: Generation | None = None,
+    *,
+    validation_only: bool = False,
+    fits: bool = True,
+) -> Setup:
+    """`validation_only` leaves the train split out wherever there is a validation split to use."""
+    options, data, kind = opened.options, opened.data, find_task(layout.task)
+    refuse_options(kind, options)
+    column = next(iter(layout.targets.columns), None)
+    if fits:
+        test_data, strata = getattr(options, "test_data", None), partial(kind.table_strata, layout)
+        splits = divide(data, test_data, options, column, strata, validation_only=validation_only)
     else:
-        table, outliers = source.scored_table(), None
-        if options.ood_label:
-            table, outliers = set_aside(table, layout.labels[0], options.ood_label)
-    described, layer = describe_task(layout, fitting, table, own)
-    if own is None or layer is None:
-        raise InputError(
-            f"{options.checkpoint} has no trained head for these labels. Match them to its "
-            "classes with --label-map, or give it one with `uqtool fit-head`."
-        )
-    decisions = Decisions(ood_score="entropy").overridden(options)
-    manifest = Manifest(
-        **described, **common, decisions=decisions, preprocessing=extractor.card.preprocessing
-    )
-    reader = RowReader(manifest, options)
-    test = reader.labelled(source.name, table).sample(options.max_rows, options.seed)
-    if not fitting and task == "regression":
-        raise InputError(
-            "A plain regression model states no spread. Give --data a train and a test split, "
-            "or use `uqtool fit-head`."
-        )
+        splits = undivided(data, options, column, options.ood_label)
 
-    rows = (
-        reader.labelled(source.name, fitting[0]).sample(TEMPERATURE_ROWS, options.seed)
+    source = opened.extractor or Precomputed(_module_head(opened.module, layout))
+    has_head = generation is None and not getattr(options, "no_own_head", False)
+    fitting, test = splits.fitting, splits.test
+    schema = InputSchema.describe(layout.modality, layout.inputs, fitting or [test], [test])
+    task, own_head = kind.describe(
+        layout, fitting, test, source.card.own_head if has_head else None
+    )
+    reader = RowReader(schema, task, options)
+    scored = reader.labelled(data.name, test, main=splits.origin.name == data.name)
+    scored = scored.sample(options.max_rows, options.seed)
+    return Setup(
+        opened=opened,
+        source=source,
+        device=runtime_of(options).device,
+        reader=reader,
+        own_head=own_head,
+        generation=generation,
+        splits=splits,
+        fitting=reader.labelled("the fitting rows", *fitting)
         if fitting
-        else test
+        else scored.take(np.arange(0)),
+        plan=make_plan(reader, options, scored, splits.outliers),
     )
-    assert rows.targets is not None
-    data = fit_data(
-        manifest, extract(extractor, rows.inputs, rows.name), rows.targets, layer, runtime.device
-    )
-    heads: dict[str, Head]
-    if fitting:
-        check_own_head(data, manifest, own.labels, [rows.table])
-        baselines = Baselines.fit(data)
-        heads = dict.fromkeys(("fitted", "original"), baselines.original)
-        heads["temperature"] = baselines.temperature.head
-    else:
-        check_own_head(data, manifest, own.labels, [rows.table], are_fitting_rows=False)
-        note("The data has one split, so there are no other rows to fit a temperature on.")
-        one = torch.ones((), dtype=torch.float64, device=runtime.device)
-        heads = dict.fromkeys(
-            ("fitted", "original"), SoftmaxHead(layer=layer, inverse_temperature=one)
-        )
-    members = {name: Member(extractor, head) for name, head in heads.items()}
-    return (
-        Predictor(manifest=manifest, members=members, device=runtime.device),
-        test,
-        outliers or None,
-    )
+
+
+def text_predictor(setup: Setup, members: dict[str, Extractor]) -> TextPredictor:
+    assert isinstance(setup.task, TextGeneration) and setup.generation is not None
+    return TextPredictor(setup.task, setup.generation, members)
+
+
+def _module_head(module: ModuleFeatures | None, layout: Layout) -> OwnHead | None:
+    """A module does not say what its outputs mean, so they are taken to suit the task."""
+    own = module.own_head if module else None
+    return own and replace(own, problem=layout.task)

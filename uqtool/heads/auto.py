@@ -47,7 +47,7 @@ def candidates(data: FitData) -> dict[str, Fitter]:
     # The checkpoint's own head adds one number. A probe is as large as vbll, with no posterior.
     heads: dict[str, Fitter] = {"temperature": fit_temperature} if data.own_head else {}
     heads |= {"vbll": fit_vbll, "temperature": fit_temperature}
-    if data.classes:
+    if data.classifies:
         heads |= {
             "vbll-generative": fit_generative,
             "laplace": fit_laplace_classifier,
@@ -57,7 +57,7 @@ def candidates(data: FitData) -> dict[str, Fitter]:
         heads["laplace"] = fit_laplace_regression
     if data.settings.hidden == "auto" and data.settings.prior_centre != "checkpoint":
         heads[COLLAPSED] = _fit_collapsed
-    heads["diffusion"] = fit_diffusion_classifier if data.classes else fit_diffusion_regression
+    heads["diffusion"] = fit_diffusion_classifier if data.classifies else fit_diffusion_regression
     return heads
 
 

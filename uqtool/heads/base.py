@@ -1,7 +1,7 @@
 """What every head is given, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import Prediction
 from uqtool.options.heads import HeadSettings
-from uqtool.options.values import Task
+from uqtool.options.values import Problem
 
 
 class Linear(Frozen):
@@ -47,9 +47,11 @@ class Head(Frozen):
 
 @dataclass(frozen=True, kw_only=True)
 class FitData:
+    task: Problem
     features: Tensor  # (rows, width), float32 or float64
+    layers: dict[str, Tensor] = field(default_factory=dict)  # earlier ones, by name
     targets: Tensor  # (rows,) class indices, or (rows, targets) float64
-    classes: int = 0  # 0 for regression; a class may have no rows
+    classes: int = 0  # a class may have no rows
     own_head: Linear | None = None  # the checkpoint's, where it predicts these targets
     tabular: bool = False  # the columns have unrelated units
     seed: int = 0
@@ -57,8 +59,14 @@ class FitData:
     progress: Callable[[str], None] = lambda step: None
 
     @property
-    def task(self) -> Task:
-        return "classification" if self.classes else "regression"
+    def classifies(self) -> bool:
+        return self.task == "classification"
+
+    def take(self, rows: Any) -> "FitData":
+        layers = {name: each[rows] for name, each in self.layers.items()}
+        return replace(
+            self, features=self.features[rows], layers=layers, targets=self.targets[rows]
+        )
 
     def class_counts(self) -> Tensor:  # (classes,)
         return torch.bincount(self.targets, minlength=self.classes)

@@ -31,12 +31,17 @@ class ConstantNoiseHead(Head):
         return GaussianPrediction(mean=mean, aleatoric=self.noise_variance.expand_as(mean))
 
 
+def unscaled(layer: Linear) -> SoftmaxHead:
+    return SoftmaxHead(
+        layer=layer, inverse_temperature=layer.bias.new_ones((), dtype=torch.float64)
+    )
+
+
 def fit_baselines(data: FitData, point: PointEstimate | None = None) -> tuple[Head, Fit]:
     """Return the point estimate as it is, and rescaled on held-out rows."""
     point = point or point_estimate(data)
-    if data.classes:
-        one = torch.ones((), dtype=torch.float64, device=data.features.device)
-        return SoftmaxHead(layer=point.layer, inverse_temperature=one), _scale_logits(data, point)
+    if data.classifies:
+        return unscaled(point.layer), _scale_logits(data, point)
     fitted = torch.cat([point.layer(part) for part in chunks(data.features)])
     noise = _mean_square(data.targets - fitted, data.targets)
     return ConstantNoiseHead(layer=point.layer, noise_variance=noise), _scale_noise(data, point)

@@ -33,7 +33,7 @@ def point_estimate(data: FitData) -> PointEstimate:
     """Return the checkpoint's own head where it applies, else a probe."""
     if data.own_head is None:
         check_linear_fit(data)
-        return _logistic_probe(data) if data.classes else _ridge_probe(data)
+        return _logistic_probe(data) if data.classifies else _ridge_probe(data)
     rows = scored_rows(data)
     outputs = data.own_head(data.features[rows])
     return PointEstimate(layer=data.own_head, held_out_rows=rows, held_out=outputs)

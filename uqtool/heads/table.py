@@ -14,9 +14,9 @@ from uqtool.heads.vbll.hidden.classifier import LayeredClassifierHead
 from uqtool.heads.vbll.hidden.regression import LayeredRegressionHead
 from uqtool.heads.vbll.regression import RegressionHead
 from uqtool.heads.vc.head import VcHead, fit_vc
-from uqtool.options.values import Task
+from uqtool.options.values import Problem
 
-METHODS: dict[str, dict[Task, Fitter]] = {
+METHODS: dict[str, dict[Problem, Fitter]] = {
     "vbll": {"classification": fit_vbll, "regression": fit_vbll},
     "vbll-generative": {"classification": fit_generative},
     "vc": {"classification": fit_vc},
@@ -47,7 +47,7 @@ KINDS: dict[str, type[Head]] = {
 }
 
 
-def find_fitter(name: str, task: Task) -> Fitter:
+def find_fitter(name: str, task: Problem) -> Fitter:
     if task not in METHODS[name]:
         suitable = ", ".join(other for other, tasks in METHODS.items() if task in tasks)
         raise InputError(f"--head {name} cannot do {task}. Use one of: {suitable}.")

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from uqtool.metrics.estimates import Array, Estimate, Frame, Z, bootstrap
+from uqtool.metrics.estimates import Array, Estimate, Frame, Statistics, Z, bootstrap
 from uqtool.metrics.ood import placement_error, placements
-from uqtool.metrics.summary import COMPARED, HIGHER_IS_BETTER, statistics
+from uqtool.metrics.table import METRICS, loss_sign
 
 
 @dataclass(frozen=True)
@@ -15,15 +15,15 @@ class Change:
     paired: bool
 
 
-def paired_changes(new: Frame, old: Frame, seed: int) -> dict[str, Change]:
+def paired_changes(new: Frame, old: Frame, statistics: Statistics, seed: int) -> dict[str, Change]:
     """Compare two models' scores on the same rows, in the same order."""
     now, before = statistics(new), statistics(old)
-    names = [name for name in COMPARED if name in now and name in before]
+    names = [name for name in now if name in before and METRICS[name].better]
     sides = {(name, age): each[name] for name in names for age, each in enumerate((now, before))}
     draws = bootstrap(sides, seed)
     return {
         name: Change(
-            _sign(name) * (now[name].value - before[name].value),
+            loss_sign(name) * (now[name].value - before[name].value),
             float((draws[name, 0] - draws[name, 1]).std()),
             paired=True,
         )
@@ -39,10 +39,6 @@ def paired_auroc_change(new: tuple[Array, Array], old: tuple[Array, Array]) -> C
 
 def unpaired_change(metric: str, new: Estimate, old: Estimate) -> Change:
     """Compare figures from different rows, by the facing halves of their intervals."""
-    lower, higher = (new, old) if metric in HIGHER_IS_BETTER else (old, new)
+    lower, higher = (new, old) if loss_sign(metric) < 0 else (old, new)
     reach = math.hypot(lower["high"] - lower["value"], higher["value"] - higher["low"])
     return Change(higher["value"] - lower["value"], reach / Z, paired=False)
-
-
-def _sign(metric: str) -> int:
-    return -1 if metric in HIGHER_IS_BETTER else 1

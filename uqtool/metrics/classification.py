@@ -1,12 +1,23 @@
 """Scores of class probabilities."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from uqtool.metrics.calibration import confidence_gap, ece, equal_mass_bins, equal_width_bins
+from uqtool.metrics.calibration import (
+    bin_sums,
+    classwise_ece,
+    confidence_gap,
+    ece,
+    equal_mass_bins,
+    equal_width_bins,
+    reliability,
+)
 from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, proportion
+
+CURVE_POINTS = 200
 
 
 def row_scores(log_probs: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -37,7 +48,21 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
     if "covered" in frame:
         found["coverage"] = Statistic.share(frame["covered"])
         found["set_size"] = Statistic.mean(frame["set_size"])
+    if "class_bins" in frame:
+        known = classwise_ece(frame["class_bins"], len(correct))
+        found["ece_classwise"] = replace(found["confidence_gap"], known=known)
     return found
+
+
+def reliability_curve(frame: Frame) -> dict[str, list[float]]:
+    confidence = frame["confidence"]
+    return reliability(bin_sums(confidence, frame["correct"], equal_width_bins(confidence)))
+
+
+def risk_curve(frame: Frame) -> dict[str, Array]:
+    answered, risk, _ = risk_coverage(frame["confidence"], frame["correct"])
+    kept = np.unique(np.linspace(0, len(risk) - 1, CURVE_POINTS).astype(int))
+    return {"x": answered[kept] / answered[-1], "y": risk[kept]}
 
 
 def risk_coverage(confidence: Array, correct: Array) -> tuple[Array, Array, Array]:
@@ -58,8 +83,7 @@ def aurc(confidence: Array, correct: Array) -> Statistic:
     return Statistic.mean(risk[level] + ~correct * below - expected)
 
 
-def selective(frame: Frame, threshold: float) -> dict[str, Estimate]:
-    answered = frame["confidence"] >= threshold
+def selective(frame: Frame, answered: Array) -> dict[str, Estimate]:
     mistakes = int((answered & ~frame["correct"]).sum())
     return {
         "answered": proportion(int(answered.sum()), len(answered)),

@@ -64,6 +64,9 @@ class Statistic:
         return self.known or from_draws(self.value, draws, len(self.columns))
 
 
+Statistics = Callable[[Frame], dict[str, Statistic]]  # by metric
+
+
 def from_draws(value: float, draws: Array, rows: int) -> Estimate:
     low, high = np.quantile(draws, [0.025, 0.975])
     return estimate(value, low, high, rows)

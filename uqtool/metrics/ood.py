@@ -17,6 +17,8 @@ from uqtool.metrics.estimates import (
 )
 
 KNOWN_KEPT = 0.95
+DETECTION = ("auroc", "aupr", "fpr95")
+HISTOGRAM_BINS = 40
 
 
 def placements(known: Array, outliers: Array) -> tuple[Array, Array]:
@@ -56,7 +58,7 @@ def detection(known: Array, outliers: Array, seed: int) -> dict[str, Estimate]:
     """Return AUROC, average precision, and the outliers accepted when 95% of known rows are."""
     area = auroc(known, outliers)
     if area["value"] is None:
-        return dict.fromkeys(("auroc", "aupr", "fpr95"), area)
+        return dict.fromkeys(DETECTION, area)
     known, outliers = np.sort(known), np.sort(outliers)
     first_known, first_outlier = known.searchsorted(outliers), outliers.searchsorted(outliers)
 
@@ -92,3 +94,12 @@ def roc(known: Array, outliers: Array, points: int = 200) -> tuple[Array, Array]
         for each in (known, outliers)
     )
     return alarms, caught
+
+
+def histograms(known: Array, outliers: Array) -> dict[str, Array]:
+    """Return shared bins, and each set's share in them. The farthest scores join the outer bins."""
+    low = min(np.quantile(each, 0.001) for each in (known, outliers))
+    high = max(np.quantile(known, 0.999), np.quantile(outliers, 0.95))
+    edges = np.histogram_bin_edges([low, high], HISTOGRAM_BINS)
+    shares = [np.histogram(x.clip(low, high), edges)[0] / len(x) for x in (known, outliers)]
+    return {"edges": edges, "known": shares[0], "outliers": shares[1]}

@@ -1,39 +1,22 @@
 """Every model's metrics on one set of rows, and the paired differences between models."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from uqtool.metrics import classification, generation, regression
-from uqtool.metrics.estimates import Estimate, Frame, Statistic, bootstrap, from_draws
+from uqtool.metrics.estimates import Estimate, Frame, Statistics, bootstrap, from_draws
+from uqtool.metrics.table import METRICS, loss_sign
 
-OVERLAPS = ("rouge_l", "bleu")  # of generated text with its reference
-HIGHER_IS_BETTER = ("accuracy", *OVERLAPS, "auroc")
-COMPARED = (
-    "accuracy",
-    "rmse",
-    "rouge_l",
-    "bleu",
-    "perplexity",
-    "nll",
-    "brier",
-    "crps",
-    "ece",
-    "confidence_gap",
-)
 ROUNDING = 1e-6  # differences below this share of a value are no difference
 
 Metrics = dict[str, Estimate]
 
 
-def statistics(frame: Frame) -> dict[str, Statistic]:
-    if "correct" in frame:
-        return classification.statistics(frame)
-    return regression.statistics(frame) if "error" in frame else generation.statistics(frame)
+class Summary(NamedTuple):
+    metrics: dict[str, Metrics]  # by model
+    differences: dict[str, Metrics]  # the first model's less each of the others'
 
 
-def summarise(
-    frames: Mapping[str, Frame], seed: int
-) -> tuple[dict[str, Metrics], dict[str, Metrics]]:
-    """Return each model's metrics, and the first model's less each of the others'."""
+def summarise(frames: Mapping[str, Frame], statistics: Statistics, seed: int) -> Summary:
     found = {
         (model, metric): statistic
         for model, frame in frames.items()
@@ -45,7 +28,7 @@ def summarise(
     differences: dict[str, Metrics] = {model: {} for model in others}
     for (model, metric), statistic in found.items():
         metrics[model][metric] = statistic.estimate(draws[model, metric])
-        if model != first and metric in COMPARED:
+        if model != first and METRICS[metric].better:
             difference = from_draws(
                 found[first, metric].value - statistic.value,
                 draws[first, metric] - draws[model, metric],
@@ -53,7 +36,7 @@ def summarise(
             )
             outcome = _outcome(metric, difference, ROUNDING * abs(statistic.value))
             differences[model][metric] = difference | {"outcome": outcome}
-    return metrics, differences
+    return Summary(metrics, differences)
 
 
 def _outcome(metric: str, difference: Estimate, rounding: float) -> str:
@@ -62,4 +45,4 @@ def _outcome(metric: str, difference: Estimate, rounding: float) -> str:
         or difference["low"] - rounding <= 0 <= difference["high"] + rounding
     ):
         return "indistinguishable"
-    return "better" if (difference["value"] > 0) == (metric in HIGHER_IS_BETTER) else "worse"
+    return "better" if loss_sign(metric) * difference["value"] < 0 else "worse"

@@ -1,22 +1,32 @@
-"""What scoring one set of rows gives, for every model that the report compares."""
+"""What the commands ask of a model, whatever its task."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
-from uqtool.metrics.estimates import Array, Frame
-from uqtool.models.manifest import Manifest
-from uqtool.tasks.reader import Rows
+from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Scored:
-    frames: dict[str, Frame]  # by model, `fitted` first
-    outlier_scores: Frame = field(default_factory=dict)  # every score of the fitted model
-    class_bins: dict[str, Array] = field(default_factory=dict)  # by model, for class-wise ECE
-    outputs: dict[str, list[str]] = field(default_factory=dict)  # by model, generated texts
+from uqtool.data.inputs import Inputs
+from uqtool.data.rows import Rows
+from uqtool.tasks.base import Task
+from uqtool.tasks.scored import Scored
 
 
-class Scorer(Protocol):
-    manifest: Manifest
+class Predictor(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+    def predictions(
+        self, inputs: Inputs, name: str, cached: bool = True
+    ) -> Iterator[dict[str, Any]]:
+        """Yield the columns that `predict` writes, a batch of rows at a time."""
 
     def score(self, rows: Rows) -> Scored: ...
+
+    def latent_space(self, rows: Rows) -> dict[str, Any] | None:
+        """Return what the report can draw of these rows, if the model has a latent space."""
+
+    def modules(self) -> list[nn.Module]:
+        """Return everything that must move when the model moves to another device."""
+
+    def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
+        """Run on the network's own tensors, of which the first may come without its name."""

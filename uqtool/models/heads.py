@@ -1,198 +1,186 @@
-"""Heads on their backbone: predictions for inputs, and per-row scores for a report."""
+"""Heads on their features: predictions for inputs, and per-row scores for a report."""
 
-import warnings
+import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.preprocessing import TextPreprocessor
+from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features
-from uqtool.data.inputs import Inputs, Vectors
-from uqtool.decisions.conformal import ConformalScores, intervals, prediction_sets
+from uqtool.data.inputs import Inputs
+from uqtool.data.rows import Rows
+from uqtool.data.sampling import sample
+from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
-from uqtool.heads.predictions import ClassPrediction, NumberPrediction, Prediction
-from uqtool.metrics.calibration import classwise_sums
-from uqtool.metrics.classification import row_scores
+from uqtool.heads.predictions import ClassPrediction, Prediction
 from uqtool.metrics.estimates import Array, Frame
-from uqtool.models.base import Scored
-from uqtool.models.manifest import Manifest
-from uqtool.tasks.reader import Rows
+from uqtool.models.manifest import Decisions
+from uqtool.tasks.base import HeadTask, Rules, as_array
+from uqtool.tasks.scored import Scored
 
 ROWS_AT_ONCE = 2048
+LATENT_ROWS = 800
+SHOWN_TARGET_ERRORS = (0.01, 0.02, 0.05, 0.1)
 
 
 @dataclass(frozen=True)
 class Member:
-    extractor: Extractor | None
+    source: FeatureSource
     head: Head
 
-
-def extract(
-    extractor: Extractor | None, inputs: Inputs, name: str, cached: bool = True
-) -> Features:
-    if isinstance(inputs, Vectors):
-        return Features(_share_memory(inputs.matrix))
-    assert extractor is not None
-    return extractor.features(inputs, name, cached=cached)
+    @property
+    def backbone(self) -> Backbone | None:
+        return self.source.backbone if isinstance(self.source, Extractor) else None
 
 
-@dataclass(kw_only=True)
-class Predictor:
-    manifest: Manifest
+@dataclass(frozen=True, kw_only=True)
+class HeadPredictor:
+    task: HeadTask
     members: dict[str, Member]  # `fitted` first
-    detector: Detector | None = None  # a plain model has neither this nor held-out rows
-    held_out: ConformalScores | None = None
-    device: str = "cpu"
+    decisions: Decisions
+    detector: Detector | None = None  # a plain model has neither this nor conformal scores
+    conformal: ConformalScores | None = None
 
     def __post_init__(self) -> None:
-        decisions = self.manifest.decisions
-        available = (
+        known = (
             self.detector.available if self.detector else ["max-probability", "entropy", "energy"]
         )
-        if decisions.ood_score not in available:
+        if self.decisions.ood_score not in known:
             raise InputError(
-                f"This model has no --ood-score {decisions.ood_score}. "
-                f"Use one of: {', '.join(available)}."
+                f"This model has no --ood-score {self.decisions.ood_score}. "
+                f"Use one of: {', '.join(known)}."
             )
-        if decisions.target_error and (self.held_out is None or self.held_out.correct is None):
+        if self.decisions.target_error and not self._can_abstain:
             raise InputError("--target-error needs a fitted classifier. Leave it out.")
-        self.quantile = self.held_out.quantile(decisions.coverage) if self.held_out else None
+        self._rules()  # refuses a coverage that the held-out rows cannot promise
 
-    def follow_device(self) -> None:
-        """Catch up with heads that were moved."""
-        assert self.held_out is not None and self.quantile is not None
-        self.device = str(self.held_out.nonconformity.device)
-        self.quantile = self.quantile.to(self.device)
+    @property
+    def device(self) -> str:
+        return str(next(self.members["fitted"].head.buffers()).device)
 
     @property
     def ood_threshold(self) -> float | None:
-        return self.detector.threshold(self.manifest.decisions.ood_score) if self.detector else None
+        return self.detector.threshold(self.decisions.ood_score) if self.detector else None
 
-    @property
-    def abstain_below(self) -> float | None:
-        target = self.manifest.decisions.target_error
-        return self.held_out.threshold(target) if self.held_out and target else None
+    def modules(self) -> list[nn.Module]:
+        heads = [member.head for member in self.members.values()]
+        others = [self.members["fitted"].backbone, self.detector, self.conformal]
+        return [*heads, *(each for each in others if each is not None)]
+
+    def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
+        fitted = self.members["fitted"]
+        if (backbone := fitted.backbone) is not None:
+            name = (
+                "input_ids"
+                if isinstance(backbone.preprocessor, TextPreprocessor)
+                else "pixel_values"
+            )
+            first = backbone(
+                backbone.place({**batch, **({} if first is None else {name: first})})
+            ).last
+        only, *others = self.task.outputs(fitted.head(first)).values()
+        return (only, *others) if others else only
 
     def outlier_scores(self, prediction: Prediction, features: Features) -> Scores:
         logits = None
         if isinstance(prediction, ClassPrediction):
-            plain = self.members["fitted" if self.manifest.method.name == "nvib" else "original"]
+            # The plain linear layer on these features, which NVIB's `original` does not read.
+            fitted, original = self.members["fitted"], self.members["original"]
+            plain = original if original.source is fitted.source else fitted
             logits = plain.head.get_submodule("layer")(features.last)
         if self.detector is None:
             return head_scores(prediction, logits)
-        return self.detector(prediction, logits, features.last, features.early)
+        return self.detector(prediction, logits, features.last, features.layers)
 
     def predictions(
         self, inputs: Inputs, name: str, cached: bool = True
     ) -> Iterator[dict[str, Any]]:
-        """Yield the columns that `predict` writes, a batch of rows at a time."""
-        fitted, abstain_below = self.members["fitted"], self.abstain_below
-        for _, features in self._batches(extract(fitted.extractor, inputs, name, cached)):
+        fitted, rules = self.members["fitted"], self._rules()
+        for _, features in self._batches(fitted.source.features(inputs, name, cached=cached)):
             prediction = fitted.head(features.last)
-            score = self.outlier_scores(prediction, features)[self.manifest.decisions.ood_score]
-            outliers = {"ood_score": _array(score), "is_ood": _array(score) > self.ood_threshold}
-            if isinstance(prediction, NumberPrediction):
-                yield self._number_columns(prediction) | outliers
-                continue
-            assert self.quantile is not None
-            labels, probabilities = (
-                np.array(self.manifest.labels, object),
-                _array(prediction.log_probs.exp()),
-            )
-            inside = _array(prediction_sets(prediction, self.quantile))
-            ranked = [
-                np.flatnonzero(row)[np.argsort(-p[row])]
-                for row, p in zip(inside, probabilities, strict=True)
-            ]
-            columns = {
-                "prediction": labels[probabilities.argmax(axis=1)],
-                "confidence": probabilities.max(axis=1),
-                "probabilities": probabilities,
-                "aleatoric": _or_missing(prediction.aleatoric, score),
-                "epistemic": _or_missing(prediction.epistemic, score),
-                **outliers,
-                "prediction_set": [labels[each].tolist() for each in ranked],
-            }
-            if abstain_below is not None:
-                columns["abstain"] = columns["confidence"] < abstain_below
-            yield columns
+            score = as_array(self.outlier_scores(prediction, features)[self.decisions.ood_score])
+            outliers = {"ood_score": score, "is_ood": score > self.ood_threshold}
+            yield self.task.columns(prediction, rules, outliers)
 
     def score(self, rows: Rows) -> Scored:
-        extractors = {id(each.extractor): each.extractor for each in self.members.values()}
-        found = {key: extract(each, rows.inputs, rows.name) for key, each in extractors.items()}
-        features = {name: found[id(each.extractor)] for name, each in self.members.items()}
+        sources = dict.fromkeys(each.source for each in self.members.values())
+        found = {source: source.features(rows.inputs, rows.name) for source in sources}
+        features = {name: found[each.source] for name, each in self.members.items()}
         return self.score_features(features, rows.targets)
 
     def score_features(self, features: dict[str, Features], targets: Array | None) -> Scored:
-        parts: dict[str, list[Frame]] = defaultdict(list)
-        outlier_parts: list[Frame] = []
-        class_bins: dict[str, Any] = {}
+        parts: dict[str, list[Scores]] = defaultdict(list)
+        totals: dict[str, dict[str, Any]] = defaultdict(dict)
+        outlier_parts: list[Scores] = []
         for name, member in self.members.items():
+            rules = self._rules() if name == "fitted" else Rules(self.decisions.coverage)
             for rows, batch in self._batches(features[name]):
                 prediction = member.head(batch.last)
                 if name == "fitted":
-                    outlier_parts.append(_arrays(self.outlier_scores(prediction, batch)))
-                    score = outlier_parts[-1].get(self.manifest.decisions.ood_score)
+                    outlier_parts.append(self.outlier_scores(prediction, batch))
+                    score = outlier_parts[-1].get(self.decisions.ood_score)
                 else:
-                    score = _arrays(head_scores(prediction)).get("entropy")
-                frame = {} if score is None else {"ood_score": score}
-                if targets is not None:
-                    wanted = torch.tensor(targets[rows], device=self.device)
-                    frame |= _arrays(self._row_scores(prediction, wanted, name == "fitted"))
-                    if isinstance(prediction, ClassPrediction):
-                        sums = classwise_sums(prediction.log_probs.exp(), wanted)
-                        class_bins[name] = class_bins.get(name, 0) + sums
-                elif isinstance(prediction, ClassPrediction):
-                    top, predicted = prediction.log_probs.max(dim=1)
-                    frame |= _arrays({"prediction": predicted, "confidence": top.exp()})
-                parts[name].append(frame)
+                    score = head_scores(prediction).get("entropy")
+                wanted = (
+                    None if targets is None else torch.tensor(targets[rows], device=self.device)
+                )
+                scores = self.task.row_scores(prediction, wanted, rules)
+                parts[name].append(scores if score is None else {"ood_score": score, **scores})
+                sums = {} if wanted is None else self.task.totals(prediction, wanted)
+                for key in sums:
+                    totals[name][key] = totals[name].get(key, 0) + sums[key]
         frames = {name: _join(each) for name, each in parts.items()}
-        return Scored(frames, _join(outlier_parts), class_bins)
+        return self._decided(Scored(frames, totals, outlier_scores=_join(outlier_parts)))
 
-    def _row_scores(self, prediction: Prediction, targets: Tensor, is_fitted: bool) -> Scores:
-        quantile = self.quantile if is_fitted else None
-        if isinstance(prediction, ClassPrediction):
-            scores = row_scores(prediction.log_probs, targets)
-            if quantile is not None:
-                inside = prediction_sets(prediction, quantile)
-                scores |= {
-                    "covered": inside.gather(1, targets[:, None])[:, 0],
-                    "set_size": inside.sum(dim=1),
-                }
-            return scores
-        coverage = self.manifest.decisions.coverage
-        low, high = (
-            prediction.interval(coverage) if quantile is None else intervals(prediction, quantile)
+    def latent_space(self, rows: Rows) -> dict[str, Any] | None:
+        fitted, shown = self.members["fitted"], sample(rows.strata(), LATENT_ROWS, 0)
+        features = fitted.source.features(rows.inputs, rows.name).last[shown]
+        space = fitted.head.latent_space(features.to(self.device))
+        if space is None or rows.targets is None:
+            return None
+        return {name: as_array(x) for name, x in vars(space).items()} | {
+            "labels": rows.targets[shown]
+        }
+
+    @property
+    def _can_abstain(self) -> bool:
+        return self.conformal is not None and self.conformal.correct is not None
+
+    def _rules(self) -> Rules:
+        coverage, target = self.decisions.coverage, self.decisions.target_error
+        if self.conformal is None:
+            return Rules(coverage)
+        return Rules(
+            coverage, self.conformal.quantile(coverage), target and self.conformal.threshold(target)
         )
-        return {
-            "mean": prediction.mean,
-            "error": prediction.mean - targets,
-            "nll": prediction.nll(targets),
-            "crps": prediction.crps(targets),
-            "cdf": prediction.cdf(targets),
-            "covered": (low <= targets) & (targets <= high),
-            "interval_width": high - low,
-        }
 
-    def _number_columns(self, prediction: NumberPrediction) -> dict[str, Any]:
-        assert self.quantile is not None
-        low, high = intervals(prediction, self.quantile)
-        parts = _arrays({"mean": prediction.mean, "std": prediction.std, "low": low, "high": high})
-        parts["aleatoric"] = _array(prediction.aleatoric)
-        parts["epistemic"] = _or_missing(prediction.epistemic, prediction.mean)
-        targets = self.manifest.labels
-        return {
-            name if len(targets) == 1 else f"{name}.{target}": values[:, index]
-            for name, values in parts.items()
-            for index, target in enumerate(targets)
+    def _decided(self, scored: Scored) -> Scored:
+        """Apply the thresholds, and record them."""
+        frame, answered = scored.frames["fitted"], {}
+        decisions: dict[str, Any] = self.decisions.model_dump() | {
+            "ood_threshold": self.ood_threshold
         }
+        if self.conformal is None:
+            return replace(scored, decisions=decisions)
+        decisions["held_out_rows"] = len(self.conformal.nonconformity)
+        targets = {*SHOWN_TARGET_ERRORS, self.decisions.target_error or SHOWN_TARGET_ERRORS[0]}
+        for target in sorted(targets) if self._can_abstain else ():
+            threshold = self.conformal.threshold(target)
+            answered[target] = frame["confidence"] >= threshold
+            decisions.setdefault("abstention", []).append(
+                {"target_error": target, "threshold": threshold if threshold < math.inf else None}
+            )
+        flagged = frame["ood_score"] > self.ood_threshold
+        return replace(scored, decisions=decisions, flagged=flagged, answered=answered)
 
     def _batches(self, features: Features) -> Iterator[tuple[slice, Features]]:
         for start in range(0, len(features.last), ROWS_AT_ONCE):
@@ -200,23 +188,5 @@ class Predictor:
             yield rows, features.take(rows).to(self.device)
 
 
-def _share_memory(matrix: Array) -> Tensor:
-    """Arrow's and mapped arrays are read-only. Nothing writes to features, so none is copied."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(matrix)
-
-
-def _array(values: Tensor) -> Array:
-    return values.detach().cpu().numpy()
-
-
-def _arrays(tensors: Scores) -> Frame:
-    return {name: _array(values) for name, values in tensors.items()}
-
-
-def _or_missing(values: Tensor | None, like: Tensor) -> Array:
-    return np.full(like.shape, np.nan) if values is None else _array(values)
-
-
-def _join(parts: list[Frame]) -> Frame:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _join(parts: list[Scores]) -> Frame:
+    return {name: as_array(torch.cat([part[name] for part in parts])) for name in parts[0]}

@@ -3,23 +3,26 @@
 from importlib.metadata import version
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from uqtool import __version__
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.data.splits import Origin
 from uqtool.errors import InputError
-from uqtool.options.values import OodScore, Task, TextTask
+from uqtool.options.values import OodScore
+from uqtool.tasks.base import Task
+from uqtool.tasks.table import HEAD_TASKS, TEXT_TASKS, find_task
+from uqtool.tasks.text_layout import Generation
 
 
-class Method(BaseModel, extra="forbid"):
+class Method(BaseModel, extra="forbid", frozen=True):
     name: str  # a head's name, `nvib`, or `none` for a plain model
     settings: dict[str, Any] = {}
     details: dict[str, Any] = {}  # what the fit or the search chose
 
 
-class DataRecord(BaseModel, extra="forbid"):
+class DataRecord(BaseModel, extra="forbid", frozen=True):
     name: str
     fit_rows: int
     test_rows: int
@@ -29,17 +32,17 @@ class DataRecord(BaseModel, extra="forbid"):
     ood_label: str | None = None
 
 
-class Decisions(BaseModel, extra="forbid"):
+class Decisions(BaseModel, extra="forbid", frozen=True):
     coverage: float = 0.9
     target_error: float | None = None
     ood_score: OodScore = "combined"
 
     def overridden(self, options: Any) -> "Decisions":
-        given = {name: getattr(options, name) for name in type(self).model_fields}
+        given = {name: getattr(options, name, None) for name in type(self).model_fields}
         return self.model_copy(update={k: v for k, v in given.items() if v is not None})
 
 
-class NvibRecord(BaseModel, extra="forbid"):
+class NvibRecord(BaseModel, extra="forbid", frozen=True):
     taus: dict[str, dict[str, float | None]]
     layers: dict[str, int]
     prior_data: str
@@ -47,12 +50,7 @@ class NvibRecord(BaseModel, extra="forbid"):
     prior_mass: dict[str, float]  # by layer, on validation rows
 
 
-class Generation(BaseModel, extra="forbid"):
-    prefix: str = ""
-    settings: dict[str, Any] = {}  # keywords of transformers' `generate`
-
-
-class ModuleRecord(BaseModel, extra="forbid"):
+class ModuleRecord(BaseModel, extra="forbid", frozen=True):
     architecture: str
     weights_hash: str
 
@@ -61,8 +59,8 @@ def _versions() -> dict[str, str]:
     return {"uqtool": __version__} | {n: version(n) for n in ("torch", "transformers", "timm")}
 
 
-class Manifest(BaseModel, extra="forbid"):
-    task: Task | TextTask
+class Manifest(BaseModel, extra="forbid", frozen=True):
+    task: str
     labels: list[str]  # the classes in order, or the regression targets
     method: Method
     heads: dict[str, str] = {}  # the kind of each model's head
@@ -80,6 +78,16 @@ class Manifest(BaseModel, extra="forbid"):
     seed: int
     warnings: list[str] = []  # of the fit; every later report repeats them
     versions: dict[str, str] = Field(default_factory=_versions)
+
+    @field_validator("task")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in HEAD_TASKS | TEXT_TASKS:
+            raise ValueError(name)
+        return name
+
+    def build_task(self) -> Task:
+        return find_task(self.task)(self.task, self.labels, self.targets)
 
     @classmethod
     def parse(cls, stored: dict[str, Any], where: object) -> "Manifest":

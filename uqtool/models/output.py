@@ -1,4 +1,4 @@
-"""Writing batches of predictions as parquet, CSV or JSON Lines."""
+"""Predictions as batches of Arrow rows, and those as parquet, CSV or JSON Lines."""
 
 import base64
 import csv
@@ -13,11 +13,53 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from uqtool.data.inputs import Inputs, Items
+from uqtool.data.labels import Labels
+from uqtool.data.table import Table
+from uqtool.models.base import Predictor
+
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
-def to_arrow(values: Any) -> pa.Array:
+def prediction_batches(
+    model: Predictor,
+    inputs: Inputs,
+    name: str,
+    positions: Any,
+    table: Table | None = None,
+    kept: list[str] | None = None,
+    cached: bool = True,
+) -> Iterator[pa.Table]:
+    are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
+    start = 0
+    for columns in model.predictions(inputs, name, cached):
+        rows = np.arange(start, start + len(next(iter(columns.values()))))
+        start += len(rows)
+        leading: dict[str, Any] = {"row": pa.array(positions[rows])}
+        if are_files:
+            assert isinstance(inputs, Items)
+            leading["path"] = pa.array([_text(str(inputs.raw(int(row)))) for row in rows])
+        elif table is not None and "path" in table.columns and table.lines is None:
+            leading["path"] = table.take(rows).column("path")
+        for column in kept or ():
+            assert table is not None
+            taken = column in leading or column in columns
+            leading[f"input.{column}" if taken else column] = _copied(table.take(rows), column)
+        yield pa.table(leading | {key: _to_arrow(values) for key, values in columns.items()})
+
+
+def _copied(table: Table, column: str) -> Any:
+    if column in table.class_names:
+        return pa.array(Labels.read(table, column, {}).values, pa.string())
+    return table.column(column)
+
+
+def _text(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()
+
+
+def _to_arrow(values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) and values.ndim == 2:
         offsets = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, values.ravel())

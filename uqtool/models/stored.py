@@ -6,7 +6,7 @@ import os
 import shutil
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,17 +15,24 @@ from uqtool import checkpoint, distributed
 from uqtool.backbones.extractor import Extractor, Variant, pinned
 from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
+from uqtool.backbones.sources import Precomputed
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.checkpoint import Tensors
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
 from uqtool.errors import InputError
 from uqtool.files import surviving_folder
+from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
-from uqtool.models.heads import Member, Predictor
+from uqtool.models.base import Predictor
+from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Manifest
-from uqtool.models.text import Writer
+from uqtool.models.text import TextPredictor
 from uqtool.options.commands import ModelOptions
+from uqtool.options.declare import flag
+from uqtool.tasks.base import HeadTask, refuse_options
+from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.text_layout import overridden
 
 HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
 STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
@@ -55,7 +62,7 @@ def refuse_model_options(options: ModelOptions, spec: BackboneSpec | None) -> No
             cause = (
                 "would change the checkpoint's features" if spec else "needs a MODEL to apply to"
             )
-            raise InputError(f"--{name.replace('_', '-')} {cause}. Leave it out.")
+            raise InputError(f"{flag(name)} {cause}. Leave it out.")
 
 
 def nvib_variant(taus: dict[str, Any], prior: Tensors) -> Variant | None:
@@ -106,38 +113,42 @@ class Stored:
         variant = nvib_variant(nvib.taus, self.files[NVIB_FILE]) if nvib else None
         return Extractor(*pinned(found, runtime), runtime, variant)
 
-    def model(self, runtime: Runtime) -> Predictor | Writer:
-        manifest, extractor = self.manifest, self.extractor(runtime)
-        plain = extractor
-        if extractor is not None and extractor.variant and manifest.method.name == "nvib":
+    def open(self, options: Any) -> tuple[Manifest, Predictor]:
+        """Return the manifest as the options override it, and the model that it describes."""
+        task, runtime = self.manifest.build_task(), runtime_of(options)
+        refuse_options(type(task), options)
+        changes: dict[str, Any] = {"decisions": self.manifest.decisions.overridden(options)}
+        plain = extractor = self.extractor(runtime)
+        if extractor is not None and extractor.variant and self.manifest.method.name == "nvib":
             plain = extractor.changed(None)
-        if manifest.generation is not None:
-            assert extractor is not None and plain is not None
-            return Writer(manifest, {"fitted": extractor, "original": plain})
-        tensors = {name: each.to(runtime.device) for name, each in self.files[HEAD_FILE].items()}
-        if unknown := set(manifest.heads.values()) - KINDS.keys():
-            raise InputError(f"{self.folder} has a {min(unknown)} head. Upgrade uqtool to read it.")
-        members = {
-            name: Member(
-                extractor if name == "fitted" else plain,
-                KINDS[manifest.heads[name]].from_tensors(tensors, f"{name}."),
+        predictor: Predictor
+        if isinstance(task, TextGeneration):
+            assert extractor and plain and self.manifest.generation
+            changes["generation"] = overridden(self.manifest.generation, options, plain.located)
+            models = {"fitted": extractor, "original": plain}
+            predictor = TextPredictor(task, changes["generation"], models)
+        else:
+            tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
+            source = plain or Precomputed()
+            members = {name: Member(source, self._head(name, tensors)) for name in STORED_MODELS}
+            predictor = HeadPredictor(
+                task=cast(HeadTask, task),
+                members=members | {"fitted": Member(extractor or source, members["fitted"].head)},
+                decisions=changes["decisions"],
+                detector=Detector.from_tensors(tensors, "detector."),
+                conformal=ConformalScores.from_tensors(tensors, "held_out."),
             )
-            for name in STORED_MODELS
-        }
-        return Predictor(
-            manifest=manifest,
-            members=members,
-            detector=Detector.from_tensors(tensors, "detector."),
-            held_out=ConformalScores.from_tensors(tensors, "held_out."),
-            device=runtime.device,
-        )
+        return self.manifest.model_copy(update=changes), predictor
+
+    def _head(self, name: str, tensors: Tensors) -> Head:
+        if (kind := self.manifest.heads[name]) not in KINDS:
+            raise InputError(f"{self.folder} has a {kind} head. Upgrade uqtool to read it.")
+        return KINDS[kind].from_tensors(tensors, f"{name}.")
 
 
-def head_tensors(predictor: Predictor) -> Tensors:
-    parts: dict[str, Any] = {
-        name: predictor.members[name].head for name in predictor.manifest.heads
-    }
-    parts |= {"detector": predictor.detector, "held_out": predictor.held_out}
+def head_tensors(predictor: HeadPredictor) -> Tensors:
+    parts: dict[str, Any] = {name: predictor.members[name].head for name in STORED_MODELS}
+    parts |= {"detector": predictor.detector, "held_out": predictor.conformal}
     return nn.ModuleDict(parts).state_dict()
 
 

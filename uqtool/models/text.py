@@ -1,26 +1,30 @@
 """Models that write text: their outputs for inputs, and per-row scores for a report."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from uqtool import distributed
-from uqtool.backbones.cache import FeatureCache
+from uqtool.backbones.batching import Positions
+from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import Generator, load_generator
+from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card
 from uqtool.data.inputs import Inputs, Items, digest_all
+from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
 from uqtool.metrics.estimates import Frame
-from uqtool.metrics.generation import bleu_counts, rouge_l, token_scores
-from uqtool.models.base import Scored
-from uqtool.models.manifest import Generation, Manifest
-from uqtool.tasks.reader import Rows
+from uqtool.metrics.generation import token_scores
+from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.scored import Scored
+from uqtool.tasks.text_layout import Generation
 
 SHOWN_BYTES = 1024  # of each output, kept for the report's examples
 ROWS_AT_ONCE = 1024
@@ -43,12 +47,6 @@ def open_generator(extractor: Extractor, generation: Generation) -> Generator:
     return generator
 
 
-def text_scores(task: str, outputs: Sequence[str], references: Sequence[str]) -> Frame:
-    if task == "translation":
-        return {"bleu_counts": bleu_counts(outputs, references)}
-    return {"rouge_l": rouge_l(outputs, references)}
-
-
 def in_batches(
     generator: Generator,
     texts: Sequence[str],
@@ -67,12 +65,13 @@ def in_batches(
     return distributed.shared_out(len(texts), compute)
 
 
-class Writer:
+class TextPredictor:
     """`members` name each model's files and the change made to it; one is in memory at a time."""
 
-    def __init__(self, manifest: Manifest, members: dict[str, Extractor]) -> None:
-        assert manifest.generation is not None
-        self.manifest, self.members, self.generation = manifest, members, manifest.generation
+    def __init__(
+        self, task: TextGeneration, generation: Generation, members: dict[str, Extractor]
+    ) -> None:
+        self.task, self.generation, self.members = task, generation, members
         self._loaded: tuple[str, Generator] | None = None
 
     def generator(self, name: str = "fitted") -> Generator:
@@ -116,12 +115,14 @@ class Writer:
                 yield {"prediction": np.array(outputs, dtype=object), "confidence": np.array(sure)}
 
     def score(self, rows: Rows) -> Scored:
-        frames, outputs = {}, {}
-        for name in self.members:
-            found = distributed.shared_out(len(rows), partial(self._score, name, rows))
-            frames[name] = {
-                key: np.stack([each[key] for each in found]) for key in sorted(found[0])
-            }
+        texts, frames, outputs = texts_of(rows.inputs), {}, {}
+        pairs = zip(texts, texts if rows.targets is None else rows.targets, strict=True)
+        digests = digest_all(repr(pair).encode() for pair in pairs)
+        for name, extractor in self.members.items():
+            identity = f"{extractor.key}/{self.task.name}/{self.generation.model_dump_json()}"
+            cache = FeatureCache(hashlib.sha256(identity.encode()).hexdigest()[:32])
+            columns = gather(digests, partial(self._score, name, rows, cache), cache)
+            frames[name] = {key: columns[key].numpy() for key in sorted(columns)}
             if (shown := frames[name].pop("output", None)) is not None:
                 outputs[name] = [
                     each.tobytes().rstrip(b"\0").decode(errors="ignore") for each in shown
@@ -130,44 +131,27 @@ class Writer:
                 warn(f"{rows.name}: {cut} of {len(rows)} rows were cut to fit (--max-length).")
         return Scored(frames, outputs=outputs)
 
-    def _score(self, name: str, every_row: Rows, mine: Any) -> list[Frame]:
-        """Return each row's scores: from the cache where it has them, else from the model."""
-        rows = every_row.take(mine)
-        extractor, texts = self.members[name], texts_of(rows.inputs)
-        references = None if rows.targets is None else rows.targets.tolist()
-        identity = f"{extractor.key}/{self.manifest.task}/{self.generation.model_dump_json()}"
-        cache = FeatureCache(hashlib.sha256(identity.encode()).hexdigest()[:32])
-        contents = (repr(pair).encode() for pair in zip(texts, references or texts, strict=True))
-        digests, first, inverse = np.unique(digest_all(contents), True, True)
-        found: dict[int, Frame] = {}
-        for positions, columns in cache.read(digests):
-            for row, position in enumerate(positions):
-                found[position] = {key: values[row].numpy() for key, values in columns.items()}
-        if missing := [position for position in range(len(digests)) if position not in found]:
-            generator = self.generator(name)
-            card = Card(
-                architecture=type(generator.network).__name__,
-                features="scores",
-                width=0,
-                preprocessing={},
-            )
-            cache.write_card(card, extractor.spec.model)
-            plan = generator.batches(
-                [texts[first[each]] for each in missing], generating=bool(references)
-            )
-            with progress(f"Scoring {rows.name} ({name})", len(missing)) as advance:
-                for batch in plan:
-                    wanted = [missing[each] for each in batch]
-                    given = references and [references[row] for row in first[wanted]]
-                    frame = self._score_batch(
-                        generator, [texts[row] for row in first[wanted]], given
-                    )
-                    cache.add(digests[wanted], {key: torch.tensor(v) for key, v in frame.items()})
-                    for row, position in enumerate(wanted):
-                        found[position] = {key: values[row] for key, values in frame.items()}
-                    advance(len(batch))
-            cache.flush()
-        return [found[position] for position in inverse]
+    def latent_space(self, rows: Rows) -> None:
+        return None
+
+    def modules(self) -> list[nn.Module]:
+        return [self.generator().network]
+
+    def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
+        return self.generator().network(*([] if first is None else [first]), **batch)
+
+    def _score(
+        self, name: str, rows: Rows, cache: FeatureCache, wanted: Positions
+    ) -> Iterator[tuple[Positions, Columns]]:
+        generator, rows = self.generator(name), rows.take(wanted)
+        cache.write_card(Card(), self.members[name].spec.model)
+        texts, references = texts_of(rows.inputs), rows.targets
+        with progress(f"Scoring {rows.name} ({name})", len(rows)) as advance:
+            for batch in generator.batches(texts, generating=references is not None):
+                given = None if references is None else references[batch].tolist()
+                frame = self._score_batch(generator, [texts[row] for row in batch], given)
+                advance(len(batch))
+                yield np.array(batch), {key: torch.tensor(each) for key, each in frame.items()}
 
     def _score_batch(
         self, generator: Generator, texts: list[str], references: list[str] | None
@@ -181,7 +165,7 @@ class Writer:
             outputs = generator.generate(texts)
             shown = np.array([each.encode() for each in outputs], dtype=f"S{SHOWN_BYTES}")
             frame["output"] = shown.view(np.uint8).reshape(len(texts), -1)
-            frame |= text_scores(self.manifest.task, outputs, references)
+            frame |= self.task.text_scores(outputs, references)
         generator.encoder_state = None
         return frame
 

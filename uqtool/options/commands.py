@@ -1,11 +1,9 @@
-"""Every command's options, declared once for the command line, recipes and Python.
+"""Every command's options, declared once for the command line, recipes and Python."""
 
-Imports nothing heavy, so that `--help` answers at once.
-"""
-
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
+from uqtool.options.declare import GATES, GENERATION, INPUT, MODEL, REPORT, RUNNING, option
 from uqtool.options.heads import HeadName, HeadSettings
 from uqtool.options.values import (
     DEFAULT_CHECKPOINT,
@@ -14,20 +12,8 @@ from uqtool.options.values import (
     Dtype,
     OodScore,
     Pooling,
-    Task,
     TextTask,
 )
-
-INPUT, MODEL, REPORT, GATES = "Data", "Model", "Report", "Gates"
-GENERATION, RUNNING, MAIN = "Generation", "Running", "Options"
-
-
-def option(default: Any, text: str, panel: str = MAIN, **rules: Any) -> Any:
-    """`rules` may hold `metavar`, `argument`, and the limits `least`, `above` and `below`."""
-    metadata = {"help": text, "panel": panel, **rules}
-    if isinstance(default, list):
-        return field(default_factory=list, metadata=metadata)
-    return field(default=default, metadata=metadata)
 
 
 def _checkpoint(text: str = "The checkpoint's folder.") -> Any:
@@ -161,7 +147,9 @@ class FitHeadOptions(HeadSettings, FittingOptions):
         argument=True,
     )
     head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.")
-    task: Task | None = option(None, "Guessed from the labels if left out.", INPUT)
+    task: str | None = option(
+        None, "classification or regression; else guessed from the labels.", INPUT, metavar="NAME"
+    )
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     calibration_rows: int | None = option(
         None, "Keep these many rows from the fit, for exact conformal coverage.", least=1

@@ -1,13 +1,13 @@
-"""What a user may decide about a head. Imports nothing heavy, so `--help` answers at once."""
+"""What a user may decide about a head."""
 
 # ruff: noqa: RUF009  (`_setting` returns a field, not a shared default)
 
-import math
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from uqtool.errors import InputError
-from uqtool.options.values import Task
+from uqtool.options.declare import HEAD, flag, option
+from uqtool.options.values import Problem
 
 HeadName = Literal["vbll", "vbll-generative", "vc", "diffusion", "laplace", "temperature", "auto"]
 PriorCentre = Literal["auto", "zero", "checkpoint"]
@@ -18,11 +18,10 @@ WeightPrior = Literal["auto", "learned", "gaussian"]
 
 
 def _setting(
-    default: Any, text: str, *heads: HeadName, task: Task | None = None, least: float = 0
+    default: Any, text: str, *heads: HeadName, task: Problem | None = None, least: float = 0
 ) -> Any:
     """Declare a field with its help, the heads and the task it applies to, and its minimum."""
-    metadata = {"help": text, "heads": heads, "task": task, "least": least}
-    return field(default=default, metadata=metadata)
+    return option(default, text, HEAD, heads=heads, task=task, least=least)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,42 +103,31 @@ class HeadSettings:
         120.0, "Seconds that auto may spend; its first candidate always finishes.", "auto"
     )
 
+    def head_settings(self) -> "HeadSettings":
+        """Return these settings alone, from the options of a whole command."""
+        return HeadSettings(**{f.name: getattr(self, f.name) for f in fields(HeadSettings)})
 
-def check_settings(head: str, task: Task | None, settings: HeadSettings) -> None:
-    """Refuse bad values, and settings that would have no effect. The task may be unknown yet."""
-    if head not in get_args(HeadName):
-        raise InputError(f"There is no --head {head}. Use one of: {', '.join(get_args(HeadName))}.")
-    for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        _check_value(setting, value)
-        if value == setting.default:
+
+def check_settings(head: str, task: Problem | None, settings: HeadSettings) -> None:
+    """Refuse settings that would have no effect. The task may be unknown yet."""
+    for setting in fields(HeadSettings):
+        if getattr(settings, setting.name) == setting.default:
             continue
+        name = flag(setting.name)
         heads, only = setting.metadata["heads"], setting.metadata["task"]
         if head not in (*heads, "auto"):
             raise InputError(
-                f"{_option(setting)} has no effect on --head {head}. "
+                f"{name} has no effect on --head {head}. "
                 f"Leave it out, or use --head {' or '.join(heads)}."
             )
         if task and only and task != only:
-            raise InputError(f"{_option(setting)} is for {only}, and this is {task}. Leave it out.")
+            raise InputError(f"{name} is for {only}, and this is {task}. Leave it out.")
     if settings.hidden == "trained" and task == "classification":
         raise InputError(
             "--hidden trained is for regression, and this is classification. "
             "Use --hidden random or variational."
         )
     _check_combination(head, settings)
-
-
-def _check_value(setting: Field, value: Any) -> None:
-    if choices := get_args(setting.type):
-        valid, expected = value in choices, f"one of {', '.join(choices)}"
-    else:
-        whole, least = setting.type is int, setting.metadata["least"]
-        is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-        valid = is_number and least <= value < math.inf
-        expected = f"a {'whole' if whole else 'finite'} number, {least} or more"
-    if not valid:
-        raise InputError(f"{_option(setting)} is {value!r}, but must be {expected}.")
 
 
 def _check_combination(head: str, settings: HeadSettings) -> None:
@@ -160,7 +148,3 @@ def _check_combination(head: str, settings: HeadSettings) -> None:
             f"--weight-samples {settings.weight_samples} is too few to measure a spread. "
             "Use 8 or more, or 0 for the default."
         )
-
-
-def _option(setting: Field) -> str:
-    return "--" + setting.name.replace("_", "-")

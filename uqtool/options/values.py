@@ -1,8 +1,8 @@
-"""The values that options can take. Imports nothing heavy, so that `--help` answers at once."""
+"""The values that options can take."""
 
 from typing import Literal
 
-Task = Literal["classification", "regression"]
+Problem = Literal["classification", "regression"]  # what a head can be fitted for
 TextTask = Literal["summarisation", "translation", "language-modelling"]
 Modality = Literal["image", "text", "audio", "table", "vector"]
 Pooling = Literal["mean", "cls", "last", "max"]

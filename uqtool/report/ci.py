@@ -6,7 +6,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from uqtool.messages import printable
-from uqtool.report.words import GATE_WORDS, HEADLINE, METRICS, with_interval
+from uqtool.metrics.table import HEADLINE, METRICS
+from uqtool.report.words import GATE_WORDS, with_interval
 
 
 def junit_xml(report: Mapping[str, Any]) -> str:
@@ -37,7 +38,7 @@ def markdown(report: Mapping[str, Any]) -> str:
         )
         blocks.append(_table(["Gate", "Result", "Measured"], rows))
     shown = {
-        METRICS[key][0]: [each.get(key) for each in models.values()]
+        METRICS[key].label: [each.get(key) for each in models.values()]
         for key in HEADLINE
         if key in models["fitted"]
     }

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import plots
-from uqtool.report.words import METRICS, PRIMARY, number
+from uqtool.report.words import number
 
 Data = Mapping[str, Any]
 MAIN_MODELS = ("fitted", "original", "temperature")
@@ -39,9 +40,7 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
             for model, points in curves["reliability"].items()
             if model in MAIN_MODELS and points["count"]
         }
-        title = (
-            "Reliability" if report["task"] == "classification" else "Reliability of the next token"
-        )
+        title = "Reliability of the next token" if report["run"]["generation"] else "Reliability"
         reading = (
             "Points on the diagonal are honest and points below it overconfident; whiskers are "
             "95% intervals, and the bars count each bin on a log scale."
@@ -137,9 +136,8 @@ def _stress(report: Data) -> Iterator[Figure]:
 def _panels(steps: Mapping[float, Data], x_label: str, log: bool = False) -> dict[str, str]:
     """`steps` holds every model's metrics at each place on the x axis."""
     first = next(iter(steps.values()))
-    wanted = ("accuracy", "rmse", "rouge_l", "bleu", "nll", "ece", "coverage")
     panels = {}
-    for metric in [each for each in wanted if each in first["original"]][:3]:
+    for metric in [each for each in BRIEF if each in first["original"]][:3]:
         series = {
             model: {"x": list(steps)}
             | {
@@ -149,8 +147,8 @@ def _panels(steps: Mapping[float, Data], x_label: str, log: bool = False) -> dic
             for model in first
             if model in MAIN_MODELS
         }
-        panels[METRICS[metric][0]] = plots.lines(
-            series, x_label, METRICS[metric][0], ticks=list(steps), log=log
+        panels[METRICS[metric].label] = plots.lines(
+            series, x_label, METRICS[metric].label, ticks=list(steps), log=log
         )
     return panels
 
@@ -173,8 +171,8 @@ def _method(report: Data, curves: Data) -> Iterator[Figure]:
         gains = [
             None if each["loss"] is None else each["identity_loss"] - each["loss"] for each in tried
         ]
-        metric = report["method"]["settings"].get("metric", PRIMARY[report["task"]])
-        label = f"Gain in {METRICS['nll' if metric == 'perplexity' else metric][0]}"
+        metric = report["method"]["settings"].get("metric", report["verdict"]["metric"])
+        label = f"Gain in {METRICS['nll' if metric == 'perplexity' else metric].label}"
         reading = (
             "Points above zero beat identity on the rows that chose; the best of many trials "
             "looks better there than it is."

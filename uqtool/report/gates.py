@@ -7,11 +7,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from uqtool.errors import InputError
 from uqtool.messages import listing
-from uqtool.report.words import DETECTION, METRICS, number, with_interval
+from uqtool.metrics.changes import Change
+from uqtool.metrics.table import METRICS
+from uqtool.report.words import number, with_interval
 
 FEWEST_ROWS = 30
 FALSE_ALARMS = 0.05  # that any one of the comparisons with an equally good baseline fails
@@ -66,10 +68,9 @@ class Requirement:
     def check_early(self, sets: Mapping[str, Collection[str]]) -> None:
         """Refuse what cannot be in the report, given the names of the sets to be scored."""
         path, _, metric = self.key.lower().rpartition(".")
-        known = [*METRICS, *DETECTION, "recall", "precision"]
         section, _, name = path.partition(".")
-        if metric not in known:
-            raise self._unknown(metric, known)
+        if metric not in METRICS:
+            raise self._unknown(metric, METRICS)
         if path and section not in SECTIONS:
             raise self._unknown(section, SECTIONS)
         if section in sets and name not in map(str.lower, sets[section]):
@@ -103,17 +104,6 @@ class Requirement:
         close = difflib.get_close_matches(name, list(known), n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It has {listing(known, 20)}."
         return InputError(f"--require {self}: the report has no {name!r}. {hint}")
-
-
-class Change(Protocol):
-    @property
-    def loss(self) -> float: ...
-
-    @property
-    def error(self) -> float: ...
-
-    @property
-    def paired(self) -> bool: ...
 
 
 def regression_gates(

@@ -5,6 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import words
 
 MOST_CLASSES_SHOWN = 200
@@ -23,7 +24,7 @@ def render_page(
         lstrip_blocks=True,
     )
     pages.filters |= {"number": words.number, "interval": words.interval, "setting": _setting}
-    pages.globals["words"] = words
+    pages.globals |= {"words": words, "METRICS": METRICS, "brief": BRIEF}
     classes = report["models"]["fitted"].get("class", {})
     with_rows = [name for name, each in classes.items() if each["recall"]["rows"]]
     return pages.get_template("page.html").render(

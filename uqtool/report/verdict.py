@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from uqtool.report.words import METRICS, PRIMARY, interval, number
+from uqtool.metrics.table import METRICS, OVERLAPS, loss_sign
+from uqtool.report.words import interval, number
 
 BASELINES = ("original", "temperature")
-OVERLAPS = ("rouge_l", "bleu")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 SLIGHT_ECE = 0.005
 Report = Mapping[str, Any]
 
 
-def verdict(report: Report) -> dict[str, Any]:
-    metric = PRIMARY[report["task"]]
+def verdict(report: Report, metric: str) -> dict[str, Any]:
+    """`metric` is the one by which the task judges a model."""
     is_plain = report["method"]["name"] == "none"
     compared = [
         name
@@ -39,9 +39,9 @@ def verdict(report: Report) -> dict[str, Any]:
         "headline": headline,
         "findings": [
             *(_comparison(report, name, metric) for name in compared),
-            *_findings(report, compared),
+            *_findings(report, compared, metric),
         ],
-        "next": list(_advice(report, outcomes)),
+        "next": list(_advice(report, outcomes, metric)),
     }
 
 
@@ -85,10 +85,10 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
 def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
     difference = report["differences"][name][metric]
-    values = f"{METRICS[metric][0]} {number(ours)} against {name}'s {number(theirs)}"
+    values = f"{METRICS[metric].label} {number(ours)} against {name}'s {number(theirs)}"
     if _is_nil(difference):
         return f"{values}: the same."
-    is_behind = (difference["value"] < 0) == (metric in OVERLAPS)
+    is_behind = loss_sign(metric) * difference["value"] > 0
     result = {
         "better": "better",
         "worse": f"{name} beats it",
@@ -97,10 +97,9 @@ def _comparison(report: Report, name: str, metric: str) -> str:
     return f"{values}: {result} (difference {interval(difference, signed=True)})."
 
 
-def _findings(report: Report, compared: list[str]) -> Iterator[str]:
+def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str]:
     fitted = report["models"]["fitted"]
-    writes_text = PRIMARY[report["task"]] in OVERLAPS
-    for metric in ("nll",) if writes_text else ("accuracy", "rmse"):
+    for metric in ("nll",) if primary in OVERLAPS else ("accuracy", "rmse"):
         difference = report["differences"][compared[0]].get(metric) if compared else None
         if difference and difference["outcome"] != "indistinguishable":
             yield _comparison(report, compared[0], metric)
@@ -112,7 +111,7 @@ def _findings(report: Report, compared: list[str]) -> Iterator[str]:
             f"{number(ece['noise_floor'])} on these rows."
         )
     if "coverage" in fitted:
-        kind = "Intervals" if report["task"] == "regression" else "Prediction sets"
+        kind = "Intervals" if "interval_width" in fitted else "Prediction sets"
         yield (
             f"{kind} meant to hold the truth {100 * report['decisions']['coverage']:g}% of the "
             f"time do so on {fitted['coverage']['value']:.1%} of rows."
@@ -126,9 +125,9 @@ def _findings(report: Report, compared: list[str]) -> Iterator[str]:
             )
 
 
-def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
+def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:
     fitted, method = report["models"]["fitted"], report["method"]["name"]
-    classifies = report["task"] == "classification"
+    classifies = "accuracy" in fitted
     if any("near perfect" in each for each in report["warnings"]):
         yield "Fit again on labelled rows that the model was not trained on."
     elif method == "none":
@@ -166,8 +165,7 @@ def _advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
             "shows whether more labels would help."
         )
     within_noise = any(
-        outcome == "indistinguishable"
-        and not _is_nil(report["differences"][name][PRIMARY[report["task"]]])
+        outcome == "indistinguishable" and not _is_nil(report["differences"][name][metric])
         for name, outcome in outcomes.items()
     )
     if report["rows"] < FEW_TEST_ROWS and within_noise:

@@ -4,50 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-METRICS = {  # the name shown, and what it means
-    "accuracy": ("Accuracy", "The share of rows predicted rightly."),
-    "rmse": ("RMSE", "The root of the mean squared error."),
-    "rouge_l": ("ROUGE-L", "Overlap with the reference summary, from 0 to 1."),
-    "bleu": ("BLEU", "Overlap with the reference translation, from 0 to 1."),
-    "perplexity": ("Perplexity", "How many tokens the model hesitates between. Lower is better."),
-    "nll": ("NLL", "Surprise at the truth, which punishes confident mistakes. Lower is better."),
-    "brier": ("Brier", "The squared error of the probabilities. Lower is better."),
-    "crps": (
-        "CRPS",
-        "The error of the whole distribution, in the target's units. Lower is better.",
-    ),
-    "ece": ("ECE", "The gap between top-class confidence and accuracy, over 15 bins."),
-    "ece_equal_mass": ("ECE, equal mass", "The same, with as many rows in each bin."),
-    "ece_classwise": ("ECE, class-wise", "The same for each class's probability, averaged."),
-    "confidence_gap": ("Confidence gap", "The gap between mean confidence and accuracy."),
-    "aurc": ("AURC", "The mean error rate as the least confident rows are dropped."),
-    "coverage": ("Coverage", "The share of rows whose set or interval holds the truth."),
-    "set_size": ("Set size", "The mean number of classes in a prediction set."),
-    "interval_width": ("Interval width", "The mean width of the intervals."),
-    "false_alarms": ("False alarms", "The share of test rows flagged as outliers."),
-    "answered": ("Answered", "The share of rows that do not abstain."),
-    "answered_error": ("Error if answered", "The error rate on rows that do not abstain."),
-}
-DETECTION = {"auroc": "AUROC", "aupr": "AUPR", "fpr95": "FPR95", "flagged": "Flagged"}
-PRIMARY = {
-    "classification": "nll",
-    "regression": "nll",
-    "summarisation": "rouge_l",
-    "translation": "bleu",
-    "language-modelling": "perplexity",
-}
-HEADLINE = (
-    "accuracy",
-    "rmse",
-    "rouge_l",
-    "bleu",
-    "perplexity",
-    "nll",
-    "brier",
-    "crps",
-    "ece",
-    "coverage",
-)
 GATE_WORDS = {"pass": "pass", "fail": "fail", "too-few-rows": "too few rows to tell"}
 
 
@@ -85,7 +41,7 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
         own = report["original"] == "checkpoint"
         return "the model as it was" if own else "a cross-validated linear probe"
     if model == "temperature":
-        scaled_by = "noise" if report["task"] == "regression" else "temperature"
+        scaled_by = "noise" if "interval_width" in report["models"]["fitted"] else "temperature"
         return f"original, with its {scaled_by} fitted on held-out rows"
     return (
         "NVIB with no temperature"

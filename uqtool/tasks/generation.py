@@ -1,122 +1,113 @@
-"""Settling what a model that writes text is to do: the task, the columns and its settings."""
+"""Text that a model writes: summaries, translations and continuations."""
 
-import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
-from uqtool.backbones.generator import is_causal
-from uqtool.backbones.loading.locate import Located
+import numpy as np
+
+from uqtool.backbones.spec import OwnHead
 from uqtool.data.columns import guess_input_columns, guess_reference_column
-from uqtool.data.schema import InputSchema, TargetSchema
-from uqtool.data.table import Table, plain
+from uqtool.data.inputs import read_texts
+from uqtool.data.rows import Rows
+from uqtool.data.schema import TargetSchema
+from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.messages import listing, note
-from uqtool.models.manifest import Generation
-from uqtool.models.text import Writer
-from uqtool.options.commands import GenerationOptions
+from uqtool.metrics import generation
+from uqtool.metrics.calibration import BINS, reliability
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.metrics.summary import Summary
+from uqtool.tasks.base import Facts, Gallery, Layout
+from uqtool.tasks.scored import Scored
 
-LANGUAGE = re.compile(r"(?!id$)[a-z]{2}")
-TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
-
-
-def describe_text_task(
-    table: Table, located: Located, task: str | None, options: Any
-) -> dict[str, Any]:
-    """Return the manifest's fields for this model on this table."""
-    if task is not None and is_causal(located) != (task == "language-modelling"):
-        suitable = "language-modelling" if is_causal(located) else "summarisation or translation"
-        raise InputError(f"This model cannot do --task {task}. It can do {suitable}.")
-    if len(options.input_column) > 1 or len(options.label_column) > 1:
-        raise InputError("This model reads one --input-column, against one --label-column.")
-    references = [table.require(name, "--label-column") for name in options.label_column]
-    inputs = [table.require(name, "--input-column") for name in options.input_column]
-    languages = [column for column in table.columns if LANGUAGE.fullmatch(plain(column))]
-    if not inputs and len(languages) == 2:
-        free = [column for column in languages if column not in references]
-        inputs = sorted(free, key=lambda column: plain(column) != "en")[:1]
-        note(f"{table.name}: input from {inputs[0]} (--input-column).")
-    inputs = inputs or guess_input_columns(table, "text", references)[:1]
-
-    config = (located.base or located).json("config.json")
-    if is_causal(located):
-        task, references = "language-modelling", []
-    else:
-        if not references:
-            if (column := guess_reference_column(table, inputs)) is None:
-                raise InputError(
-                    f"{table.name} has no reference texts. Name them with --label-column."
-                )
-            references = [column]
-            note(f"Reference column: {column} (--label-column).")
-        translates = {*inputs, *references} <= {*languages} or config.get(
-            "model_type"
-        ) in TRANSLATORS
-        task = task or ("translation" if translates else "summarisation")
-    note(f"Task: {task} (--task).")
-    own = _own_settings(config, task, plain(inputs[0]), plain("".join(references)), options.prefix)
-    generation = overridden(own, options, located)
-    if generation.prefix:
-        note(f"Each text is prefixed with {generation.prefix!r} (--prefix).")
-    return {
-        "task": task,
-        "labels": [],
-        "inputs": InputSchema(modality="text", columns=inputs),
-        "targets": TargetSchema(columns=references),
-        "generation": generation,
-    }
+PRIMARY = {"summarisation": "rouge_l", "translation": "bleu", "language-modelling": "perplexity"}
+SHOWN_AT_EACH_END = 2
 
 
-def overridden(generation: Generation, options: GenerationOptions, located: Located) -> Generation:
-    names = ("num_beams", "max_new_tokens", "min_new_tokens")
-    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-    settings = generation.settings | given
-    if given.get("min_new_tokens", 0) > settings.get("max_new_tokens", float("inf")):
-        raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
-    source = located.base or located
-    own = source.json("generation_config.json") | settings
-    if "min_new_tokens" in given or own.get("min_length", 0) > given.get(
-        "max_new_tokens", float("inf")
-    ):
-        settings["min_length"] = 0  # the model's own minimum would overrule the options
-    room = source.json("config.json").get("max_position_embeddings")
-    if room and given.get("max_new_tokens", 0) >= room:
-        raise InputError(f"--max-new-tokens must be below this model's {room} positions.")
-    prefix = generation.prefix if options.prefix is None else options.prefix
-    return Generation(prefix=prefix, settings=settings)
+@dataclass
+class TextGeneration:
+    name: str
+    labels: list[str]
+    schema: TargetSchema  # a language model has no column of references
+
+    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("ood", "ood_label", "ood_score"),
+        "needs an outlier score, which written text lacks; --shift scores other data",
+    ) | dict.fromkeys(("coverage", "target_error"), "does not apply to written text")
+
+    @classmethod
+    def describe(
+        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+    ) -> tuple[Self, None]:
+        return cls(layout.task, [], layout.targets), None
+
+    @staticmethod
+    def table_strata(layout: Layout, table: Table) -> Array:
+        return np.zeros(len(table))
+
+    @property
+    def primary(self) -> str:
+        return PRIMARY[self.name]
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        if not self.schema.columns:
+            return []
+        if given or all(map(table.find, self.schema.columns)):
+            return self.schema.find_columns(table, given, inputs)
+        taken = [column for name in inputs if (column := table.find(name))]
+        return [reference_column(table, taken or guess_input_columns(table, "text", []))]
+
+    def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
+        return np.array(read_texts(table, columns[0]), dtype=object)
+
+    def strata(self, targets: Array) -> Array:
+        return np.zeros(len(targets))
+
+    def identify(self, targets: Array) -> list[str]:
+        return targets.tolist()
+
+    def text_scores(self, outputs: Sequence[str], references: Sequence[str]) -> Frame:
+        if self.primary == "bleu":
+            return {"bleu_counts": generation.bleu_counts(outputs, references)}
+        return {"rouge_l": generation.rouge_l(outputs, references)}
+
+    def statistics(self, frame: Frame) -> dict[str, Statistic]:
+        return generation.statistics(frame)
+
+    def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
+        return {}
+
+    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
+        sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in frames.items()}
+        return {"reliability": {model: reliability(each) for model, each in sums.items()}}
+
+    def gallery(self, scored: Scored) -> Gallery | None:
+        if not scored.outputs:
+            return None
+        gains = self._gains(scored)
+        order = np.argsort(
+            gains if gains.any() else self._overlaps(scored, "fitted"), kind="stable"
+        )
+        ends = dict.fromkeys([*order[::-1][:SHOWN_AT_EACH_END], *order[:SHOWN_AT_EACH_END]])
+        reading = "The best rows, then the worst."
+        if gains.any():
+            reading = "The rows that gained most, then those that lost most."
+        return Gallery("What the model wrote", reading, np.array([*ends]))
+
+    def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
+        assert rows.targets is not None
+        models = ["original", "fitted"] if self._gains(scored).any() else ["fitted"]
+        return [("reference", rows.targets[row]), *((m, scored.outputs[m][row]) for m in models)]
+
+    def _gains(self, scored: Scored) -> Array:
+        return self._overlaps(scored, "fitted") - self._overlaps(scored, "original")
+
+    def _overlaps(self, scored: Scored, model: str) -> Array:
+        statistic = self.statistics(scored.frames[model])[self.primary]
+        return statistic.reduce(statistic.columns)
 
 
-def apply_generation_options(model: object, options: GenerationOptions) -> None:
-    if not isinstance(model, Writer):
-        refuse_generation_options(options)
-        return
-    model.generation = overridden(model.generation, options, model.members["fitted"].located)
-    model.manifest.generation = model.generation
-
-
-def refuse_generation_options(options: GenerationOptions) -> None:
-    for name in GenerationOptions.__dataclass_fields__:
-        if getattr(options, name) is not None:
-            raise InputError(
-                f"--{name.replace('_', '-')} is for models that write text. Leave it out."
-            )
-
-
-def _own_settings(
-    config: dict[str, Any], task: str, source: str, target: str, prefix: str | None
-) -> Generation:
-    by_task = config.get("task_specific_params") or {}
-    key = {
-        "summarisation": "summarization",
-        "translation": f"translation_{source}_to_{target}",
-    }.get(task)
-    if task == "translation" and key not in by_task:
-        offered = {
-            name: each.get("prefix") for name, each in by_task.items() if "translation" in name
-        }
-        if offered and prefix is None:
-            raise InputError(
-                f"The model needs to be told which way to translate. Pass one of its prefixes as "
-                f"--prefix: {listing(map(repr, offered.values()))}."
-            )
-        key = next((name for name, own in offered.items() if own == prefix), None)
-    settings = dict(by_task.get(key) or {})
-    return Generation(prefix=settings.pop("prefix", ""), settings=settings)
+def reference_column(table: Table, inputs: Sequence[str]) -> str:
+    if (column := guess_reference_column(table, inputs)) is None:
+        raise InputError(f"{table.name} has no reference texts. Name them with --label-column.")
+    return column

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from uqtool.data.corruptions import CORRUPTIONS
+from uqtool.data.rows import Rows, read_segments
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array
 from uqtool.options.commands import ScoringOptions
-from uqtool.tasks.reader import RowReader, Rows, read_groups
+from uqtool.tasks.reader import RowReader
 
 FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share of the range
 
@@ -19,34 +20,27 @@ class Plan:
     test: Rows
     ood: dict[str, Rows]
     shift: dict[str, Rows]
-    groups: Array | None  # each test row's
+    segments: Array | None  # each test row's value of --group-column
     fgsm: list[float]  # in pixel levels of 255
 
 
 def make_plan(
-    reader: RowReader, options: ScoringOptions, test: Rows, outliers: Table | None = None
+    reader: RowReader, options: ScoringOptions, test: Rows, set_aside: dict[str, Table]
 ) -> Plan:
-    manifest = reader.manifest
-    modality = manifest.inputs.modality
+    """`set_aside` holds the outliers of --ood-label, under that label."""
+    modality = reader.schema.modality
     if options.corrupt and modality not in CORRUPTIONS:
         raise InputError(f"--corrupt is for images and texts, not {modality} inputs. Leave it out.")
     if options.fgsm and modality != "image":
         raise InputError(f"--fgsm is for image models, not {modality} inputs. Leave it out.")
-    if manifest.generation and (options.ood or options.ood_label or options.ood_score):
-        raise InputError("A model that writes text has no outlier score. Use --shift instead.")
-    if manifest.task != "classification" and options.target_error:
-        raise InputError("--target-error is for classifiers. Leave it out.")
     ood = reader.named_sets(options.ood, "--ood")
-    if outliers is not None:
-        name = options.ood_label or (manifest.data and manifest.data.ood_label) or "set aside"
-        ood.setdefault(
-            name, reader.unlabelled(name, outliers).sample(options.max_rows, options.seed)
-        )
+    for name, table in set_aside.items():
+        ood.setdefault(name, reader.unlabelled(name, table).sample(options.max_rows, options.seed))
     plan = Plan(
         test=test,
         ood=ood,
         shift=reader.named_sets(options.shift, "--shift"),
-        groups=read_groups(test.table, options.group_column) if options.group_column else None,
+        segments=read_segments(test, options.group_column) if options.group_column else None,
         fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),
     )
     for rows in (test, *plan.ood.values(), *plan.shift.values()):

@@ -1,20 +1,28 @@
-"""Checking a command's options, wherever they came from, and running it."""
+"""Checking a command's options, and running it."""
 
-import difflib
 import importlib
-import os
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, fields
-from typing import Any, get_origin
+from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from uqtool.messages import recording
+from uqtool.options.commands import FitHeadOptions
+from uqtool.options.heads import check_settings
+from uqtool.options.parse import parse_options
+from uqtool.options.values import Problem
 
-from uqtool.errors import InputError
-from uqtool.messages import listing, recording
-from uqtool.options.commands import COMMANDS, FitHeadOptions, LoadOptions
-from uqtool.options.heads import HeadSettings, check_settings
 
-_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+def parse(command: str, given: Mapping[str, Any]) -> Any:
+    """Return the command's options, having refused all that can be without reading a file."""
+    options = parse_options(command, given)
+    if isinstance(options, FitHeadOptions):
+        check_settings(options.head, _problem(options.task) if options.task else None, options)
+    return options
+
+
+def _problem(task: str) -> Problem:
+    from uqtool.tasks.table import find_head_task
+
+    return find_head_task(task).problem
 
 
 def run(command: str, options: Any, **objects: Any) -> Any:
@@ -22,74 +30,3 @@ def run(command: str, options: Any, **objects: Any) -> Any:
     workflow = getattr(importlib.import_module(f"uqtool.workflows.{name}"), name)
     with recording(getattr(options, "quiet", False)):
         return workflow(options, **objects)
-
-
-def parse(command: str, given: Mapping[str, Any]) -> Any:
-    """Return the command's options. Text is read as whatever type its option has."""
-    kind = LoadOptions if command == "load" else COMMANDS[command]
-    known = {each.name: each for each in fields(kind)}
-    for name in given.keys() - known.keys():
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = (
-            f"Did you mean {flag(close[0])}?"
-            if close
-            else f"It takes {listing(map(flag, known), 60)}."
-        )
-        raise InputError(f"{command} has no option {flag(name)}. {hint}")
-    values = {name: _value(known[name], v) for name, v in given.items() if v is not None}
-    for name, each in known.items():
-        if name not in values and each.default is MISSING and each.default_factory is MISSING:
-            raise InputError(f"{command} needs {flag(name)}. {each.metadata['help']}")
-    options = kind(**values)
-    if isinstance(options, FitHeadOptions):
-        check_settings(options.head, options.task, head_settings(options))
-    return options
-
-
-def head_settings(options: FitHeadOptions) -> HeadSettings:
-    return HeadSettings(**{each.name: getattr(options, each.name) for each in fields(HeadSettings)})
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _value(option: Field[Any], given: Any) -> Any:
-    if get_origin(option.type) is list:
-        if isinstance(given, Mapping):
-            given = [_pair(str(name), _text_if_path(each)) for name, each in given.items()]
-        given = [_text_if_path(each) for each in (given if _is_several(given) else [given])]
-    kind: Any = option.type
-    try:
-        value = TypeAdapter(kind, config=_LENIENT).validate_python(_text_if_path(given))
-    except ValidationError as error:
-        rule = error.errors()[0]["msg"].partition(", unable")[0].replace("Input should", "it must")
-        raise InputError(f"{flag(option.name)} is {given!r}, but {rule}.") from None
-    if isinstance(value, str) and not value and option.name != "prefix":
-        raise InputError(f"{flag(option.name)} is empty. Give it a value, or leave it out.")
-    limits = option.metadata
-    if isinstance(value, int | float):
-        for rule, words, holds in (
-            ("least", "at least", lambda limit: value >= limit),
-            ("above", "above", lambda limit: value > limit),
-            ("below", "below", lambda limit: value < limit),
-        ):
-            if rule in limits and not holds(limits[rule]):
-                raise InputError(
-                    f"{flag(option.name)} is {value}, but must be {words} {limits[rule]}."
-                )
-    return value
-
-
-def _is_several(given: Any) -> bool:
-    """A tuple of arrays is one data set: its features and its labels."""
-    is_data = isinstance(given, tuple) and any(hasattr(each, "shape") for each in given)
-    return isinstance(given, list | tuple) and not is_data
-
-
-def _pair(name: str, value: Any) -> Any:
-    return f"{name}={value}" if isinstance(value, str | int | float) else {name: value}
-
-
-def _text_if_path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -7,60 +7,47 @@ from typing import Any
 from torch import nn
 
 from uqtool import checkpoint, distributed
+from uqtool.backbones.generator import generator_class
+from uqtool.data.rows import Rows
 from uqtool.data.sources import Reader
-from uqtool.data.splits import open_labelled, set_aside, warn_of_overlap, with_labels
+from uqtool.data.splits import open_labelled, undivided, warn_of_overlap, with_labels
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.evaluation.baseline import Baseline
 from uqtool.files import check_writable, replacing_file
-from uqtool.fitting.setup import open_plain_model
+from uqtool.fitting.heads import plain_heads
+from uqtool.fitting.setup import open_inputs, set_up, text_predictor
 from uqtool.messages import warn
+from uqtool.models.base import Predictor
 from uqtool.models.loaders import checked_module, through_module
-from uqtool.models.stored import SPLIT_FILE, Stored, refuse_model_options, runtime_of
+from uqtool.models.manifest import Manifest, Method
+from uqtool.models.stored import SPLIT_FILE, Stored, refuse_model_options
 from uqtool.options.commands import EvaluateOptions
 from uqtool.options.values import DEFAULT_CHECKPOINT
 from uqtool.report.ci import junit_xml, markdown
 from uqtool.report.files import write_report
 from uqtool.report.gates import Requirement, flatten
-from uqtool.tasks.generation import apply_generation_options
-from uqtool.tasks.plan import make_plan
-from uqtool.tasks.reader import RowReader, Rows, fingerprints
+from uqtool.tasks.layout import find_layout
+from uqtool.tasks.plan import Plan, make_plan
+from uqtool.tasks.reader import RowReader, rows_digest
+from uqtool.tasks.text_layout import find_text_layout
+from uqtool.workflows.saving import manifest_of
 
 
 def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[str, Any]:
     _check_outputs(options)
     requirements = [Requirement.parse(each) for each in options.require]
-    runtime, path = runtime_of(options), Path(options.checkpoint).expanduser()
-    if (
-        checkpoint.is_checkpoint(path)
-        or options.checkpoint == DEFAULT_CHECKPOINT
-        or options.data is None
-    ):
-        stored = Stored.read(path)
-        manifest = stored.manifest
-        refuse_model_options(options, manifest.backbone)
-        if (features := checked_module(manifest, module)) is not None:
-            options = through_module(features, options)
-        manifest.decisions = manifest.decisions.overridden(options)
-        scorer = stored.model(runtime)
-        apply_generation_options(scorer, options)
-        test, outliers = (
-            _remembered(stored, options) if options.data is None else _given(stored, options)
-        )
-        for warning in manifest.warnings:
-            warn(warning)
-        seen = stored.files[SPLIT_FILE]["fit_fingerprints"].numpy()
-        warn_of_overlap(seen, fingerprints(test.inputs), test.name)
+    is_stored = checkpoint.is_checkpoint(Path(options.checkpoint).expanduser())
+    if is_stored or options.checkpoint == DEFAULT_CHECKPOINT or options.data is None:
+        manifest, predictor, plan = _open_checkpoint(options, module)
     else:
-        scorer, test, outliers = open_plain_model(options, runtime)
-
-    plan = make_plan(RowReader(scorer.manifest, options), options, test, outliers)
+        manifest, predictor, plan = _open_plain_model(options)
     for each in requirements:
         each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]})
-    baseline = Baseline(Path(options.baseline), scorer.manifest.task) if options.baseline else None
+    baseline = Baseline(Path(options.baseline), predictor.task) if options.baseline else None
 
-    assessment = assess(scorer, plan, options, "evaluate")
+    assessment = assess(predictor, manifest, plan, options, "evaluate")
     report = assessment.report
     gates = [each.decide(flatten(report["models"]["fitted"])) for each in requirements]
     if baseline is not None:
@@ -101,19 +88,53 @@ def _check_outputs(options: EvaluateOptions) -> None:
             raise InputError(f"{option} would replace {path}. Name a {suffix} file.")
 
 
-def _given(stored: Stored, options: EvaluateOptions) -> tuple[Rows, Table | None]:
-    manifest, source = stored.manifest, open_labelled(options.data, options)
-    reader, table, outliers = RowReader(manifest, options), source.scored_table(), None
-    if label := options.ood_label or (manifest.data and manifest.data.ood_label):
-        table, outliers = set_aside(table, reader.label_columns(table)[0], label)
-        if options.ood_label and not len(outliers):
-            raise InputError(f"No row of {source.name} has the --ood-label {label!r}.")
-    return reader.labelled(source.name, table).sample(
-        options.max_rows, options.seed
-    ), outliers or None
+def _open_checkpoint(
+    options: EvaluateOptions, module: nn.Module | None
+) -> tuple[Manifest, Predictor, Plan]:
+    stored = Stored.read(options.checkpoint)
+    refuse_model_options(options, stored.manifest.backbone)
+    if (features := checked_module(stored.manifest, module)) is not None:
+        options = through_module(features, options)
+    manifest, predictor = stored.open(options)
+    reader = RowReader(manifest.inputs, predictor.task, options)
+    label = options.ood_label or (manifest.data.ood_label if manifest.data else None)
+    if options.data is None:
+        test, outliers = _remembered(stored, reader, options)
+    else:
+        source = open_labelled(options.data, options)
+        column = reader.label_columns(source.scored_table())[0] if label else None
+        splits = undivided(source, options, column, label)
+        test, outliers = reader.labelled(source.name, splits.test), splits.outliers
+    test = test.sample(options.max_rows, options.seed)
+    for warning in manifest.warnings:
+        warn(warning)
+    seen = stored.files[SPLIT_FILE]["fit_fingerprints"].numpy()
+    warn_of_overlap(seen, test.fingerprints(), test.name)
+    return manifest, predictor, make_plan(reader, options, test, outliers)
 
 
-def _remembered(stored: Stored, options: EvaluateOptions) -> tuple[Rows, Table | None]:
+def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Plan]:
+    opened = open_inputs(options.checkpoint, options)
+    data, extractor = opened.data, opened.extractor
+    assert extractor is not None
+    predictor: Predictor
+    if generator_class(extractor.located) is not None:
+        found = find_text_layout(data.scored_table(), extractor.located, None, options)
+        setup = set_up(opened, *found, fits=False)
+        predictor = text_predictor(setup, {"fitted": extractor, "original": extractor})
+    else:
+        own = extractor.card.own_head
+        task = "regression" if own and own.problem == "regression" else "classification"
+        layout = find_layout(data, extractor.located.modality, task, options)
+        has_other_rows = len(data.splits.keys() & {"train", "validation", "test"}) > 1
+        setup = set_up(opened, layout, validation_only=True, fits=has_other_rows)
+        predictor = plain_heads(setup)
+    return manifest_of(setup, Method(name="none")), predictor, setup.plan
+
+
+def _remembered(
+    stored: Stored, reader: RowReader, options: EvaluateOptions
+) -> tuple[Rows, dict[str, Table]]:
     manifest, split = stored.manifest, stored.files[SPLIT_FILE]
     assert manifest.data is not None
     origin = manifest.data.test
@@ -150,9 +171,10 @@ def _remembered(stored: Stored, options: EvaluateOptions) -> tuple[Rows, Table |
     }
     if any(int(table.rows.max()) >= len(whole.arrow) for table in tables.values()):
         raise changed
-    test = RowReader(manifest, options).labelled(origin.name, tables["test_positions"])
-    if test.digest(manifest.labels) != manifest.data.test_digest and not (
+    test = reader.labelled(origin.name, tables["test_positions"])
+    if rows_digest(reader.task, test) != manifest.data.test_digest and not (
         options.label_map or options.label_column or options.input_column
     ):
         raise changed
-    return test.sample(options.max_rows, options.seed), tables.get("outlier_positions")
+    outliers = tables.get("outlier_positions")
+    return test, {manifest.data.ood_label or "": outliers} if outliers else {}

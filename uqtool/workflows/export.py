@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
+from uqtool.data.schema import InputSchema
 from uqtool.errors import InputError
 from uqtool.files import check_new_file, replacing_file
-from uqtool.heads.predictions import ClassPrediction
 from uqtool.messages import status
-from uqtool.models.heads import Predictor
-from uqtool.models.stored import Stored, runtime_of
+from uqtool.models.heads import HeadPredictor
+from uqtool.models.stored import Stored
 from uqtool.options.commands import ExportOptions
 
 TOLERANCE = 2e-3
@@ -28,15 +28,15 @@ LARGEST_GRAPH = 2**31 - 2**24  # bytes: one ONNX file holds 2 GiB
 
 
 class _Graph(nn.Module):
-    def __init__(self, predictor: Predictor, names: list[str]) -> None:
+    def __init__(self, predictor: HeadPredictor, names: list[str]) -> None:
         super().__init__()
         fitted = predictor.members["fitted"]
         self.predictor, self.names = predictor, names
-        self.backbone = fitted.extractor and fitted.extractor.backbone
+        self.backbone = fitted.backbone
         self.head, self.detector = fitted.head, predictor.detector
         self.original = predictor.members["original"].head
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def named(self, *inputs: Tensor) -> dict[str, Tensor]:
         features = (
             self.backbone(dict(zip(self.names, inputs, strict=True)))
             if self.backbone
@@ -44,11 +44,13 @@ class _Graph(nn.Module):
         )
         prediction = self.head(features.last)
         score = self.predictor.outlier_scores(prediction, features)[
-            self.predictor.manifest.decisions.ood_score
+            self.predictor.decisions.ood_score
         ]
-        if isinstance(prediction, ClassPrediction):
-            return prediction.log_probs.exp().float(), score.float()
-        return prediction.mean.float(), prediction.std.float(), score.float()
+        outputs = self.predictor.task.outputs(prediction) | {"ood_score": score}
+        return {name: each.float() for name, each in outputs.items()}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named(*inputs).values())
 
 
 def export(options: ExportOptions) -> dict[str, Any]:
@@ -62,18 +64,18 @@ def export(options: ExportOptions) -> dict[str, Any]:
     manifest = stored.manifest
     if manifest.generation or manifest.inputs.modality == "audio":
         raise InputError("export takes image, text and table checkpoints that classify or regress.")
-    predictor = stored.model(runtime_of(options))
-    assert isinstance(predictor, Predictor)
+    _, predictor = stored.open(options)
+    assert isinstance(predictor, HeadPredictor)
     # Traced on one batch and checked on another, of other sizes.
-    (_, traced), (rows, checked) = _example(predictor, 2), _example(predictor, 5)
+    (_, traced), (rows, checked) = (_example(predictor, manifest.inputs, n) for n in (2, 5))
     graph = _Graph(predictor, list(traced)).eval()
     if sum(each.nbytes for each in graph.state_dict().values()) > LARGEST_GRAPH:
         raise InputError("This model is over the 2 GiB that one ONNX file holds. Use uqtool.load.")
-    outputs = ["probabilities"] if manifest.task == "classification" else ["mean", "std"]
-    outputs.append("ood_score")
+    with torch.no_grad():  # NVIB also folds its constants in this pass, which cannot be traced
+        outputs = list(graph.named(*traced.values()))
 
     with replacing_file(out) as draft, status("Exporting"):
-        program = _trace(graph, traced)
+        program = _trace(graph, traced, manifest.inputs.modality == "text")
         _name_outputs(program.model.graph, outputs)
         described = {
             "labels": manifest.labels,
@@ -99,9 +101,10 @@ def export(options: ExportOptions) -> dict[str, Any]:
     }
 
 
-def _example(predictor: Predictor, count: int) -> tuple[Inputs, dict[str, Tensor]]:
-    schema, extractor = predictor.manifest.inputs, predictor.members["fitted"].extractor
-    if extractor is None:
+def _example(
+    predictor: HeadPredictor, schema: InputSchema, count: int
+) -> tuple[Inputs, dict[str, Tensor]]:
+    if (backbone := predictor.members["fitted"].backbone) is None:
         assert predictor.detector is not None
         known = predictor.detector.landmarks.last
         assert known.bank is not None
@@ -114,16 +117,15 @@ def _example(predictor: Predictor, count: int) -> tuple[Inputs, dict[str, Tensor
         )
         rows = rows if schema.modality == "table" else rows.float()
         return Vectors(rows.numpy()), {"features": rows}
-    probes = extractor.backbone.preprocessor.probes()
+    probes = backbone.preprocessor.probes()
     objects = [probes[index % len(probes)] for index in range(count)]
     if schema.modality == "text":
         objects = [(text + " again" * count,) * len(schema.columns) for (text,) in objects]
     items = items_in_memory(objects, schema.modality)
-    return items, extractor.backbone.prepare([items[row] for row in range(count)])
+    return items, backbone.prepare([items[row] for row in range(count)])
 
 
-def _trace(graph: _Graph, batch: dict[str, Tensor]) -> Any:
-    is_text = graph.predictor.manifest.inputs.modality == "text"
+def _trace(graph: _Graph, batch: dict[str, Tensor], is_text: bool) -> Any:
     axes = {0: "rows", 1: "tokens"} if is_text else {0: "rows"}
     for name in ("torch.onnx", "torch._export", "torch.export", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -133,7 +135,6 @@ def _trace(graph: _Graph, batch: dict[str, Tensor]) -> Any:
             redirect_stdout(io.StringIO()),
             torch.no_grad(),
         ):
-            graph(*batch.values())  # NVIB folds its constants on first use, which cannot be traced
             return torch.onnx.export(
                 graph,
                 tuple(batch.values()),

@@ -14,34 +14,27 @@ from torch import Tensor, nn
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.data.sources import Reader
 from uqtool.errors import InputError
-from uqtool.heads.predictions import ClassPrediction
-from uqtool.models.heads import Predictor
+from uqtool.models.base import Predictor
 from uqtool.models.loaders import batches_of, checked_module
-from uqtool.models.text import Writer
+from uqtool.models.manifest import Manifest
+from uqtool.models.output import prediction_batches
+from uqtool.models.stored import Stored
+from uqtool.models.text import TextPredictor
 from uqtool.options.commands import LoadOptions
-from uqtool.workflows.predict import open_model, prediction_batches
 
 
 def load(options: LoadOptions, module: nn.Module | None = None) -> "Model":
-    return Model(open_model(options), module)
+    return Model(*Stored.read(options.checkpoint).open(options), module)
 
 
 class Model(nn.Module):
     """A checkpoint's backbone and head, frozen."""
 
-    def __init__(self, model: Predictor | Writer, module: nn.Module | None) -> None:
+    def __init__(self, manifest: Manifest, model: Predictor, module: nn.Module | None) -> None:
         super().__init__()
-        self._model, self._manifest = model, model.manifest
-        self._module = checked_module(model.manifest, module)
-        # Registered, so that `to` moves everything that `predict` uses.
-        self._parts = nn.ModuleList()
-        if isinstance(model, Writer):
-            self._parts.append(model.generator().network)
-        else:
-            extractor = model.members["fitted"].extractor
-            heads = [member.head for member in model.members.values()]
-            others = [extractor.backbone if extractor else None, model.detector, model.held_out]
-            self._parts.extend(each for each in (*heads, *others) if each is not None)
+        self._model, self._manifest = model, manifest
+        self._module = checked_module(manifest, module)
+        self._parts = nn.ModuleList(model.modules())  # so that `to` moves them
         self.eval()
 
     @property
@@ -57,22 +50,10 @@ class Model(nn.Module):
 
         Return class probabilities, a pair (mean, std), or a generative model's own output.
         """
-        given = dict(inputs) if isinstance(inputs, Mapping) else batch
-        if isinstance(self._model, Writer):
-            network = self._model.generator().network
-            return network(inputs, **given) if isinstance(inputs, Tensor) else network(**given)
-        fitted = self._model.members["fitted"]
-        if fitted.extractor is not None:
-            backbone = fitted.extractor.backbone
-            first = "input_ids" if self._manifest.inputs.modality == "text" else "pixel_values"
-            given |= {first: inputs} if isinstance(inputs, Tensor) else {}
-            inputs = backbone(backbone.place(given)).last
-        elif self._module is not None:
-            inputs = self._module(given or inputs)
-        prediction = fitted.head(inputs)
-        if isinstance(prediction, ClassPrediction):
-            return prediction.log_probs.exp()
-        return prediction.mean, prediction.std
+        first, batch = (None, dict(inputs)) if isinstance(inputs, Mapping) else (inputs, batch)
+        if self._module is not None:
+            first = self._module(batch or first)
+        return self._model.forward(first, batch)
 
     @torch.no_grad()
     def predict(self, inputs: Any) -> pd.DataFrame:
@@ -81,8 +62,6 @@ class Model(nn.Module):
         Takes images, paths, texts, text pairs or sounds in a list, a DataFrame, a matrix of
         features, or for a plain module its tensors or a DataLoader.
         """
-        if isinstance(self._model, Predictor):
-            self._model.follow_device()
         rows = self._read(inputs)
         batches = prediction_batches(
             self._model, rows, "the inputs", np.arange(len(rows)), cached=False
@@ -91,7 +70,7 @@ class Model(nn.Module):
 
     def generate(self, texts: str | list[str]) -> list[str]:
         """Return each text's summary, translation or continuation."""
-        if not isinstance(self._model, Writer):
+        if not isinstance(self._model, TextPredictor):
             raise InputError("This checkpoint does not write text. Use `predict`.")
         return self._model.generate(self._read(texts))
 

@@ -26,7 +26,7 @@ def make_folds(data: FitData) -> list[Fold]:
     """Return five folds for few rows, three for more, and one of a fifth at most for many."""
     rows = len(data.targets)
     order = _stratified(data, torch.arange(rows, device=data.targets.device))
-    if data.classes and data.own_head is None:
+    if data.classifies and data.own_head is None:
         # Without its only row, a fold would know nothing of the class.
         order = order[data.class_counts()[data.targets[order]] > 1]
     if len(order) < 2:
@@ -36,7 +36,7 @@ def make_folds(data: FitData) -> list[Fold]:
         )
 
     count = min(3 if FEW_ROWS <= rows <= MANY_ROWS else 5, len(order))
-    if data.classes:
+    if data.classifies:
         # With more folds than a class has rows, its held-out rows would always find it rare.
         count = min(count, max(2, int(data.class_counts()[data.targets[order]].median())))
     count = max(count, math.ceil(len(order) / MOST_HELD_OUT_ROWS))
@@ -90,4 +90,4 @@ def _stratified(data: FitData, rows: Tensor) -> Tensor:
     """Shuffle the rows and group them by class, so that any even stride is a stratified sample."""
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(data.seed))
     rows = rows[order.to(rows.device)]
-    return rows[data.targets[rows].argsort(stable=True)] if data.classes else rows
+    return rows[data.targets[rows].argsort(stable=True)] if data.classifies else rows

@@ -50,7 +50,7 @@ def require_memory(data: FitData, what: str, needed: int, advice: str) -> None:
     available = device_bytes(data.features.device)
     if available is not None and needed > available:
         rows, width = data.features.shape
-        classes = f" and {data.classes:,} classes" if data.classes else ""
+        classes = f" and {data.classes:,} classes" if data.classifies else ""
         raise TooLargeError(
             f"{what} on {rows:,} rows of {width:,} features{classes} needs about "
             f"{needed / 1e9:,.1f} GB, and this device has {available / 1e9:,.1f} GB. {advice}"

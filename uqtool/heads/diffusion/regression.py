@@ -152,7 +152,8 @@ class _Problem:
         self.x, self.y = self.columns(data.features), self.targets(data.targets)
         self.masks = training_masks(self.folds, len(self.x))
         self.paths = [
-            RidgePath(FitData(features=self.x[mask], targets=self.y[mask])) for mask in self.masks
+            RidgePath(FitData(task="regression", features=self.x[mask], targets=self.y[mask]))
+            for mask in self.masks
         ]
         self.ridges = [path.best_ridge(path.negative_log_evidence) for path in self.paths]
 

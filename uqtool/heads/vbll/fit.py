@@ -16,7 +16,9 @@ MOST_COLUMNS_FOR_A_LAYER = 256  # random units cannot cover more
 
 
 def fit_vbll(data: FitData) -> Fit:
-    fit: Callable[[FitData, str], Fit] = _fit_classifier if data.classes else fit_layered_regression
+    fit: Callable[[FitData, str], Fit] = (
+        _fit_classifier if data.classifies else fit_layered_regression
+    )
     fits: list[Fit] = []
     for hidden in _layers_to_try(data):
         if fits and simplest_best(data, fits) is not fits[-1]:
@@ -35,7 +37,7 @@ def _layers_to_try(data: FitData) -> tuple[str, ...]:
     )
     if not data.tabular or rows < FEWEST_ROWS_FOR_A_LAYER or not affordable:
         return ("none",)
-    if data.classes or rows < FEWEST_ROWS_FOR_A_NETWORK:
+    if data.classifies or rows < FEWEST_ROWS_FOR_A_NETWORK:
         return "none", "random"
     return "none", "random", "trained"
 

@@ -1,0 +1,100 @@
+"""Inputs and targets, kept in step with the tables that they were read from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uqtool.data.inputs import Inputs, Vectors, join
+from uqtool.data.labels import Labels, cell_text
+from uqtool.data.sampling import sample
+from uqtool.data.table import Table, plain
+from uqtool.errors import InputError
+from uqtool.files import scratch_array
+
+MOST_SEGMENTS = 200
+LARGEST_IN_MEMORY = 2**28  # bytes of embeddings
+VECTORS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Rows:
+    name: str
+    tables: tuple[Table, ...]  # one after another
+    inputs: Inputs
+    targets: NDArray[Any] | None = None  # as the task reads them
+    stratify: Callable[[NDArray[Any]], NDArray[Any]] | None = None  # of the targets
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, positions: NDArray[np.int64]) -> "Rows":
+        """The positions must rise."""
+        return replace(
+            self,
+            tables=take_tables(self.tables, positions),
+            inputs=self.inputs.take(positions),
+            targets=None if self.targets is None else self.targets[positions],
+        )
+
+    def strata(self) -> NDArray[Any]:
+        if self.targets is None or self.stratify is None:
+            return np.zeros(len(self))
+        return self.stratify(self.targets)
+
+    def sample(self, count: int | None, seed: int) -> "Rows":
+        if count is None or count >= len(self):
+            return self
+        return self.take(sample(self.strata(), count, seed))
+
+    def table_of(self, position: int) -> Table:
+        """Return a table of this row alone."""
+        return take_tables(self.tables, np.array([position]))[0]
+
+    def fingerprints(self) -> NDArray[np.int64]:
+        return self.inputs.digests.view(np.int64)[::2].copy()
+
+
+def take_tables(tables: Sequence[Table], positions: NDArray[np.int64]) -> tuple[Table, ...]:
+    """Take rising positions from tables that follow one another."""
+    starts = np.cumsum([0, *map(len, tables)])
+    parts = np.split(positions, positions.searchsorted(starts[1:-1]))
+    return tuple(tables[i].take(part - starts[i]) for i, part in enumerate(parts) if len(part))
+
+
+def read_inputs(
+    read: Callable[[Table], Inputs], tables: Sequence[Table], width: int | None
+) -> Inputs:
+    """Read and join tables. Many embeddings are gathered in a mapped file, not in memory."""
+    rows = sum(map(len, tables))
+    is_whole = len(tables) == 1 and rows == len(tables[0].arrow)
+    if width is None or is_whole or 4 * rows * width <= LARGEST_IN_MEMORY:
+        return join([read(table) for table in tables])
+    matrix = scratch_array((rows, width), np.float32)
+    for start in range(0, rows, VECTORS_AT_ONCE):
+        positions = np.arange(start, min(rows, start + VECTORS_AT_ONCE))
+        part = join([read(table) for table in take_tables(tables, positions)])
+        assert isinstance(part, Vectors)
+        matrix[positions] = part.matrix
+    return Vectors(matrix)
+
+
+def read_segments(rows: Rows, name: str) -> NDArray[Any]:
+    """Return each row's value of `--group-column`."""
+    values: list[str | None] = []
+    for table in rows.tables:
+        column = table.require(name, "--group-column")
+        if column in table.class_names:
+            values += Labels.read(table, column, {}).values
+        else:
+            values += map(cell_text, table.column(column).to_pylist())
+    spellings: dict[str, str] = {}
+    segments = [spellings.setdefault(plain(each or ""), each or "(empty)") for each in values]
+    if len(spellings) > MOST_SEGMENTS:
+        raise InputError(
+            f"--group-column {name} has {len(spellings)} different values, and the limit is "
+            f"{MOST_SEGMENTS}. Choose a column of categories."
+        )
+    return np.array(segments, dtype=object)

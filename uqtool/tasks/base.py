@@ -1,0 +1,139 @@
+"""What every task does. Each is a plain class, rebuilt from the manifest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+from torch import Tensor
+
+from uqtool.backbones.spec import OwnHead
+from uqtool.data.rows import Rows
+from uqtool.data.schema import TargetSchema
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.heads.base import Linear
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.metrics.summary import Summary
+from uqtool.options.commands import GenerationOptions
+from uqtool.options.declare import flag
+from uqtool.options.values import Modality, Problem
+from uqtool.tasks.scored import Scored
+
+NO_GENERATION = {f.name: "is for models that write text" for f in fields(GenerationOptions)}
+Facts = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which columns hold what."""
+
+    task: str
+    modality: Modality
+    inputs: list[str]
+    targets: TargetSchema
+
+    def label_columns(self, table: Table) -> list[str]:
+        return self.targets.find_columns(table, [], self.inputs)
+
+
+class Gallery(NamedTuple):
+    title: str
+    reading: str
+    order: Array  # the rows to show, of which the page takes the first few
+
+
+def mistakes(order: Array) -> Gallery:
+    reading = "Check these labels first: a confident mistake is often a wrong label."
+    return Gallery("The most confident mistakes", reading, order)
+
+
+class Rules(NamedTuple):
+    """How a prediction becomes a decision. A baseline has only the coverage."""
+
+    coverage: float
+    quantile: Tensor | None = None  # of the conformal scores
+    abstain_below: float | None = None
+
+
+class Task(Protocol):
+    name: str
+    labels: list[str]  # the classes in order, or the targets' names
+    schema: TargetSchema
+    refused: ClassVar[Mapping[str, str]]  # options that do not apply, and why
+
+    def __init__(self, name: str, labels: list[str], schema: TargetSchema) -> None: ...
+
+    @classmethod
+    def describe(
+        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+    ) -> tuple[Self, Linear | None]:
+        """Return the task of these rows, and the model's own head if it predicts their targets."""
+
+    @staticmethod
+    def table_strata(layout: Layout, table: Table) -> Any:
+        """Return each row's stratum, for the split that comes before `describe`."""
+
+    @property
+    def primary(self) -> str:
+        """The metric that the verdict compares."""
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        """Return this table's columns of targets: the given ones, or else the task's own."""
+
+    def read_targets(
+        self, table: Table, columns: list[str], label_map: dict[str, str]
+    ) -> Array: ...
+
+    def strata(self, targets: Array) -> Array: ...
+
+    def identify(self, targets: Array) -> list[Any]:
+        """Return each target in a form that is the same for every model."""
+
+    def statistics(self, frame: Frame) -> dict[str, Statistic]: ...
+
+    def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
+        """Return the figures by class or by target, under their place in the report."""
+
+    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]: ...
+
+    def gallery(self, scored: Scored) -> Gallery | None:
+        """Return the test rows most worth a look."""
+
+    def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
+        """Return what the page says beside a row, which may have no target."""
+
+
+class HeadTask(Task, Protocol):
+    """A task that a head on frozen features serves."""
+
+    problem: ClassVar[Problem]  # chooses the heads
+
+    def row_scores(
+        self, prediction: Any, targets: Tensor | None, rules: Rules
+    ) -> dict[str, Tensor]:
+        """Return what `statistics`, `curves` and `facts` read. Outliers have no targets."""
+
+    def totals(self, prediction: Any, targets: Tensor) -> Frame:
+        """Return sums that are too large to keep by row. `statistics` gets them in its frame."""
+
+    def columns(self, prediction: Any, rules: Rules, outliers: Frame) -> dict[str, Any]:
+        """Return what `predict` writes, with the outlier columns in their place."""
+
+    def outputs(self, prediction: Any) -> dict[str, Tensor]:
+        """Return what the module's `forward` and the exported graph give."""
+
+    def attack_loss(self, prediction: Any, targets: Tensor) -> Tensor: ...
+
+
+def refuse_options(task: type[Task], options: object) -> None:
+    for name, reason in task.refused.items():
+        if getattr(options, name, None) not in (None, []):
+            raise InputError(f"{flag(name)} {reason}. Leave it out.")
+
+
+def as_array(values: Tensor | None, like: Tensor | None = None) -> Array:
+    """A part that the head lacks becomes NaN, in the shape of `like`."""
+    if values is None:
+        assert like is not None
+        values = like.new_full(like.shape, float("nan"))
+    return values.detach().cpu().numpy()

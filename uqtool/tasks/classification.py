@@ -1,0 +1,167 @@
+"""One class for each row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.backbones.spec import OwnHead
+from uqtool.data.labels import Labels, distinct_names
+from uqtool.data.matching import choose_classes
+from uqtool.data.rows import Rows
+from uqtool.data.schema import TargetSchema
+from uqtool.data.splits import warn_of_absent_classes
+from uqtool.data.table import Table, plain
+from uqtool.decisions.conformal import prediction_sets
+from uqtool.errors import InputError
+from uqtool.heads.base import Linear
+from uqtool.heads.predictions import ClassPrediction
+from uqtool.messages import note, warn
+from uqtool.metrics import classification
+from uqtool.metrics.calibration import classwise_sums
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.metrics.summary import Summary
+from uqtool.options.values import Problem
+from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
+from uqtool.tasks.scored import Scored
+
+MOST_CLASSES = 30_000
+
+
+@dataclass
+class Classification:
+    name: str
+    labels: list[str]
+    schema: TargetSchema
+
+    problem: ClassVar[Problem] = "classification"
+    primary: ClassVar[str] = "nll"
+    refused: ClassVar[Mapping[str, str]] = NO_GENERATION
+
+    @classmethod
+    def describe(
+        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+    ) -> tuple[Self, Linear | None]:
+        layer, names = _own_classifier(own)
+        is_one_file = all(table.arrow is test.arrow for table in fitting)
+        parts = [
+            _labels(layout, table) for table in [*fitting, test][: None if is_one_file else -1]
+        ]
+        classes = choose_classes(parts, names, own.synonyms if own and names else ())
+        if len(classes.names) > MOST_CLASSES:
+            raise InputError(
+                f"{parts[0].column!r} has {len(classes.names):,} classes, and the limit is "
+                f"{MOST_CLASSES:,}. Check --label-column, or pass --task regression."
+            )
+        schema = layout.targets.model_copy(update={"aliases": classes.aliases})
+        return cls(layout.task, classes.names, schema), layer if classes.are_the_models else None
+
+    @staticmethod
+    def table_strata(layout: Layout, table: Table) -> list[str]:
+        return [plain(each) for each in _labels(layout, table).complete()]
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        return self.schema.find_columns(table, given, inputs)
+
+    def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
+        return self.schema.read_classes(table, columns[0], self.labels, label_map)
+
+    def strata(self, targets: Array) -> Array:
+        return targets
+
+    def identify(self, targets: Array) -> list[str]:
+        names = list(map(plain, self.labels))
+        return [names[index] for index in targets.tolist()]
+
+    def row_scores(
+        self, prediction: ClassPrediction, targets: Tensor | None, rules: Rules
+    ) -> dict[str, Tensor]:
+        if targets is None:
+            top, predicted = prediction.log_probs.max(dim=1)
+            return {"prediction": predicted, "confidence": top.exp()}
+        scores = classification.row_scores(prediction.log_probs, targets)
+        if rules.quantile is None:
+            return scores
+        inside = prediction_sets(prediction, rules.quantile)
+        covered = inside.gather(1, targets[:, None])[:, 0]
+        return scores | {"covered": covered, "set_size": inside.sum(dim=1)}
+
+    def totals(self, prediction: ClassPrediction, targets: Tensor) -> Frame:
+        return {"class_bins": classwise_sums(prediction.log_probs.exp(), targets)}
+
+    def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
+        assert rules.quantile is not None
+        labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
+        inside = as_array(prediction_sets(prediction, rules.quantile))
+        pairs = zip(inside, probabilities, strict=True)
+        ranked = [np.flatnonzero(row)[np.argsort(-p[row])] for row, p in pairs]
+        columns = {
+            "prediction": labels[probabilities.argmax(axis=1)],
+            "confidence": probabilities.max(axis=1),
+            "probabilities": probabilities,
+            "aleatoric": as_array(prediction.aleatoric, like=prediction.log_probs[:, 0]),
+            "epistemic": as_array(prediction.epistemic, like=prediction.log_probs[:, 0]),
+            **outliers,
+            "prediction_set": [labels[each].tolist() for each in ranked],
+        }
+        if rules.abstain_below is not None:
+            columns["abstain"] = columns["confidence"] < rules.abstain_below
+        return columns
+
+    def outputs(self, prediction: ClassPrediction) -> dict[str, Tensor]:
+        return {"probabilities": prediction.log_probs.exp()}
+
+    @staticmethod
+    def attack_loss(prediction: ClassPrediction, targets: Tensor) -> Tensor:
+        """The log-odds against the label: unlike NLL, it has a slope on confident rows."""
+        others = prediction.log_probs.scatter(1, targets[:, None], -torch.inf)
+        return (others.logsumexp(dim=1) + prediction.nll(targets)).sum()
+
+    def statistics(self, frame: Frame) -> dict[str, Statistic]:
+        return classification.statistics(frame)
+
+    def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
+        warn_of_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
+        found = {m: classification.per_class(f, self.labels) for m, f in scored.frames.items()}
+        return {("class",): Summary(found, {})}
+
+    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
+        return {
+            "reliability": {m: classification.reliability_curve(f) for m, f in frames.items()},
+            "risk_coverage": {m: classification.risk_curve(f) for m, f in frames.items()},
+        }
+
+    def gallery(self, scored: Scored) -> Gallery:
+        frame = scored.frames["fitted"]
+        wrong = np.flatnonzero(~frame["correct"])
+        return mistakes(wrong[np.argsort(-frame["confidence"][wrong], kind="stable")])
+
+    def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
+        frame = scored.frames["fitted"]
+        said = ("said", f"{self.labels[frame['prediction'][row]]}, {frame['confidence'][row]:.1%}")
+        return [said] if rows.targets is None else [said, ("label", self.labels[rows.targets[row]])]
+
+
+def _labels(layout: Layout, table: Table) -> Labels:
+    column, *others = layout.label_columns(table)
+    if others:
+        raise InputError("Classification takes one --label-column. Fit a head for each.")
+    return Labels.read(table, column, layout.targets.label_map)
+
+
+def _own_classifier(own: OwnHead | None) -> tuple[Linear | None, list[str] | None]:
+    if own is None:
+        return None, None
+    if own.problem == "regression" or (
+        own.problem == "multi_label_classification" and len(own.bias) > 1
+    ):
+        warn(f"The model's own head is for {own.problem.replace('_', ' ')}, so it is not used.")
+        return None, None
+    if len(own.bias) > 1:
+        return Linear(weight=own.weight, bias=own.bias), distinct_names(own.labels)
+    note("The model's one logit z is read as the pair (0, z).")
+    weight, bias = (torch.cat([torch.zeros_like(each), each]) for each in (own.weight, own.bias))
+    return Linear(weight=weight, bias=bias), ["LABEL_0", "LABEL_1"]

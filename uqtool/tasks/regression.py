@@ -1,0 +1,145 @@
+"""One or several numbers for each row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from torch import Tensor
+
+from uqtool.backbones.spec import OwnHead
+from uqtool.data.rows import Rows
+from uqtool.data.sampling import strata_of_numbers
+from uqtool.data.schema import TargetSchema, read_targets
+from uqtool.data.table import Table
+from uqtool.decisions.conformal import intervals
+from uqtool.heads.base import Linear
+from uqtool.heads.predictions import NumberPrediction
+from uqtool.metrics import regression
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.metrics.summary import Summary, summarise
+from uqtool.options.values import Problem
+from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
+from uqtool.tasks.scored import Scored
+
+SCATTERED_ROWS = 400
+SCATTERED_TARGETS = 4
+
+
+@dataclass
+class Regression:
+    name: str
+    labels: list[str]
+    schema: TargetSchema
+
+    problem: ClassVar[Problem] = "regression"
+    primary: ClassVar[str] = "nll"
+    refused: ClassVar[Mapping[str, str]] = NO_GENERATION | dict.fromkeys(
+        ("label_map", "ood_label", "target_error"), "is for classifiers (--task classification)"
+    )
+
+    @classmethod
+    def describe(
+        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+    ) -> tuple[Self, Linear | None]:
+        task = cls(layout.task, layout.targets.columns, layout.targets)
+        if own and own.problem == "regression" and len(own.bias) == len(task.labels):
+            return task, Linear(weight=own.weight, bias=own.bias)
+        return task, None
+
+    @staticmethod
+    def table_strata(layout: Layout, table: Table) -> Array:
+        return strata_of_numbers(read_targets(table, layout.label_columns(table))[:, 0])
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        return self.schema.find_columns(table, given, inputs)
+
+    def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
+        return read_targets(table, columns)
+
+    def strata(self, targets: Array) -> Array:
+        return strata_of_numbers(targets[:, 0])
+
+    def identify(self, targets: Array) -> list[Any]:
+        return targets.tolist()
+
+    def row_scores(
+        self, prediction: NumberPrediction, targets: Tensor | None, rules: Rules
+    ) -> dict[str, Tensor]:
+        if targets is None:
+            return {}
+        low, high = _interval(prediction, rules)
+        return {
+            "mean": prediction.mean,
+            "error": prediction.mean - targets,
+            "nll": prediction.nll(targets),
+            "crps": prediction.crps(targets),
+            "cdf": prediction.cdf(targets),
+            "covered": (low <= targets) & (targets <= high),
+            "interval_width": high - low,
+        }
+
+    def totals(self, prediction: NumberPrediction, targets: Tensor) -> Frame:
+        return {}
+
+    def columns(self, prediction: NumberPrediction, rules: Rules, outliers: Frame) -> Frame:
+        low, high = _interval(prediction, rules)
+        doubts = {"aleatoric": prediction.aleatoric, "epistemic": prediction.epistemic}
+        parts = {**self.outputs(prediction), "low": low, "high": high, **doubts}
+        return {
+            name if len(self.labels) == 1 else f"{name}.{target}": column
+            for name, values in parts.items()
+            for target, column in zip(self.labels, as_array(values, like=low).T, strict=True)
+        } | outliers
+
+    def outputs(self, prediction: NumberPrediction) -> dict[str, Tensor]:
+        return {"mean": prediction.mean, "std": prediction.std}
+
+    def attack_loss(self, prediction: NumberPrediction, targets: Tensor) -> Tensor:
+        return (prediction.mean - targets).abs().sum()
+
+    def statistics(self, frame: Frame) -> dict[str, Statistic]:
+        return regression.statistics(frame)
+
+    def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
+        found: dict[tuple[str, ...], Summary] = {}
+        for index, name in enumerate(self.labels) if len(self.labels) > 1 else ():
+            frames = {m: regression.one_target(f, index) for m, f in scored.frames.items()}
+            found["target", name] = summarise(frames, self.statistics, seed)
+        return found
+
+    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
+        levels, frame = np.linspace(0, 1, 51), frames["fitted"]
+        rows = slice(None, None, -(-len(frame["mean"]) // SCATTERED_ROWS))
+        return {
+            "central_coverage": {
+                model: {"x": levels, "y": regression.central_coverage(each["cdf"], levels)}
+                for model, each in frames.items()
+            },
+            "scatter": {
+                target: {
+                    "actual": (frame["mean"] - frame["error"])[rows, index],
+                    "mean": frame["mean"][rows, index],
+                    "reach": frame["interval_width"][rows, index] / 2,
+                    "covered": frame["covered"][rows, index],
+                }
+                for index, target in enumerate(self.labels[:SCATTERED_TARGETS])
+            },
+        }
+
+    def gallery(self, scored: Scored) -> Gallery:
+        return mistakes(np.argsort(-scored.frames["fitted"]["nll"].sum(axis=1), kind="stable"))
+
+    def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
+        if rows.targets is None:
+            return []
+        frame = scored.frames["fitted"]
+        index = int(frame["nll"][row].argmax())
+        said = f"{frame['mean'][row, index]:.4g} ± {frame['interval_width'][row, index] / 2:.3g}"
+        return [("said", said), (self.labels[index], f"{rows.targets[row, index]:.4g}")]
+
+
+def _interval(prediction: NumberPrediction, rules: Rules) -> tuple[Tensor, Tensor]:
+    if rules.quantile is None:
+        return prediction.interval(rules.coverage)
+    return intervals(prediction, rules.quantile)

@@ -1,0 +1,23 @@
+"""Every task, by the name that users give it and that checkpoints store."""
+
+from typing import get_args
+
+from uqtool.errors import InputError
+from uqtool.options.values import TextTask
+from uqtool.tasks.base import HeadTask, Task
+from uqtool.tasks.classification import Classification
+from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.regression import Regression
+
+HEAD_TASKS: dict[str, type[HeadTask]] = {"classification": Classification, "regression": Regression}
+TEXT_TASKS: dict[str, type[Task]] = dict.fromkeys(get_args(TextTask), TextGeneration)
+
+
+def find_task(name: str) -> type[Task]:
+    return TEXT_TASKS.get(name) or find_head_task(name)
+
+
+def find_head_task(name: str) -> type[HeadTask]:
+    if name not in HEAD_TASKS:
+        raise InputError(f"There is no --task {name}. Use one of: {', '.join(HEAD_TASKS)}.")
+    return HEAD_TASKS[name]

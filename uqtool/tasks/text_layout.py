@@ -1,0 +1,102 @@
+"""Settling what a model that writes text is to do: the task, the columns and its settings."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from uqtool.backbones.generator import is_causal
+from uqtool.backbones.loading.locate import Located
+from uqtool.data.columns import guess_input_columns
+from uqtool.data.schema import TargetSchema
+from uqtool.data.table import Table, plain
+from uqtool.errors import InputError
+from uqtool.messages import listing, note
+from uqtool.options.commands import GenerationOptions
+from uqtool.tasks.base import Layout
+from uqtool.tasks.generation import reference_column
+
+LANGUAGE = re.compile(r"(?!id$)[a-z]{2}")
+TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
+
+
+class Generation(BaseModel, extra="forbid", frozen=True):
+    prefix: str = ""
+    settings: dict[str, Any] = {}  # keywords of transformers' `generate`
+
+
+def find_text_layout(
+    table: Table, located: Located, task: str | None, options: Any
+) -> tuple[Layout, Generation]:
+    if task is not None and is_causal(located) != (task == "language-modelling"):
+        suitable = "language-modelling" if is_causal(located) else "summarisation or translation"
+        raise InputError(f"This model cannot do --task {task}. It can do {suitable}.")
+    if len(options.input_column) > 1 or len(options.label_column) > 1:
+        raise InputError("This model reads one --input-column, against one --label-column.")
+    references = [table.require(name, "--label-column") for name in options.label_column]
+    inputs = [table.require(name, "--input-column") for name in options.input_column]
+    languages = [column for column in table.columns if LANGUAGE.fullmatch(plain(column))]
+    if not inputs and len(languages) == 2:
+        free = [column for column in languages if column not in references]
+        inputs = sorted(free, key=lambda column: plain(column) != "en")[:1]
+        note(f"{table.name}: input from {inputs[0]} (--input-column).")
+    inputs = inputs or guess_input_columns(table, "text", references)[:1]
+
+    config = (located.base or located).json("config.json")
+    if is_causal(located):
+        task, references = "language-modelling", []
+    else:
+        if not references:
+            references = [reference_column(table, inputs)]
+            note(f"Reference column: {references[0]} (--label-column).")
+        translates = {*inputs, *references} <= {*languages} or config.get(
+            "model_type"
+        ) in TRANSLATORS
+        task = task or ("translation" if translates else "summarisation")
+    note(f"Task: {task} (--task).")
+    own = _own_settings(config, task, plain(inputs[0]), plain("".join(references)), options.prefix)
+    generation = overridden(own, options, located)
+    if generation.prefix:
+        note(f"Each text is prefixed with {generation.prefix!r} (--prefix).")
+    return Layout(task, "text", inputs, TargetSchema(columns=references)), generation
+
+
+def overridden(generation: Generation, options: GenerationOptions, located: Located) -> Generation:
+    names = ("num_beams", "max_new_tokens", "min_new_tokens")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    settings = generation.settings | given
+    if given.get("min_new_tokens", 0) > settings.get("max_new_tokens", float("inf")):
+        raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
+    source = located.base or located
+    own = source.json("generation_config.json") | settings
+    if "min_new_tokens" in given or own.get("min_length", 0) > given.get(
+        "max_new_tokens", float("inf")
+    ):
+        settings["min_length"] = 0  # the model's own minimum would overrule the options
+    room = source.json("config.json").get("max_position_embeddings")
+    if room and given.get("max_new_tokens", 0) >= room:
+        raise InputError(f"--max-new-tokens must be below this model's {room} positions.")
+    prefix = generation.prefix if options.prefix is None else options.prefix
+    return Generation(prefix=prefix, settings=settings)
+
+
+def _own_settings(
+    config: dict[str, Any], task: str, source: str, target: str, prefix: str | None
+) -> Generation:
+    by_task = config.get("task_specific_params") or {}
+    key = {
+        "summarisation": "summarization",
+        "translation": f"translation_{source}_to_{target}",
+    }.get(task)
+    if task == "translation" and key not in by_task:
+        offered = {
+            name: each.get("prefix") for name, each in by_task.items() if "translation" in name
+        }
+        if offered and prefix is None:
+            raise InputError(
+                f"The model needs to be told which way to translate. Pass one of its prefixes as "
+                f"--prefix: {listing(map(repr, offered.values()))}."
+            )
+        key = next((name for name, own in offered.items() if own == prefix), None)
+    settings = dict(by_task.get(key) or {})
+    return Generation(prefix=settings.pop("prefix", ""), settings=settings)

@@ -1,0 +1,87 @@
+"""From a fit to its manifest, and on to a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from uqtool import checkpoint, distributed
+from uqtool.backbones.modules import weights_hash
+from uqtool.checkpoint import Tensors
+from uqtool.evaluation.assessment import Assessment
+from uqtool.fitting.heads import Fitted
+from uqtool.fitting.setup import Setup
+from uqtool.models.manifest import DataRecord, Decisions, Manifest, Method, ModuleRecord
+from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, STORED_MODELS, bundle, head_tensors
+from uqtool.report.files import write_report
+from uqtool.tasks.reader import rows_digest
+
+
+def manifest_of(
+    setup: Setup, method: Method, fitted: Fitted | None = None, **more: Any
+) -> Manifest:
+    extractor, module, task = setup.opened.extractor, setup.opened.module, setup.task
+    has_head = setup.generation is None
+    if module is not None:
+        name, weights = type(module.module).__name__, weights_hash(module.module)
+        more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
+    if fitted is not None:
+        more["heads"] = {name: fitted.predictor.members[name].head.kind for name in STORED_MODELS}
+        more["warnings"] = fitted.warnings
+    if method.name != "none":
+        more["data"] = _data_record(setup)
+    return Manifest(
+        task=task.name,
+        labels=task.labels,
+        method=method,
+        original="probe" if has_head and setup.own_head is None else "checkpoint",
+        backbone=extractor.spec if extractor else None,
+        preprocessing=setup.source.card.preprocessing if has_head else {},
+        generation=setup.generation,
+        inputs=setup.reader.schema,
+        targets=task.schema,
+        decisions=Decisions().overridden(setup.options),
+        seed=setup.options.seed,
+        **more,
+    )
+
+
+def save(
+    setup: Setup,
+    manifest: Manifest,
+    fitted: Fitted | None,
+    files: dict[str, Tensors],
+    assessment: Assessment,
+) -> dict[str, Any]:
+    options, extractor, finished = setup.options, setup.opened.extractor, assessment.finished()
+    if distributed.is_first():
+        out, stored = Path(options.out).expanduser(), manifest.model_dump(mode="json")
+        files = files | ({HEAD_FILE: head_tensors(fitted.predictor)} if fitted else {})
+        files[SPLIT_FILE] = _split_tensors(setup)
+        with checkpoint.writing(out, stored, files, overwrite=options.overwrite) as draft:
+            if manifest.bundled and extractor is not None:
+                bundle(extractor.located, draft / checkpoint.BUNDLE)
+            write_report(draft, finished)
+    distributed.wait_for_all()
+    return finished.report
+
+
+def _data_record(setup: Setup) -> DataRecord:
+    return DataRecord(
+        name=setup.opened.data.name,
+        fit_rows=len(setup.fitting),
+        test_rows=len(setup.plan.test),
+        division=setup.splits.words,
+        test=setup.splits.origin,
+        test_digest=rows_digest(setup.task, setup.plan.test),
+        ood_label=setup.options.ood_label,
+    )
+
+
+def _split_tensors(setup: Setup) -> Tensors:
+    seen, splits = np.unique(setup.fitting.fingerprints()), setup.splits
+    split = {"fit_fingerprints": seen, "test_positions": splits.test.rows}
+    for table in splits.outliers.values():
+        split["outlier_positions"] = table.rows
+    return {key: torch.tensor(values) for key, values in split.items()}
