@@ -1,6 +1,7 @@
 """What a model's folder must hold, and what is never run or unpickled unasked."""
 
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -133,24 +134,50 @@ def test_a_model_that_changed_after_it_was_pinned_is_refused(folder):
         pinned(spec, Runtime())
 
 
-def test_a_pinned_hub_model_is_fetched_only_if_files_are_absent(folder, tmp_path, monkeypatch):
+@pytest.fixture
+def mirror(folder, tmp_path, monkeypatch):
+    """A Hub that serves files and no listing by commit. It notes each revision asked for."""
     tiny.save(folder, "bert")
+    (folder / "model.onnx").touch()
     snapshot = tmp_path / "hub/models--team--model/snapshots" / ("a" * 40)
-    fetches = []
+    snapshot.mkdir(parents=True)
+    state = SimpleNamespace(snapshot=snapshot, asked=[], is_up=True)
 
-    def fetch(model, revision, allow_patterns):
-        fetches.append(revision)
-        return shutil.copytree(folder, snapshot, dirs_exist_ok=True)
+    def describe(model, revision):
+        state.asked.append(revision)
+        if not state.is_up:
+            raise ConnectionError("no route")
+        return SimpleNamespace(
+            siblings=[SimpleNamespace(rfilename=f.name) for f in folder.iterdir()]
+        )
+
+    def fetch(model, name, revision):
+        return shutil.copy(folder / name, snapshot)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
+    monkeypatch.setattr(huggingface_hub, "model_info", describe)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+    return state
+
+
+def test_a_pinned_hub_model_is_fetched_only_if_files_are_absent(mirror):
     spec, _ = pinned(BackboneSpec(model="team/model"), Runtime())
 
     assert pinned(spec, Runtime())[0] == spec
-    assert fetches == [None]
-    (snapshot / "tokenizer_config.json").unlink()
+    assert mirror.asked == [None] and not (mirror.snapshot / "model.onnx").exists()
+    (mirror.snapshot / "tokenizer_config.json").unlink()
     assert pinned(spec, Runtime())[0] == spec
-    assert fetches == [None, "a" * 40]
+    assert mirror.asked == [None, "a" * 40]
+
+
+def test_an_earlier_download_serves_when_the_hub_is_down(mirror):
+    wanted = BackboneSpec(model="team/model", revision="a" * 40)
+    spec, _ = pinned(wanted, Runtime())
+    mirror.is_up = False
+
+    assert pinned(wanted, Runtime())[0] == spec
+    with pytest.raises(InputError, match="no route"):
+        pinned(BackboneSpec(model="team/other"), Runtime())
 
 
 def test_names_become_folders_or_hub_ids(tmp_path, monkeypatch):

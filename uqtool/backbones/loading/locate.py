@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
+from uqtool.backbones.loading.hub import download
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.files import cache_folder, replacing_file
@@ -125,12 +126,13 @@ def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
 
 
 def _fetch(spec: BackboneSpec, runtime: Runtime) -> Located:
-    folder = _download(spec.model, spec.revision, _everywhere(*SETTINGS_FILES, *SAFE_WEIGHTS))
+    safe = _everywhere(*SETTINGS_FILES, *SAFE_WEIGHTS)
+    folder = download(spec.model, spec.revision, safe)
     if runtime.allow_pickle:
         patterns = _everywhere(*PICKLED_WEIGHTS)
         if any(file.parent == folder for file in _files(folder, SAFE_WEIGHTS)):
             patterns = [each for each in patterns if "/" in each]
-        _download(spec.model, spec.revision, patterns)
+        folder = download(spec.model, spec.revision, safe + patterns)
     return _describe(folder, spec, runtime)
 
 
@@ -203,26 +205,6 @@ def _adapter_base(folder: Path, adapter: dict[str, Any], runtime: Runtime) -> Lo
 
 def _everywhere(*patterns: str) -> list[str]:
     return [*patterns, *(f"{MODULE_FOLDERS}/{pattern}" for pattern in patterns)]
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
-
-    is_here = isinstance(try_to_load_from_cache(model, "config.json"), str)
-    silence = is_here and not utils.are_progress_bars_disabled()
-    if silence:
-        utils.disable_progress_bars()
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the client has a different type for each way a request can fail
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        raise InputError(
-            f"{model} is no folder here, and could not be fetched from the Hub ({cause}). Check "
-            "the name. For a private model run `hf auth login`; with no network, give a folder."
-        ) from error
-    finally:
-        if silence:
-            utils.enable_progress_bars()
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
