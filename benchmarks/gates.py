@@ -1,9 +1,18 @@
-"""How often the gates err, on simulated classifiers: python -m benchmarks.gates"""
+"""How often gates and guarantees fail, in simulation: python -m benchmarks.gates [CASE ...]"""
 
+import argparse
+import tempfile
 from collections import Counter
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import numpy as np
+import pandas as pd
 import torch
 
+import uqtool
+from benchmarks.populations import POPULATIONS, Population
 from uqtool.decisions.conformal import ConformalScores, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.metrics.changes import paired_changes, unpaired_change
@@ -13,6 +22,8 @@ from uqtool.metrics.summary import summarise
 from uqtool.report.gates import Requirement, regression_gates
 
 RUNS = 400
+NEW_GROUPS = 4000
+TARGET_ERROR = 0.2
 
 
 class World:
@@ -39,7 +50,7 @@ class World:
 
 def requirement(text: str, rows: int, scale: float, runs: int) -> Counter[str]:
     figures = (
-        statistics(World(rows, seed).scores(scale))["ece"].known or {} for seed in range(runs)
+        statistics(World(rows, seed).scores(scale))["ece"].interval(1) for seed in range(runs)
     )
     return Counter(Requirement.parse(text).decide({"ece": each}).status for each in figures)
 
@@ -70,7 +81,51 @@ def coverage(held_out: int, runs: int) -> float:
     return covered / runs
 
 
-def main() -> None:
+def promised_and_delivered(population: Population, seed: int, **options: Any) -> dict[str, float]:
+    """Fit as a user would, and hold the report against rows of new groups."""
+    generator = np.random.default_rng(seed)
+    rows, new = population.sample(generator), population.new_rows(generator, NEW_GROUPS)
+    options |= {"target_error": TARGET_ERROR} if population.classes else {}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch("uqtool.report.files.render_page", return_value=""),
+        patch("uqtool.messages._stderr"),
+    ):
+        out, task = Path(folder, "fit"), "classification" if population.classes else "regression"
+        report = uqtool.fit_head(
+            data=rows, task=task, out=out, quiet=True, seed=seed, **population.options | options
+        )
+        found = uqtool.load(out).predict(new)
+    if population.classes:
+        right, answered = found.prediction == new.label, ~found.abstain
+        covered = [
+            label in each for label, each in zip(new.label, found.prediction_set, strict=True)
+        ]
+        truth = {"score": right.mean(), "answered": answered.mean()}
+        truth["errs_too_often"] = answered.any() and 1 - right[answered].mean() > TARGET_ERROR
+    else:
+        covered = new.label.between(found.low, found.high)
+        truth = {"score": np.sqrt(np.square(found["mean"] - new.label).mean())}
+    figures = report["models"]["fitted"]
+    score = figures["accuracy" if population.classes else "rmse"]
+    return truth | {
+        "reported": score["value"],
+        "in_interval": score["low"] <= truth["score"] <= score["high"],
+        "coverage": np.mean(covered),
+        "reported_coverage": figures["coverage"]["value"],
+    }
+
+
+def related_rows(names: list[str], runs: int, **options: Any) -> None:
+    for name in names:
+        found = [promised_and_delivered(POPULATIONS[name], seed, **options) for seed in range(runs)]
+        means = pd.DataFrame(found).astype(float).mean()
+        print(
+            f"{name}: {', '.join(f'{key} {value:.3f}' for key, value in means.items())}", flush=True
+        )
+
+
+def gates() -> None:
     for scale, name in ((1, "calibrated"), (2, "doubled logits")):
         for text, rows in (("ece<=0.02", 500), ("ece<=0.05", 500), ("ece<=0.05", 2000)):
             print(f"{name}, {text}, {rows} rows: {dict(requirement(text, rows, scale, RUNS))}")
@@ -78,6 +133,19 @@ def main() -> None:
             rate = trips_baseline(scale, RUNS, paired=paired)
             print(f"{name} against an equal baseline, 500 rows, paired={paired}: {rate:.1%} fail")
     print(f"90% sets from 200 held-out rows cover {coverage(200, RUNS):.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["gates", *POPULATIONS], metavar="CASE")
+    parser.add_argument("--runs", type=int, default=50, help="fits for each population")
+    parser.add_argument("--split-by", help="none shows what independent splits would report")
+    parser.add_argument("--folds", type=int)
+    given = parser.parse_args()
+    if "gates" in given.cases:
+        gates()
+    names = [name for name in given.cases if name != "gates"]
+    related_rows(names, given.runs, split_by=given.split_by, folds=given.folds)
 
 
 if __name__ == "__main__":

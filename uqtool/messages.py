@@ -20,6 +20,7 @@ PLAIN_PROGRESS_SECONDS = 15.0
 @dataclass
 class Transcript:
     quiet: bool = False
+    silent: bool = False  # not even warnings are shown
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -29,8 +30,8 @@ _stderr = Console(stderr=True, soft_wrap=True)
 
 
 @contextmanager
-def recording(quiet: bool) -> Iterator[Transcript]:
-    token = _current.set(Transcript(quiet=quiet or not distributed.is_first()))
+def recording(quiet: bool, *, silent: bool = False) -> Iterator[Transcript]:
+    token = _current.set(Transcript(quiet=quiet or not distributed.is_first(), silent=silent))
     try:
         yield transcript()
     finally:
@@ -39,6 +40,22 @@ def recording(quiet: bool) -> Iterator[Transcript]:
 
 def transcript() -> Transcript:
     return _current.get() or Transcript(quiet=True)
+
+
+@contextmanager
+def collecting() -> Iterator[Transcript]:
+    """Yield a transcript that, once the block ends, holds what was newly said in it."""
+    record, said = transcript(), Transcript()
+    notes, warnings = len(record.notes), len(record.warnings)
+    yield said
+    said.notes, said.warnings = record.notes[notes:], record.warnings[warnings:]
+
+
+def retract(said: Transcript) -> None:
+    """Keep out of the report what no longer holds."""
+    record = transcript()
+    record.notes[:] = [each for each in record.notes if each not in said.notes]
+    record.warnings[:] = [each for each in record.warnings if each not in said.warnings]
 
 
 def note(message: str) -> None:
@@ -55,7 +72,7 @@ def warn(message: str) -> None:
     record = transcript()
     if message not in record.warnings:
         record.warnings.append(message)
-        if distributed.is_first():
+        if distributed.is_first() and not record.silent:
             _stderr.print(Text.assemble(("Warning: ", "bold yellow"), printable(message)))
 
 

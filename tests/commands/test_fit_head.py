@@ -201,7 +201,7 @@ def test_calibration_rows_and_the_learning_curve(cli, given):
     report = cli("fit-head", "--data", given.table, *options).json
 
     assert report["decisions"]["held_out_rows"] == 60
-    assert [point["rows"] for point in report["learning_curve"]] == [30, 60, 120, 240]
+    assert [point["rows"] for point in report["learning_curve"]] == [45, 90, 180]
     assert (
         report["learning_curve"][-1]["models"]["fitted"]["nll"] == report["models"]["fitted"]["nll"]
     )

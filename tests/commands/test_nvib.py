@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from uqtool import checkpoint
 from uqtool.fitting.nvib_objectives import ClassObjective
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -51,19 +53,53 @@ def test_a_head_can_sit_on_the_result(cli, given):
     assert cli("evaluate", "--json").json["models"] == stacked["models"]
 
 
+@pytest.fixture
+def search(cli, given, monkeypatch):
+    """Return a search's report, and the texts that its trials and its prior ran on."""
+    seen, run = set(), ClassObjective._batches
+
+    def recorded(self, rows):
+        seen.update(text for (text,) in (rows.inputs[row] for row in range(len(rows))))
+        return run(self, rows)
+
+    def searched(model, test_seed, cache, *options):
+        seen.clear()
+        monkeypatch.setenv("UQTOOL_CACHE", cache)  # which holds the journal of trials
+        test = samples.write(samples.texts(30, test_seed), "test.csv")
+        options += ("--test-data", test, "--trials", 3, "--overwrite", "--no-quantised", "--json")
+        report = cli("nvib-regularise", getattr(given, model), "--data", given.texts, *options).json
+        return report, set(seen)
+
+    monkeypatch.setattr(ClassObjective, "_batches", recorded)
+    return searched
+
+
 @pytest.mark.parametrize("model", ["bert", "encoder"])
-def test_the_search_never_sees_test_rows_and_resumes(cli, given, monkeypatch, model):
-    def search(seed):
-        test = samples.write(samples.texts(30, seed), "test.csv")
-        options = ["--test-data", test, "--trials", 3, "--overwrite", "--no-quantised", "--json"]
-        return cli("nvib-regularise", getattr(given, model), "--data", given.texts, *options).json
+def test_the_search_never_sees_test_rows(search, model):
+    (first, seen), (second, _) = search(model, 1, "one"), search(model, 2, "another")
 
-    first = search(seed=1)
-    monkeypatch.setattr(ClassObjective, "statistics", lambda *_: pytest.fail("a trial ran again"))
-    second = search(seed=2)
-
+    assert seen and not seen & set(samples.texts(30, 1).text)
     assert len(first["method"]["details"]["search"]["trials"]) == 4
     assert first["method"] == second["method"] and "temperature" in first["method"]["details"]
+
+
+def test_a_search_resumes_from_its_journal(search, monkeypatch):
+    first, _ = search("bert", 1, "one")
+    monkeypatch.setattr(ClassObjective, "statistics", lambda *_: pytest.fail("a trial ran again"))
+
+    assert search("bert", 2, "one")[0]["method"] == first["method"]
+
+
+def test_the_conformal_scores_come_from_rows_that_the_search_never_saw(search):
+    _, seen = search("bert", 1, "one")
+
+    unseen = samples.texts()[~samples.texts().text.isin(seen)]
+    predicted = np.stack(uqtool.load().predict(unseen).probabilities)
+    truth = unseen.label.map(["dog", "barn", "cat"].index)
+    stored = checkpoint.read(Path("uq-checkpoint"))[1]["head.safetensors"]["held_out.nonconformity"]
+    expected = np.sort(-np.log(predicted[np.arange(len(unseen)), truth]))
+    assert len(unseen) == 40
+    np.testing.assert_allclose(stored[:, 0].sort().values, expected, atol=1e-4)
 
 
 def test_the_prior_data_is_scored_too_and_needs_no_labels(cli, given):

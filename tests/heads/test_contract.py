@@ -5,15 +5,18 @@ from dataclasses import replace
 from functools import cache
 from typing import get_args
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from tests.heads.problems import blobs, problem
+from uqtool.decisions.conformal import ConformalScores
 from uqtool.heads.baselines import fit_baselines
-from uqtool.heads.predictions import ClassPrediction, entropy
+from uqtool.heads.predictions import ClassPrediction, GaussianPrediction, entropy
 from uqtool.heads.table import KINDS, METHODS, find_fitter
 from uqtool.options.heads import HeadName, HeadSettings
+from uqtool.sampling import Relations
 
 QUICK = HeadSettings(max_steps=8, diffusion_steps=2)
 VARIANTS = {
@@ -37,6 +40,26 @@ def fitted(name, task):
     return fit_head(name, problem(task, 240))
 
 
+def wide(task, rows, seed=0):
+    """Return a problem on which a head does far better on its own rows than on new ones."""
+    overlap = {"separation": 0.35} if task == "classification" else {}
+    return problem(task, rows, width=40, seed=seed, **overlap)
+
+
+@cache
+def fitted_on_few(name, task):
+    return fit_head(name, wide(task, 100))
+
+
+def nll(head, data):
+    return float(head(data.features).nll(data.targets).mean())
+
+
+def allowance(name):
+    """A hidden layer that is forced on a linear problem costs a little more."""
+    return 0.015 if name in METHODS else 0.04
+
+
 def outputs(prediction):
     if isinstance(prediction, ClassPrediction):
         return prediction.log_probs
@@ -52,19 +75,48 @@ def test_is_about_as_good_as_a_scaled_probe_on_new_rows(name, task):
     new = problem(task, 2000, seed=1)
     baseline = fit_baselines(problem(task, 240))[1].head
 
-    nll = fitted(name, task).head(new.features).nll(new.targets).mean()
+    assert nll(fitted(name, task).head, new) < nll(baseline, new) + allowance(name)
 
-    assert nll < baseline(new.features).nll(new.targets).mean() + 0.08
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("sharpening", [0.5, 1.4])
+def test_that_allowance_is_too_small_for_a_miscalibrated_head(task, sharpening):
+    new, baseline = problem(task, 2000, seed=1), fit_baselines(problem(task, 240))[1].head
+
+    def miscalibrated(features):
+        found = baseline(features)
+        if task == "classification":
+            return ClassPrediction.from_logits(sharpening * found.log_probs)
+        return GaussianPrediction(mean=found.mean, aleatoric=(found.std / sharpening).square())
+
+    assert nll(miscalibrated, new) > nll(baseline, new) + allowance("vbll")
 
 
 @every_head
 def test_held_out_predictions_foretell_the_nll_on_new_rows(name, task):
-    fit, data, new = fitted(name, task), problem(task, 240), problem(task, 2000, seed=1)
+    fit, data = fitted_on_few(name, task), wide(task, 100)
+    on_new = nll(fit.head, wide(task, 2000, seed=1))
+    optimism = on_new - nll(fit.head, data)  # what a head that saw its held-out rows would show
 
     held_out = fit.held_out.nll(data.targets[fit.held_out_rows]).mean()
 
     assert len(fit.held_out_rows.unique()) == len(fit.held_out_rows)
-    assert abs(held_out - fit.head(new.features).nll(new.targets).mean()) < 0.15
+    assert optimism > 0.2 and abs(held_out - on_new) < 0.4 * optimism
+
+
+@every_head
+def test_copies_of_the_rows_make_it_no_surer(name, task):
+    source, new = np.tile(np.arange(100), 4), wide(task, 2000, seed=1)
+    data = replace(wide(task, 100).take(source), relations=Relations(groups=source))
+
+    fit = fit_head(name, data)
+
+    quantile = ConformalScores.out_of_fold(data, fit).quantile(0.9)
+    scores = ConformalScores.of(fit.head(new.features), new.targets).nonconformity
+    # Taken for independent, these rows give a coverage under 0.76 and cost 0.16 or more.
+    assert (scores <= quantile).double().mean() > 0.85
+    if name in METHODS:
+        assert nll(fit.head, new) < nll(fitted_on_few(name, task).head, new) + 0.05
 
 
 @every_head
@@ -140,7 +192,7 @@ def test_more_rows_leave_less_epistemic_uncertainty(name, task):
 
 
 @every_head
-def test_fits_few_repeated_wide_rows_with_a_constant_column(name, task):
+def test_a_singular_design_gives_finite_predictions(name, task):
     data = problem(task, 20, width=64)
     data.features[:, 0] = 5
     data = replace(data, features=data.features.repeat(2, 1), targets=torch.cat([data.targets] * 2))

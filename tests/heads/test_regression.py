@@ -7,9 +7,11 @@ from scipy.stats import multivariate_normal, norm
 from sklearn.linear_model import BayesianRidge, Ridge
 
 from tests.heads.problems import lines
+from uqtool.heads.core.folds import make_folds
 from uqtool.heads.core.ridge import RidgePath
 from uqtool.heads.predictions import GaussianPrediction
 from uqtool.heads.vbll.regression import fit_regression
+from uqtool.sampling import Relations
 
 FLAT = 1e8  # prior variance that stands for the intercept's flat prior
 
@@ -104,3 +106,16 @@ def test_gaussian_scores_match_scipy_and_sampling():
     )
     crps = np.abs(first - 4).mean() - np.abs(first - second).mean() / 2
     assert prediction.crps(4 * one).item() == pytest.approx(crps, abs=0.01)
+
+
+def test_with_groups_the_held_out_errors_are_those_of_a_refit_without_each_fold():
+    data = replace(lines(90, targets=1), relations=Relations(groups=np.arange(90) // 3))
+    x, y = data.features.double().numpy(), data.targets.numpy()
+
+    residuals, _ = RidgePath(data).held_out(torch.tensor([2.0], dtype=torch.float64))
+
+    slow = [
+        y[f.held_out] - Ridge(2.0).fit(x[f.train], y[f.train]).predict(x[f.held_out]).reshape(-1, 1)
+        for f in make_folds(data)
+    ]
+    np.testing.assert_allclose(residuals, np.concatenate(slow), atol=1e-8)

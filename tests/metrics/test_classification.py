@@ -56,7 +56,8 @@ def test_a_confident_mistake_is_neither_infinite_nor_clipped():
 
 def test_the_noise_floor_is_what_a_perfect_model_shows():
     figures = [
-        classification.statistics(frame_of(*model(872, seed)))["ece"].known for seed in range(100)
+        classification.statistics(frame_of(*model(872, seed)))["ece"].interval(1)
+        for seed in range(100)
     ]
 
     values, floors = ([each[key] for each in figures] for key in ("value", "noise_floor"))
@@ -67,7 +68,7 @@ def test_the_noise_floor_is_what_a_perfect_model_shows():
 def test_the_interval_holds_the_true_ece(scale):
     def measured(rows, seed):
         logits, labels = model(rows, seed)
-        return classification.statistics(frame_of(scale * logits, labels))["ece"].known
+        return classification.statistics(frame_of(scale * logits, labels))["ece"].interval(1)
 
     truth = 0 if scale == 1 else measured(200_000, 999)["value"]
     figures = [measured(500, seed) for seed in range(200)]

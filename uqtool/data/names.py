@@ -22,10 +22,21 @@ INPUT_NAMES = frozenset(TEXT_NAMES).union(*TEXT_PAIRS)
 _OTHER_NAMES = ("id", "path", "file", "filename", "file name", "image", "message", "comment")
 # A lone y is as often an answer as a name.
 _USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, _OTHER_NAMES) - {"y"}
+_GROUP = re.compile(
+    r"(patient|subject|participant|person|customer|client|user|account|speaker|author|household"
+    r"|session|conversation|thread|doc|document|study|video|recording|group)"
+    r"[ -]?(id|no\.?|nr\.?|num|number|#|key|code|name)?"
+)
 
 
 def is_usual_name(cell: str) -> bool:
     return plain(cell) in _USUAL
+
+
+def names_a_group(column: str) -> bool:
+    """Return whether equal cells would mean one person, thing or occasion."""
+    words = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
+    return is_identifier(column) or bool(_GROUP.fullmatch(words))
 
 
 def is_identifier(column: str) -> bool:

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from uqtool.data.inputs import Inputs, Vectors, join
 from uqtool.data.labels import Labels, cell_text
-from uqtool.data.sampling import sample
+from uqtool.data.relations import relations_of, with_relations
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.files import scratch_array
+from uqtool.sampling import Positions, Relations, sample
 
 MOST_SEGMENTS = 200
 LARGEST_IN_MEMORY = 2**28  # bytes of embeddings
@@ -30,7 +31,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def take(self, positions: NDArray[np.int64]) -> "Rows":
+    def take(self, positions: Positions) -> "Rows":
         """The positions must rise."""
         return replace(
             self,
@@ -38,6 +39,14 @@ class Rows:
             inputs=self.inputs.take(positions),
             targets=None if self.targets is None else self.targets[positions],
         )
+
+    @property
+    def relations(self) -> Relations:
+        return relations_of(self.tables)
+
+    def grouped(self, groups: Positions | None) -> "Rows":
+        relations = replace(self.relations, groups=groups)
+        return replace(self, tables=tuple(with_relations(self.tables, relations)))
 
     def strata(self) -> NDArray[Any]:
         if self.targets is None or self.stratify is None:
@@ -53,11 +62,11 @@ class Rows:
         """Return a table of this row alone."""
         return take_tables(self.tables, np.array([position]))[0]
 
-    def fingerprints(self) -> NDArray[np.int64]:
+    def fingerprints(self) -> Positions:
         return self.inputs.digests.view(np.int64)[::2].copy()
 
 
-def take_tables(tables: Sequence[Table], positions: NDArray[np.int64]) -> tuple[Table, ...]:
+def take_tables(tables: Sequence[Table], positions: Positions) -> tuple[Table, ...]:
     """Take rising positions from tables that follow one another."""
     starts = np.cumsum([0, *map(len, tables)])
     parts = np.split(positions, positions.searchsorted(starts[1:-1]))

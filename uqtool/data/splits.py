@@ -12,17 +12,19 @@ from pydantic import BaseModel
 
 from uqtool.data.columns import LABEL_NAMES, first_named
 from uqtool.data.labels import Labels, cell_text
-from uqtool.data.sampling import sample, split
+from uqtool.data.relations import Grouping, relate, relations_of
 from uqtool.data.sources import WHOLE, Reader, Source
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.options.commands import LabelOptions
 from uqtool.options.values import Decimal
+from uqtool.sampling import sample, split
 
 TEST_SHARE = 0.2
 MOST_TEST_ROWS = 50_000  # of a split that uqtool makes
 FEWEST_ROWS = 10  # to split
+FEWEST_NAMED_GROUPS = 3  # one to test on, and two to fit and validate
 
 Strata = Callable[[Table], Any]
 
@@ -41,10 +43,11 @@ class Origin(BaseModel, extra="forbid", frozen=True):
 @dataclass(frozen=True, kw_only=True)
 class Splits:
     fitting: list[Table]
-    test: Table
+    test: list[Table]  # none under --folds; in a fold, perhaps several
     origin: Origin  # of the test rows
     words: str
     outliers: dict[str, Table]  # the test rows with --ood-label, under that label
+    is_made: bool = False  # from one table, and so free to be made again
 
 
 def open_labelled(data: Any, options: LabelOptions) -> Source:
@@ -103,7 +106,9 @@ def divide(
     options: LabelOptions,
     label_column: str | None,
     strata: Strata,
+    grouping: Grouping,
     *,
+    folds: int | None = None,
     validation_only: bool = False,
 ) -> Splits:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
@@ -120,7 +125,7 @@ def divide(
         names = [name for name in names if name != "test"] or names
     else:
         origin = origin_of(source, names[-1], options, options.labels)
-        if len(names) > 1:
+        if len(names) > 1 and not folds:
             test = source.splits[names.pop()]()
     if validation_only and "validation" in names:
         names = ["validation"]
@@ -135,22 +140,45 @@ def divide(
         if not any(len(each) for _, each in parts):
             raise InputError(f"No row of {source.name} has the --ood-label {options.ood_label!r}.")
 
-    if test is None:
-        fitting[0], test = _split(fitting[0], strata, options.seed)
-        words = f"split by seed {options.seed}, stratified"
-    else:
+    if test is not None:
+        *fitting, test = relate([*fitting, test], grouping)
+        _warn_unless_later(fitting, test)
         scored = origin.split if test_data is None else origin.name
         words = f"{' and '.join(names).replace(WHOLE, source.name)} to fit, {scored} to test"
-    if options.max_rows is not None:
-        *fitting, test = (
-            table.take(sample(strata(table), options.max_rows, options.seed))
-            for table in (*fitting, test)
+        splits = Splits(fitting=fitting, test=[test], origin=origin, words=words, outliers=outliers)
+    else:
+        fitting = relate(fitting, grouping)
+        _refuse_too_few(source.name, fitting)
+        words = f"{' and '.join(names).replace(WHOLE, 'all rows')}, in {folds} folds"
+        splits = Splits(fitting=fitting, test=[], origin=origin, words=words, outliers=outliers)
+        if not folds:
+            count = min(round(TEST_SHARE * len(fitting[0])), MOST_TEST_ROWS)
+            splits = split_table(splits, fitting[0], strata, count, options.seed)
+    if options.max_rows is None:
+        return splits
+
+    def sampled(table: Table, *, every_class: bool) -> Table:
+        return table.take(
+            sample(strata(table), options.max_rows, options.seed, every_class=every_class)
         )
-    note(
-        f"{source.name}: {sum(map(len, fitting))} rows to fit and validate, {len(test)} to test "
-        f"({words}; --test-data)."
+
+    fitting = [sampled(table, every_class=not folds) for table in splits.fitting]
+    return replace(
+        splits, fitting=fitting, test=[sampled(t, every_class=False) for t in splits.test]
     )
-    return Splits(fitting=fitting, test=test, origin=origin, words=words, outliers=outliers)
+
+
+def split_table(splits: Splits, table: Table, strata: Strata, held_out: int, seed: int) -> Splits:
+    relations = relations_of([table])
+    kept, test = split(strata(table), held_out, seed, relations)
+    words = f"split by seed {seed}, stratified" if relations.times is None else "the latest to test"
+    if relations.groups is not None:
+        words += ", with related rows together"
+    if unused := len(table) - len(kept) - len(test):
+        note(f"{unused} rows are not used, so that the test rows are both later and unrelated.")
+    return replace(
+        splits, fitting=[table.take(kept)], test=[table.take(test)], words=words, is_made=True
+    )
 
 
 def undivided(
@@ -164,7 +192,7 @@ def undivided(
     if options.ood_label and not outliers:
         raise InputError(f"No row of {source.name} has the --ood-label {label!r}.")
     origin = origin_of(source, source.scored_split(), options, options.labels)
-    return Splits(fitting=[], test=table, origin=origin, words="", outliers=outliers)
+    return Splits(fitting=[], test=[table], origin=origin, words="", outliers=outliers)
 
 
 def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:
@@ -179,14 +207,6 @@ def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:
     return table.take(np.flatnonzero(~marked)), table.take(np.flatnonzero(marked))
 
 
-def warn_of_overlap(fitted_on: NDArray[np.int64], scored: NDArray[np.int64], name: str) -> None:
-    if shared := int(np.isin(scored, fitted_on).sum()):
-        warn(
-            f"{shared} of the {len(scored)} rows of {name} repeat a fitting row's input, so the "
-            "figures are optimistic. Remove the duplicates, or score other rows."
-        )
-
-
 def warn_of_absent_classes(targets: NDArray[np.int64], classes: list[str], role: str) -> None:
     if absent := [classes[index] for index in np.setdiff1d(np.arange(len(classes)), targets)]:
         warn(
@@ -194,14 +214,29 @@ def warn_of_absent_classes(targets: NDArray[np.int64], classes: list[str], role:
         )
 
 
-def _split(table: Table, strata: Strata, seed: int) -> tuple[Table, Table]:
-    if len(table) < FEWEST_ROWS:
+def _refuse_too_few(name: str, tables: list[Table]) -> None:
+    rows, relations = sum(map(len, tables)), relations_of(tables)
+    if rows < FEWEST_ROWS:
         raise InputError(
-            f"{table.name} has {len(table)} rows, too few to both fit and test on. Give at least "
+            f"{name} has {rows} rows, too few to both fit and test on. Give at least "
             f"{FEWEST_ROWS}; a few hundred are needed for figures that mean much."
         )
-    kept, held_out = split(strata(table), min(round(TEST_SHARE * len(table)), MOST_TEST_ROWS), seed)
-    return table.take(kept), table.take(held_out)
+    if relations.groups is not None and (count := relations.groups.max() + 1) < FEWEST_NAMED_GROUPS:
+        raise InputError(
+            f"--split-by leaves {count} groups, and fitting, validating and testing need one each. "
+            "Name a column with more values."
+        )
+    if relations.times is not None and np.ptp(relations.times) == 0:
+        raise InputError("Every row has the same --time-column. Name another, or leave it out.")
+
+
+def _warn_unless_later(fitting: list[Table], test: Table) -> None:
+    before, after = relations_of(fitting).times, relations_of([test]).times
+    if before is not None and after is not None and (early := int((after < before.max()).sum())):
+        warn(
+            f"{early} of the {len(test)} test rows are earlier than the last fitting row, so the "
+            "figures may be optimistic. Give all the rows as one file, to be split by time."
+        )
 
 
 def _is_unlabelled(table: Table, column: str | None) -> bool:

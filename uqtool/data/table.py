@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from uqtool.errors import InputError
 from uqtool.messages import listing
 from uqtool.options.values import Decimal, Modality
+from uqtool.sampling import INDEPENDENT, Relations
 
 _INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 
@@ -39,6 +40,7 @@ class Table:
     decimal: Decimal | None = None  # as the user gave it
     separator: str | None = None  # of a delimited file
     is_listing: bool = False  # of files, so that a row is best named by its path
+    relations: Relations = INDEPENDENT  # for every row of `arrow`
 
     @classmethod
     def of(cls, name: str, arrow: pa.Table, **details: Any) -> "Table":

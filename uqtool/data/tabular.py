@@ -22,6 +22,10 @@ class TableColumn(BaseModel, extra="forbid"):
     categories: list[str] | None = None  # one feature each; None for a column of numbers
     fill: float | None = None  # stands in for an empty cell, which a second feature then marks
 
+    @property
+    def width(self) -> int:
+        return 1 + (self.fill is not None) if self.categories is None else len(self.categories)
+
     def encode(self, table: Table, column: str) -> NDArray[np.float64]:  # (rows, features)
         if self.categories is not None:
             return self._one_hot(table, column, self.categories)

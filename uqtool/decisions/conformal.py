@@ -12,8 +12,10 @@ from scipy.special import betaincinv
 from torch import Tensor
 
 from uqtool.errors import InputError
+from uqtool.heads.base import Fit, FitData
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction, Prediction
+from uqtool.metrics.estimates import design_effect, some
 
 THRESHOLDS_TRIED = 40
 RISK_CONFIDENCE = 0.95
@@ -24,51 +26,125 @@ class ConformalScores(Frozen):
     nonconformity: Tensor  # (rows, targets): a class's NLL, or an error in deviations
     confidence: Tensor | None  # (rows,)
     correct: Tensor | None  # (rows,)
+    groups: Tensor | None  # (rows,), equal for related rows
+    known: Tensor | None  # (classes,): those that a set may hold, if not all
 
     @classmethod
-    def of(cls, prediction: Prediction, targets: Tensor) -> "ConformalScores":
+    def of(
+        cls,
+        prediction: Prediction,
+        targets: Tensor,
+        groups: Tensor | None = None,
+        known: Tensor | None = None,
+    ) -> "ConformalScores":
+        confidence = correct = None
         if isinstance(prediction, NumberPrediction):
-            errors = (targets - prediction.mean).abs() / _deviation(prediction)
-            return cls(nonconformity=errors, confidence=None, correct=None)
-        top, predicted = prediction.log_probs.max(dim=1)
-        nll = prediction.nll(targets)[:, None]
-        return cls(nonconformity=nll, confidence=top.exp(), correct=predicted == targets)
+            scores = (targets - prediction.mean).abs() / _deviation(prediction)
+        else:
+            top, predicted = prediction.log_probs.max(dim=1)
+            scores, confidence, correct = (
+                prediction.nll(targets)[:, None],
+                top.exp(),
+                predicted == targets,
+            )
+            if known is not None:
+                scores = scores.where(known[targets, None], torch.inf)
+        return cls(
+            nonconformity=scores, confidence=confidence, correct=correct, groups=groups, known=known
+        )
+
+    @classmethod
+    def out_of_fold(cls, data: FitData, fit: Fit) -> "ConformalScores":
+        """Score the held-out rows, and let rows that no fold could hold out stand for new classes.
+
+        New rows have an unseen class about as often as fitting rows are alone in theirs.
+        """
+        rows, prediction = fit.held_out_rows, fit.held_out
+        lone = data.lone_rows()
+        lone[rows] = False
+        if lone.any() and data.relations.times is None:
+            assert isinstance(prediction, ClassPrediction)
+            added = lone.nonzero()[:, 0][:: max(1, int((~lone).sum()) // len(rows))]
+            log_probs = fit.head(data.features[added]).log_probs
+            unseen = log_probs.scatter(1, data.targets[added, None], -torch.inf).log_softmax(dim=1)
+            rows, prediction = (
+                torch.cat([rows, added]),
+                ClassPrediction(log_probs=torch.cat([prediction.log_probs, unseen])),
+            )
+        groups = None if data.relations.groups is None else data.groups()[rows]
+        return cls.of(prediction, data.targets[rows], groups, _known_classes(data))
+
+    @classmethod
+    def on_new_rows(cls, data: FitData, fit: Fit, new: FitData) -> "ConformalScores":
+        groups = None if new.relations.groups is None else new.groups()
+        return cls.of(fit.head(new.features), new.targets, groups, _known_classes(data))
 
     def quantile(self, coverage: float) -> Tensor:  # (targets,)
-        """Return the ⌈(n + 1)·coverage⌉-th smallest nonconformity."""
-        rows = len(self.nonconformity)
-        rank = math.ceil((rows + 1) * coverage - 1e-9)
-        if rank > rows:
+        """Return the ⌈(n + 1)·coverage⌉-th smallest score, where a group may count as one row."""
+        scores, rows = self.nonconformity, len(self.nonconformity)
+        if rows < rows_needed(coverage):
             raise InputError(
-                f"--coverage {coverage:g} needs {math.ceil(coverage / (1 - coverage) - 1e-9)} "
-                f"held-out rows, and there are {rows}. Lower it, or fit on more rows."
+                f"--coverage {coverage:g} needs {rows_needed(coverage)} held-out rows, and there "
+                f"are {rows}. Lower it, or fit on more rows."
             )
-        return self.nonconformity.kthvalue(rank, dim=0).values
+        # A row of an unseen class has an infinite score. Making up for many of those would put
+        # every class in every set, so the other rows keep half of the misses allowed.
+        finite = int(scores.isfinite().all(dim=1).sum())
+        highest = (
+            min(finite, math.ceil((finite + 1) * (1 + coverage) / 2)) if finite < rows else rows
+        )
+
+        def at(inflation: float) -> Tensor:
+            rank = math.ceil((rows + inflation) * coverage - 1e-9)
+            return scores.kthvalue(max(1, min(rank, highest)), dim=0).values
+
+        if self.groups is None:
+            return at(1)
+        inside = (scores <= at(1)).double().mean(dim=1)
+        return at(design_effect(inside.cpu().numpy(), self.groups.cpu().numpy()))
 
     def threshold(self, target_error: float) -> float:
         """Return the lowest confidence above which the error rate is provably within the target.
 
         Each candidate gets a Clopper-Pearson bound, at a level shared out among them all. Where
-        none qualifies the result is infinite, and every row abstains.
+        none qualifies the result is infinite, and every row abstains. Related rows count for less,
+        by their design effect.
         """
         assert self.confidence is not None and self.correct is not None
         confidence, wrong = self.confidence.cpu().numpy(), ~self.correct.cpu().numpy()
         level = 1 - (1 - RISK_CONFIDENCE) / THRESHOLDS_TRIED
         shares = np.arange(THRESHOLDS_TRIED) / THRESHOLDS_TRIED
+        groups = None if self.groups is None else self.groups.cpu().numpy()
+        overall = design_effect(wrong, groups)
         for candidate in np.quantile(confidence, shares, method="lower"):
             answered = confidence >= candidate
-            rows, mistakes = int(answered.sum()), int(wrong[answered].sum())
+            own = design_effect(wrong[answered], some(groups, answered))
+            rows, mistakes = np.array([answered.sum(), wrong[answered].sum()]) / max(overall, own)
             if mistakes < rows and betaincinv(mistakes + 1, rows - mistakes, level) <= target_error:
                 return float(candidate)
         return math.inf
 
 
+def rows_needed(coverage: float) -> int:
+    return math.ceil(coverage / (1 - coverage) - 1e-9)
+
+
+def _known_classes(data: FitData) -> Tensor | None:  # (classes,), boolean
+    """Mark the classes that have fitting rows, unless the head knows them all."""
+    if not data.classifies or data.own_head is not None or (known := data.class_counts() > 0).all():
+        return None
+    return known
+
+
 def prediction_sets(
-    prediction: ClassPrediction, quantile: Tensor
+    prediction: ClassPrediction, quantile: Tensor, known: Tensor | None = None
 ) -> Tensor:  # (rows, classes), bool
     """The top class is always in, so no set is empty and coverage can only be higher."""
     log_probs = prediction.log_probs
-    return log_probs >= torch.minimum(-quantile, log_probs.amax(dim=1, keepdim=True))
+    likely = log_probs >= -quantile
+    return (likely if known is None else likely & known) | (
+        log_probs == log_probs.amax(dim=1, keepdim=True)
+    )
 
 
 def intervals(prediction: NumberPrediction, quantile: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,20 +1,22 @@
 """Scoring a plan's rows, and gathering the figures into a report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from uqtool.data.corruptions import CORRUPTIONS, SEVERITIES, corrupted
-from uqtool.data.inputs import Items
+import numpy as np
+
+from uqtool.data.overlap import Seen
+from uqtool.data.relations import Grouping, named_groups
 from uqtool.data.rows import Rows
-from uqtool.evaluation.attack import attacked
 from uqtool.evaluation.examples import examples
+from uqtool.evaluation.stress import stressed
 from uqtool.messages import transcript
 from uqtool.metrics import classification, ood
-from uqtool.metrics.estimates import proportion, undefined
+from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.models.base import Predictor
-from uqtool.models.heads import HeadPredictor
+from uqtool.models.base import HeldOut, Predictor
 from uqtool.models.manifest import Manifest
 from uqtool.options.commands import ScoringOptions
 from uqtool.report.files import FORMAT, Bundle, RowScores
@@ -54,39 +56,68 @@ class Assessment:
         self.add(path, summary.differences, "differences")
 
     def add_scored(self, path: Place, scored: Scored) -> None:
-        self.add_summary(path, summarise(scored.with_totals(), self.task.statistics, self.seed))
+        self.add_summary(
+            path, summarise(scored.with_totals(), self.task.statistics, self.seed, scored.groups)
+        )
 
 
 def assess(
-    predictor: Predictor, manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
+    predictor: Predictor,
+    manifest: Manifest,
+    plan: Plan,
+    seen: Seen,
+    options: ScoringOptions,
+    command: str,
+    parts: Sequence[HeldOut] = (),
 ) -> Assessment:
+    """`parts` share out the test rows, if `predictor` was fitted on them too."""
     task = predictor.task
     result = Assessment(task, options.seed, _heading(manifest, plan, options, command))
+    parts = parts or [HeldOut(predictor, plan.test, np.arange(len(plan.test)))]
+    is_out_of_fold = parts[0].predictor is not predictor
+    if is_out_of_fold:
+        result.report["folds"] = len(parts)
+    for rows in [*([] if is_out_of_fold else [plan.test]), *plan.shift.values()]:
+        seen.check(rows)
+    for rows in plan.ood.values():
+        seen.check(rows, "they are not outliers")
 
-    def score(key: str, rows: Rows) -> Scored:
-        scored = predictor.score(rows)
-        result.row_scores[key] = RowScores(row_hashes(task, rows), scored.frames)
-        return scored
+    def record(key: str, rows: Rows, scored: Scored) -> Scored:
+        groups = _groups(predictor, rows, plan.grouping)
+        frames = {
+            m: f if groups is None else f | {"group": groups} for m, f in scored.frames.items()
+        }
+        result.row_scores[key] = RowScores(row_hashes(task, rows), frames)
+        return replace(scored, groups=groups)
 
-    test = score("test", plan.test)
+    scores = [part.predictor.score(part.rows) for part in parts]
+    test = record("test", plan.test, Scored.join(scores, [part.positions for part in parts]))
     result.add_scored((), test)
     for name, rows in plan.shift.items():
-        result.add_scored(("shift", name), score(f"shift.{name}", rows))
-    outliers = {name: score(f"ood.{name}", rows) for name, rows in plan.ood.items()}
+        result.add_scored(("shift", name), record(f"shift.{name}", rows, predictor.score(rows)))
+    outliers = {n: record(f"ood.{n}", rows, predictor.score(rows)) for n, rows in plan.ood.items()}
     for segment in sorted(set(plan.segments)) if plan.segments is not None else ():
         inside = plan.segments == segment
         frames = {m: {key: x[inside] for key, x in f.items()} for m, f in test.frames.items()}
-        result.add_scored(("group", segment), Scored(frames))
+        result.add_scored(("group", segment), Scored(frames, groups=some(test.groups, inside)))
     for path, summary in task.slices(test, options.seed).items():
         result.add_summary(path, summary)
-    result.curves = task.curves(test.frames) | {"latent": predictor.latent_space(plan.test)}
-    _add_decisions(result, test)
+    latent = parts[0].predictor.latent_space(parts[0].rows)
+    result.curves = task.curves(test) | {"latent": latent}
+    _add_decisions(result, predictor.thresholds(), test)
     for name, scored in outliers.items():
         _add_detection(result, name, test, scored)
-    _add_stress(result, predictor, plan, options)
+    for path, scored in stressed(parts, plan, test.groups, options):
+        result.add_scored(path, scored)
     if not options.no_examples:
         result.examples = examples(task, manifest.inputs, plan, test, outliers)
     return result
+
+
+def _groups(predictor: Predictor, rows: Rows, grouping: Grouping) -> Groups:
+    if rows.relations.groups is None and grouping.split_by:
+        rows = rows.grouped(named_groups(rows.tables, grouping.split_by))
+    return predictor.groups(rows) if grouping.finds_copies else None
 
 
 def _heading(
@@ -116,16 +147,18 @@ def _heading(
     }
 
 
-def _add_decisions(result: Assessment, test: Scored) -> None:
-    if test.decisions:
-        result.report["decisions"] = test.decisions
+def _add_decisions(result: Assessment, thresholds: dict[str, Any], test: Scored) -> None:
+    if thresholds:
+        result.report["decisions"] = thresholds
     if test.flagged is not None:
-        alarms = proportion(int(test.flagged.sum()), len(test.flagged))
-        result.add((), {"fitted": {"false_alarms": alarms}})
-    for entry in test.decisions.get("abstention", ()):
+        result.add((), {"fitted": {"false_alarms": share(test.flagged, test.groups)}})
+    for entry in thresholds.get("abstention", ()):
         target = entry["target_error"]
-        entry |= (outcome := classification.selective(test.frames["fitted"], test.answered[target]))
-        if target == test.decisions["target_error"]:
+        outcome = classification.selective(
+            test.frames["fitted"], test.answered[target], test.groups
+        )
+        entry |= outcome
+        if target == thresholds["target_error"]:
             result.add((), {"fitted": outcome})
 
 
@@ -135,40 +168,19 @@ def _add_detection(result: Assessment, name: str, test: Scored, outliers: Scored
         for model, frame in outliers.frames.items()
         if "ood_score" in frame
     }
+    groups = (test.groups, outliers.groups)
     no_score = dict.fromkeys(ood.DETECTION, undefined("this model has no outlier score"))
     figures = {
-        m: ood.detection(*pairs[m], result.seed) if m in pairs else no_score for m in test.frames
+        m: ood.detection(*pairs[m], result.seed, groups) if m in pairs else no_score
+        for m in test.frames
     }
     if outliers.flagged is not None:
-        figures["fitted"]["flagged"] = proportion(
-            int(outliers.flagged.sum()), len(outliers.flagged)
-        )
+        figures["fitted"]["flagged"] = share(outliers.flagged, outliers.groups)
     result.add(("ood", name), figures)
     result.report.setdefault("ood_scores", {})[name] = {
-        score: ood.auroc(test.outlier_scores[score], values)
+        score: ood.auroc(test.outlier_scores[score], values, groups)
         for score, values in outliers.outlier_scores.items()
     }
     if "fitted" in pairs:
         roc = {model: dict(zip("xy", ood.roc(*pair), strict=True)) for model, pair in pairs.items()}
         result.curves.setdefault("ood", {})[name] = ood.histograms(*pairs["fitted"]) | {"roc": roc}
-
-
-def _add_stress(
-    result: Assessment, predictor: Predictor, plan: Plan, options: ScoringOptions
-) -> None:
-    """Severity 0 and size 0 are the same sample of the test rows, untouched."""
-    if not (options.corrupt or plan.fgsm):
-        return
-    rows = plan.test.sample(options.stress_rows, options.seed)
-    assert isinstance(rows.inputs, Items)
-    clean = predictor.score(rows)
-    for name in CORRUPTIONS[rows.inputs.modality] if options.corrupt else ():
-        result.add_scored(("corruption", name, "0"), clean)
-        for severity in SEVERITIES:
-            inputs = corrupted(rows.inputs, name, severity)
-            scored = predictor.score(replace(rows, name=f"{name} {severity}", inputs=inputs))
-            result.add_scored(("corruption", name, str(severity)), scored)
-    if plan.fgsm:
-        assert isinstance(predictor, HeadPredictor)
-        for level, scored in ({0.0: clean} | attacked(predictor, rows, plan.fgsm)).items():
-            result.add_scored(("fgsm", f"{level:g}"), scored)

@@ -71,9 +71,9 @@ class Baseline:
                     for m, each in paired_changes(now, before, self.task.statistics, seed).items()
                 }
             elif "test" in pairs and all("ood_score" in each for each in (now, before)):
-                known_now, known_before = (each["ood_score"] for each in pairs["test"])
+                known_now, known_before = pairs["test"]
                 changes[f"{name}.auroc"] = paired_auroc_change(
-                    (known_now, now["ood_score"]), (known_before, before["ood_score"])
+                    (known_now, now), (known_before, before)
                 )
         return changes
 

@@ -12,7 +12,6 @@ from uqtool.backbones.spec import Features
 from uqtool.data.labels import Labels
 from uqtool.data.matching import warn_if_permuted
 from uqtool.data.rows import Rows
-from uqtool.data.sampling import split
 from uqtool.data.splits import warn_of_absent_classes
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import fit_detector
@@ -22,7 +21,7 @@ from uqtool.heads.base import Fit, FitData, Fitter, Head
 from uqtool.heads.baselines import fit_baselines, unscaled
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.probe import point_estimate
-from uqtool.messages import note, status, transcript, warn
+from uqtool.messages import collecting, note, status, warn
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions
 from uqtool.options.heads import HeadSettings
@@ -30,7 +29,7 @@ from uqtool.tasks.base import HeadTask
 
 NEAR_PERFECT = 0.98
 CHECKED_ROWS = 20_000
-TEMPERATURE_ROWS = 1000  # for a plain model
+NOTABLE_LONE_SHARE = 0.02
 
 
 class Fitted(NamedTuple):
@@ -73,7 +72,8 @@ def fit_data(setup: Setup, rows: Rows, features: Features) -> FitData:
         targets=torch.tensor(rows.targets, device=setup.device),
         classes=len(task.labels) if task.problem == "classification" else 0,
         own_head=setup.own_head and setup.own_head.to(setup.device),
-        tabular=setup.reader.schema.modality == "table",
+        tabular=setup.tabular,
+        relations=rows.relations,
         seed=options.seed,
         settings=options.head_settings() if isinstance(options, HeadSettings) else HeadSettings(),
     )
@@ -88,47 +88,42 @@ def fit_heads(
 
     A baseline's name as the fitter takes that baseline, on those features.
     """
-    rows, source, earlier = setup.fitting, source or setup.source, len(transcript().warnings)
+    source, options = source or setup.source, setup.options
+    if count := getattr(options, "calibration_rows", None):
+        setup = setup.calibrating_on(count)
+    rows = setup.fitting
     refuse_constant_targets(rows.targets, setup.task.labels)
-    for each in setup.source.card.warnings:
-        warn(each)
-    whole = plain = _read(setup, rows, setup.source)
-    if source is not setup.source:
-        whole = _read(setup, rows, source)
-    if whole.classifies:
-        warn_of_absent_classes(whole.targets.cpu().numpy(), setup.task.labels, "fitting")
-    _check_own_head(setup, rows, plain)
-    data, calibration = whole, None
-    if count := getattr(setup.options, "calibration_rows", None):
-        # A plain random sample, as the guarantee needs rows that are exchangeable with new ones.
-        kept, calibration = split([0] * len(rows), count, data.seed)
-        data = plain = whole.take(kept)
-        refuse_constant_targets(data.targets.cpu().numpy(), setup.task.labels)
-
-    with status(f"Fitting {getattr(setup.options, 'head', 'the calibration')}") as step:
-        data = replace(data, progress=step)
-        fit = None if isinstance(fitter, str) else fitter(data)  # first, as it may be refused
-        baselines = own = Baselines.fit(replace(plain, progress=step))
+    with collecting() as said:
+        for each in setup.source.card.warnings:
+            warn(each)
+        data = plain = _read(setup, rows, setup.source)
         if source is not setup.source:
-            own = Baselines.fit(data)
-        fit = fit or own.as_fit(str(fitter))
-        detector = fit_detector(data, fit, own.logits)
-    for each in fit.warnings:
-        warn(each)
-    if calibration is None:
-        scores = ConformalScores.of(fit.held_out, data.targets[fit.held_out_rows])
+            data = _read(setup, rows, source)
+        if data.classifies:
+            _check_classes(setup, plain)
+        with status(f"Fitting {getattr(options, 'head', 'the calibration')}") as step:
+            data = replace(data, progress=step)
+            fit = None if isinstance(fitter, str) else fitter(data)  # first, as it may be refused
+            baselines = own = Baselines.fit(replace(plain, progress=step))
+            if source is not setup.source:
+                own = Baselines.fit(data)
+            fit = fit or own.as_fit(str(fitter))
+            detector = fit_detector(data, fit, own.logits)
+        for each in fit.warnings:
+            warn(each)
+    if setup.calibration is None:
+        scores = ConformalScores.out_of_fold(data, fit)
     else:
-        scores = ConformalScores.of(
-            fit.head(whole.features[calibration]), whole.targets[calibration]
-        )
+        scores = ConformalScores.on_new_rows(data, fit, _read(setup, setup.calibration, source))
     predictor = HeadPredictor(
         task=cast(HeadTask, setup.task),
         members={"fitted": Member(source, fit.head), **baselines.members(setup.source)},
-        decisions=Decisions().overridden(setup.options),
+        decisions=Decisions().overridden(options),
+        tabular=setup.tabular,
         detector=detector,
         conformal=scores,
     )
-    return Fitted(predictor, fit.details, transcript().warnings[earlier:])
+    return Fitted(predictor, fit.details, said.warnings)
 
 
 def plain_heads(setup: Setup) -> HeadPredictor:
@@ -145,7 +140,7 @@ def plain_heads(setup: Setup) -> HeadPredictor:
             "A plain regression model states no spread. Give --data a train and a test split, "
             "or use `uqtool fit-head`."
         )
-    rows = setup.fitting.sample(TEMPERATURE_ROWS, options.seed) if has_rows else setup.plan.test
+    rows = setup.fitting if has_rows else setup.plan.test
     data = _read(setup, rows, setup.source)
     _check_own_head(setup, rows, data)
     if has_rows:
@@ -155,7 +150,10 @@ def plain_heads(setup: Setup) -> HeadPredictor:
         members = {"original": Member(setup.source, unscaled(setup.own_head))}
     decisions = Decisions(ood_score="entropy").overridden(options)
     return HeadPredictor(
-        task=task, members={"fitted": members["original"]} | members, decisions=decisions
+        task=task,
+        members={"fitted": members["original"]} | members,
+        decisions=decisions,
+        tabular=False,
     )
 
 
@@ -174,6 +172,17 @@ def refuse_constant_targets(targets: Any, labels: list[str]) -> None:
 
 def _read(setup: Setup, rows: Rows, source: FeatureSource) -> FitData:
     return fit_data(setup, rows, source.features(rows.inputs, rows.name))
+
+
+def _check_classes(setup: Setup, data: FitData) -> None:
+    warn_of_absent_classes(data.targets.cpu().numpy(), setup.task.labels, "fitting")
+    _check_own_head(setup, setup.fitting, data)
+    if (share := float(data.lone_rows().double().mean())) >= NOTABLE_LONE_SHARE:
+        warn(
+            f"{share:.0%} of the fitting rows have a class that no unrelated row has, so about as "
+            "many new rows may have a class that the head never saw. No prediction set holds "
+            "those. Label more rows, or merge rare classes."
+        )
 
 
 def _check_own_head(setup: Setup, rows: Rows, data: FitData) -> None:

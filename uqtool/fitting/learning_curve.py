@@ -1,45 +1,63 @@
 """`--learning-curve`: the same fit on fewer and fewer of the labels."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-from uqtool.data.sampling import balanced_order
+from uqtool.fitting.cross_validation import fold_splits, in_fold
 from uqtool.fitting.heads import Baselines, fit_data
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fitter
 from uqtool.messages import status
 from uqtool.metrics.summary import summarise
+from uqtool.models.base import HeldOut
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions
+from uqtool.sampling import balanced_order
+from uqtool.tasks.scored import Scored
 
 SMALLEST_SUBSET = 30  # rows
 HALVINGS = 6
 
 
-def learning_curve(setup: Setup, fitter: Fitter, predictor: HeadPredictor) -> list[dict[str, Any]]:
+def learning_curve(setup: Setup, fitter: Fitter, parts: Sequence[HeldOut]) -> list[dict[str, Any]]:
     """Refit on nested subsets, each half of the next, and score each on the test rows."""
+    with status("Refitting on subsets") as step:
+        if setup.options.folds:
+            curves = []
+            for number, (split, part) in enumerate(zip(fold_splits(setup), parts, strict=True), 1):
+                with in_fold(setup, split, number) as fold:
+                    curves.append(_curve(fold, fitter, part, step))
+        else:
+            curves = [_curve(setup, fitter, parts[0], step)]
+    points, groups = [], setup.plan.test.relations.groups
+    for point in zip(*curves, strict=False):  # as far down as the smallest fold goes
+        sizes, scores = zip(*point, strict=True)
+        frames = Scored.join(scores, [part.positions for part in parts]).frames
+        summary = summarise(frames, setup.task.statistics, setup.options.seed, groups)
+        points.append({"rows": round(fmean(sizes)), "models": summary.metrics})
+    return points[::-1]
+
+
+def _curve(
+    setup: Setup, fitter: Fitter, part: HeldOut, step: Callable[[str], None]
+) -> list[tuple[int, Scored]]:
+    if count := setup.options.calibration_rows:
+        setup = setup.calibrating_on(count)
     rows, source, total = setup.fitting, setup.source, len(setup.fitting)
     data = fit_data(setup, rows, source.features(rows.inputs, rows.name))
-    order = balanced_order(rows.strata(), data.seed)
+    order = balanced_order(rows.strata(), data.seed, every_class=True)
     smallest = max(SMALLEST_SUBSET, 2 * len(data.targets.unique()) if data.classifies else 0)
-    sizes = [size for power in range(HALVINGS, 0, -1) if (size := total >> power) >= smallest]
+    assert isinstance(part.predictor, HeadPredictor)
     bare = replace(
-        predictor, decisions=Decisions(ood_score="entropy"), detector=None, conformal=None
+        part.predictor, decisions=Decisions(ood_score="entropy"), detector=None, conformal=None
     )
-    points = []
-    with status("Refitting on subsets") as step:
-        for size in [*sizes, total]:
-            step(f"{size} rows")
-            members = predictor.members
-            if size < total:
-                subset = data.take(order[:size])
-                members = {"fitted": Member(source, fitter(subset).head)}
-                members |= Baselines.fit(subset).members(source)
-            frames = replace(bare, members=members).score(setup.plan.test).frames
-            points.append(
-                {
-                    "rows": size,
-                    "models": summarise(frames, setup.task.statistics, data.seed).metrics,
-                }
-            )
-    return points
+    curve = [(total, bare.score(part.rows))]
+    for size in (size for power in range(1, HALVINGS + 1) if (size := total >> power) >= smallest):
+        step(f"{size} rows")
+        subset = data.take(order[:size])
+        members = {"fitted": Member(source, fitter(subset).head)}
+        members |= Baselines.fit(subset).members(source)
+        curve.append((size, replace(bare, members=members).score(part.rows)))
+    return curve

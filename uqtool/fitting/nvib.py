@@ -6,18 +6,22 @@ from typing import NamedTuple
 
 from uqtool.backbones.extractor import Extractor
 from uqtool.checkpoint import Tensors
+from uqtool.data.overlap import Seen
 from uqtool.data.rows import Rows
-from uqtool.data.sampling import split
 from uqtool.data.splits import first_table
+from uqtool.decisions.conformal import rows_needed
 from uqtool.errors import InputError
 from uqtool.fitting.heads import refuse_constant_targets
 from uqtool.fitting.nvib_objectives import ClassObjective, Objective, TextObjective
-from uqtool.fitting.nvib_tuning import GivenTaus, Tuner
+from uqtool.fitting.nvib_tuning import GivenTaus, Tuner, units_of
+from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup, text_predictor
 from uqtool.messages import note
-from uqtool.models.manifest import Method, NvibRecord
+from uqtool.models.manifest import Decisions, Method, NvibRecord
 from uqtool.models.stored import tensors_digest
+from uqtool.nvib import attach
 from uqtool.nvib.search import FEWEST_ROWS
+from uqtool.sampling import split
 from uqtool.tasks.reader import rows_digest
 
 
@@ -34,14 +38,23 @@ def regularise(setup: Setup, extractor: Extractor, given: GivenTaus) -> Regulari
     if (metric := options.metric or task.primary) not in metrics:
         raise InputError(f"--metric must be {' or '.join(metrics)} for {task.name}.")
     needs_probe = classifies and setup.own_head is None
-    validation = pool = setup.fitting.sample(options.search_rows * (1 + needs_probe), options.seed)
+    # The network is checked first, as it may have no attention.
+    model = extractor.changed(None) if classifies else text_predictor(setup, {"fitted": extractor})
+    nvib = attach(
+        model.backbone.network if isinstance(model, Extractor) else model.generator().network
+    )
+    wanted = options.search_rows * (1 + needs_probe)
+    setup = _with_roles(setup, wanted, searches=not given)
+    validation = pool = setup.fitting.sample(wanted, options.seed)
     if classifies:
         refuse_constant_targets(pool.targets, task.labels)
     if needs_probe:
-        probe_rows, validation = map(pool.take, split(pool.strata(), len(pool) // 2, options.seed))
-    if not given and len(validation) < FEWEST_ROWS:
+        probe_rows, validation = map(
+            pool.take, split(pool.strata(), len(pool) // 2, options.seed, pool.relations)
+        )
+    if not given and (count := len(units_of(validation))) < FEWEST_ROWS:
         raise InputError(
-            f"The search has {len(validation)} validation rows and needs {FEWEST_ROWS}. Give more "
+            f"The search has {count} unrelated validation rows and needs {FEWEST_ROWS}. Give more "
             "rows, or set --tau-alpha or --tau-sigma yourself."
         )
     prior_rows, in_domain = _prior_rows(setup)
@@ -50,17 +63,22 @@ def regularise(setup: Setup, extractor: Extractor, given: GivenTaus) -> Regulari
         plan = replace(plan, shift=plan.shift | {in_domain.name: in_domain})
 
     objective: Objective
-    if classifies:
-        head = setup.own_head or probe_rows
-        objective = ClassObjective(setup, extractor.changed(None), metric, head)
+    if isinstance(model, Extractor):
+        objective = ClassObjective(setup, model, metric, setup.own_head or probe_rows)
     else:
-        objective = TextObjective(text_predictor(setup, {"fitted": extractor}), metric)
-    tuner, details = Tuner(objective, validation, options.seed), {}
+        objective = TextObjective(model, metric)
+    tuner, details = Tuner(objective, nvib, validation, options.seed), {}
     taus = tuner.fixed(given)
     tuner.estimate_prior(prior_rows)
     prior = {name: each.cpu() for name, each in tuner.nvib.prior_tensors().items()}
     if not given:
-        key = (extractor.key, tensors_digest(prior), rows_digest(task, pool), task.labels)
+        key = (
+            extractor.key,
+            tensors_digest(prior),
+            rows_digest(task, pool),
+            task.labels,
+            [each.tolist() for each in units_of(validation)],
+        )
         result = tuner.search(options.trials, repr((key, metric, setup.generation, options.seed)))
         taus, details["search"] = result.taus, result.to_json()
     if strange := ({plan.test.name: plan.test} if in_domain else {}) | plan.ood:
@@ -74,7 +92,26 @@ def regularise(setup: Setup, extractor: Extractor, given: GivenTaus) -> Regulari
     )
     settings = {"metric": metric, "trials": 0 if given else options.trials}
     method = Method(name="nvib", settings=settings, details=details)
-    return Regularised(replace(setup, fitting=pool, plan=plan), method, record, prior)
+    seen = Seen.of([prior_rows], setup.layout.grouping.split_by)
+    return Regularised(replace(setup, plan=plan, also_seen=seen), method, record, prior)
+
+
+def _with_roles(setup: Setup, wanted: int, *, searches: bool) -> Setup:
+    """Sample the rows to use. A searched classifier keeps a third back for its conformal scores."""
+    options, calibrates = setup.options, searches and setup.generation is None
+    least = rows_needed(Decisions().overridden(options).coverage)
+    if options.prior_data is None:
+        wanted = max(wanted, options.prior_rows)
+    count = wanted + max(wanted // 2, least) if calibrates else wanted
+    setup = keep_related_together(replace(setup, fitting=setup.fitting.sample(count, options.seed)))
+    if not calibrates:
+        return setup
+    if (rows := len(setup.fitting)) < least + FEWEST_ROWS:
+        raise InputError(
+            f"There are {rows} validation rows. The search needs {FEWEST_ROWS}, and the prediction "
+            f"sets {least} more. Give more rows, or set --tau-alpha or --tau-sigma yourself."
+        )
+    return setup.calibrating_on(max(least, min(rows // 3, rows - FEWEST_ROWS)))
 
 
 def _prior_rows(setup: Setup) -> tuple[Rows, Rows | None]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from uqtool import distributed
 from uqtool.backbones.extractor import Extractor, run_backbone
@@ -27,7 +27,6 @@ INVERSE_TEMPERATURES = np.geomspace(0.05, 5, 93)
 
 
 class Objective(Protocol):
-    network: nn.Module
     measured_rows: int  # enough to measure the prior's share of attention
 
     def with_references(self, rows: Rows) -> Rows:
@@ -50,7 +49,6 @@ class ClassObjective:
     ) -> None:
         """`head` is the model's own, or else rows on which each trial fits a probe."""
         self.backbone, self.runtime = extractor.backbone, extractor.runtime
-        self.network: nn.Module = self.backbone.network
         self.setup, self.metric, self.head = replace(setup, device="cpu"), metric, head
         self._probes: dict[Taus, Linear] = {}
 
@@ -100,7 +98,6 @@ class TextObjective:
 
     def __init__(self, model: TextPredictor, metric: str) -> None:
         self.generator, self.task, self.metric = model.generator(), model.task, metric
-        self.network: nn.Module = self.generator.network
 
     @torch.no_grad()
     def passes(self, rows: Rows) -> Iterator[Tensor]:

@@ -16,8 +16,9 @@ from uqtool.fitting.nvib_objectives import Objective
 from uqtool.messages import note, progress, status
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.ood import auroc
-from uqtool.nvib import GROUPS, SearchResult, Setting, Tau, Taus, attach, search
+from uqtool.nvib import GROUPS, Nvib, SearchResult, Setting, Tau, Taus, search
 from uqtool.options.commands import NvibOptions
+from uqtool.sampling import numbered
 
 CHECKED_ROWS = 4
 PROBING_MASS = 0.1
@@ -45,11 +46,19 @@ def given_taus(options: NvibOptions) -> GivenTaus:
     return given
 
 
+def units_of(rows: Rows) -> list[Array]:
+    """Return what the search takes for one row: each group of related rows, the earliest first."""
+    groups, times = rows.relations.groups, rows.relations.times
+    order = np.arange(len(rows)) if times is None else times.argsort(kind="stable")
+    codes = np.arange(len(rows)) if groups is None else numbered(groups[order])
+    return np.split(order[codes.argsort(kind="stable")], np.bincount(codes).cumsum()[:-1])
+
+
 class Tuner:
-    def __init__(self, objective: Objective, validation: Rows, seed: int) -> None:
+    def __init__(self, objective: Objective, nvib: Nvib, validation: Rows, seed: int) -> None:
         self.objective, self.validation, self.seed = objective, validation, seed
         self.measured = validation.sample(objective.measured_rows, seed)
-        self.nvib = attach(objective.network)
+        self.nvib = nvib
         few = validation.sample(CHECKED_ROWS, seed)
         check = self.nvib.check_identity(lambda: next(objective.passes(few)))
         counts = ", ".join(f"{count} {group}" for group, count in self.nvib.layer_counts.items())
@@ -76,10 +85,13 @@ class Tuner:
 
     def search(self, trials: int, key: str) -> SearchResult:
         """`key` stands for everything that decides a trial's scores."""
+        units = units_of(self.validation)
 
         def score(taus: Taus, indices: list[int]) -> Array:
+            rows = np.sort(np.concatenate([units[index] for index in indices]))
             with self.nvib.using(taus):
-                return self.objective.statistics(taus, self.validation.take(np.array(indices)))
+                found = self.objective.statistics(taus, self.validation.take(rows))
+            return np.stack([found[rows.searchsorted(units[i])].mean(axis=0) for i in indices])
 
         key = hashlib.sha256(key.encode()).hexdigest()[:32]
         # Machines need not share a cache, and processes that skip different trials would hang.
@@ -89,7 +101,8 @@ class Tuner:
                 score,
                 self._solve,
                 groups=self.nvib.groups,
-                rows=len(self.validation),
+                rows=len(units),
+                in_order=self.validation.relations.times is not None,
                 trials=trials,
                 reduce=self.objective.loss,
                 seed=self.seed,

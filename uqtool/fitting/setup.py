@@ -1,7 +1,8 @@
 """Everything that a fit needs, read and checked before any slow work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,20 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.modules import ModuleFeatures
 from uqtool.backbones.sources import FeatureSource, Precomputed
 from uqtool.backbones.spec import OwnHead
+from uqtool.data.overlap import Seen
+from uqtool.data.relations import prompt_for_time
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Source
 from uqtool.data.splits import Splits, divide, open_labelled, undivided
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
+from uqtool.messages import Transcript, collecting, note
 from uqtool.models.loaders import through_module
 from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import ScoringOptions
+from uqtool.sampling import split
 from uqtool.tasks.base import Layout, Task, refuse_options
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.plan import Plan, make_plan
@@ -45,14 +50,20 @@ class Opened:
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     opened: Opened
+    layout: Layout
     source: FeatureSource
     device: str
-    reader: RowReader
     own_head: Linear | None  # the model's, if it predicts these targets
     generation: Generation | None
+    # The rest follows from the split.
     splits: Splits
+    reader: RowReader
     fitting: Rows  # none for a plain model on one split
     plan: Plan
+    said: Transcript  # of this split, and so void under another
+    calibration: Rows | None = None  # kept from the fit, for the conformal scores
+    warnings: Sequence[str] = ()  # of the rows, which every later report repeats
+    also_seen: Seen  # by the backbone's prior or its taus
 
     @property
     def options(self) -> Any:
@@ -61,6 +72,31 @@ class Setup:
     @property
     def task(self) -> Task:
         return self.reader.task
+
+    @property
+    def classifies(self) -> bool:
+        return getattr(self.task, "problem", None) == "classification"
+
+    @property
+    def tabular(self) -> bool:
+        return self.layout.modality == "table"
+
+    def divided(self, splits: Splits, options: Any = None) -> "Setup":
+        """Return the same task under another split. A table's encoding is settled anew."""
+        opened = replace(self.opened, options=options or self.options)
+        return replace(self, opened=opened, **_read(opened, self.layout, self.task, splits))
+
+    def calibrating_on(self, count: int) -> "Setup":
+        # Not stratified, as the guarantee needs rows that are exchangeable with new ones.
+        rows = self.fitting
+        kept, held_out = split(np.zeros(len(rows)), count, self.options.seed, rows.relations)
+        calibration = replace(rows.take(held_out), name="the calibration rows")
+        return replace(self, fitting=rows.take(kept), calibration=calibration)
+
+    @cached_property
+    def seen(self) -> Seen:
+        rows = [self.fitting, *([self.calibration] if self.calibration else [])]
+        return Seen.of(rows, self.layout.grouping.split_by).including(self.also_seen)
 
 
 def open_inputs(model: object, options: ScoringOptions) -> Opened:
@@ -97,34 +133,64 @@ def set_up(
     refuse_options(kind, options)
     column = next(iter(layout.targets.columns), None)
     if fits:
-        test_data, strata = getattr(options, "test_data", None), partial(kind.table_strata, layout)
-        splits = divide(data, test_data, options, column, strata, validation_only=validation_only)
+        test_data, folds = getattr(options, "test_data", None), getattr(options, "folds", None)
+        strata = partial(kind.table_strata, layout)
+        splits = divide(
+            data,
+            test_data,
+            options,
+            column,
+            strata,
+            layout.grouping,
+            folds=folds,
+            validation_only=validation_only,
+        )
+        if (splits.is_made or folds) and not options.time_column:
+            prompt_for_time(splits.fitting[0], [*layout.targets.columns, *layout.grouping.columns])
     else:
         splits = undivided(data, options, column, options.ood_label)
 
     source = opened.extractor or Precomputed(_module_head(opened.module, layout))
     has_head = generation is None and not getattr(options, "no_own_head", False)
-    fitting, test = splits.fitting, splits.test
-    schema = InputSchema.describe(layout.modality, layout.inputs, fitting or [test], [test])
-    task, own_head = kind.describe(
-        layout, fitting, test, source.card.own_head if has_head else None
-    )
-    reader = RowReader(schema, task, options)
-    scored = reader.labelled(data.name, test, main=splits.origin.name == data.name)
-    scored = scored.sample(options.max_rows, options.seed)
+    own = source.card.own_head if has_head else None
+    task, own_head = kind.describe(layout, splits.fitting, (splits.test or splits.fitting)[0], own)
     return Setup(
         opened=opened,
+        layout=layout,
         source=source,
         device=runtime_of(options).device,
-        reader=reader,
         own_head=own_head,
         generation=generation,
-        splits=splits,
-        fitting=reader.labelled("the fitting rows", *fitting)
-        if fitting
-        else scored.take(np.arange(0)),
-        plan=make_plan(reader, options, scored, splits.outliers),
+        also_seen=opened.parent.seen() if opened.parent and opened.parent.manifest.nvib else Seen(),
+        **_read(opened, layout, task, splits),
     )
+
+
+def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[str, Any]:
+    """Return the fields of a `Setup` that follow from its split."""
+    options, name, tables = opened.options, opened.data.name, splits.fitting
+    with collecting() as said:
+        if tables:
+            tested = f", {sum(map(len, splits.test))} to test" if splits.test else ""
+            note(
+                f"{name}: {sum(map(len, tables))} rows to fit and validate{tested} "
+                f"({splits.words}; --test-data)."
+            )
+        schema = InputSchema.describe(
+            layout.modality, layout.inputs, tables or splits.test, splits.test
+        )
+        reader = RowReader(schema, task, options)
+        if not splits.test:
+            fitting = reader.labelled("the fitting rows", *tables)
+            test = replace(fitting, name=name)
+        else:
+            test = reader.labelled(name, *splits.test, main=splits.origin.name == name)
+            test = test.sample(options.max_rows, options.seed)
+            fitting = (
+                reader.labelled("the fitting rows", *tables) if tables else test.take(np.arange(0))
+            )
+        plan = make_plan(reader, options, test, layout.grouping, splits.outliers)
+    return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}
 
 
 def text_predictor(setup: Setup, members: dict[str, Extractor]) -> TextPredictor:

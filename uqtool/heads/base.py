@@ -11,6 +11,7 @@ from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import Prediction
 from uqtool.options.heads import HeadSettings
 from uqtool.options.values import Problem
+from uqtool.sampling import INDEPENDENT, Relations, numbered
 
 
 class Linear(Frozen):
@@ -54,6 +55,7 @@ class FitData:
     classes: int = 0  # a class may have no rows
     own_head: Linear | None = None  # the checkpoint's, where it predicts these targets
     tabular: bool = False  # the columns have unrelated units
+    relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
     seed: int = 0
     settings: HeadSettings = field(default_factory=HeadSettings)
     progress: Callable[[str], None] = lambda step: None
@@ -65,8 +67,28 @@ class FitData:
     def take(self, rows: Any) -> "FitData":
         layers = {name: each[rows] for name, each in self.layers.items()}
         return replace(
-            self, features=self.features[rows], layers=layers, targets=self.targets[rows]
+            self,
+            features=self.features[rows],
+            layers=layers,
+            targets=self.targets[rows],
+            relations=self.relations.take(torch.as_tensor(rows).cpu().numpy()),
         )
+
+    def groups(self) -> Tensor:  # (rows,), numbered from 0
+        rows = range(len(self.targets)) if self.relations.groups is None else self.relations.groups
+        return torch.from_numpy(numbered(rows)).to(self.targets.device)
+
+    def lone_rows(self) -> Tensor:  # (rows,), boolean
+        """Mark the rows whose class no other row or group has, and the model does not know."""
+        if not self.classifies or self.own_head is not None:
+            return torch.zeros(len(self.targets), dtype=torch.bool, device=self.targets.device)
+        return self.groups_by_class()[self.targets] == 1
+
+    def groups_by_class(self) -> Tensor:  # (classes,)
+        if self.relations.groups is None:
+            return self.class_counts()
+        pairs = (self.groups() * self.classes + self.targets).unique()
+        return torch.bincount(pairs % self.classes, minlength=self.classes)
 
     def class_counts(self) -> Tensor:  # (classes,)
         return torch.bincount(self.targets, minlength=self.classes)

@@ -190,7 +190,7 @@ def fit_laplace_regression(data: FitData) -> Fit:
     for _ in range(NOISE_ROUNDS):
         blocks = zip((path.eigenvalues / noise).T, weights.square().sum(dim=0), strict=True)
         precision = noise.new_tensor([fixed or evidence_precision(*block) for block in blocks])
-        _, leverage = path.leave_one_out(precision * noise)
+        _, leverage = path.held_out(precision * noise)
         # A row's held-out error has the variance σ²/(1 − leverage).
         noise = (squares * (1 - leverage)).mean(dim=0)
 

@@ -108,10 +108,10 @@ def _on_raw_features(design: Design, solution: Tensor) -> Linear:
 
 def _ridge_probe(data: FitData) -> PointEstimate:
     path = RidgePath(data)
-    ridge = path.best_ridge(lambda ridge: path.leave_one_out(ridge)[0].square().mean(dim=0))
+    ridge = path.best_ridge(lambda ridge: path.held_out(ridge)[0].square().mean(dim=0))
     weight = (path.basis @ path.weights(ridge)).T / path.columns.deviation
     return PointEstimate(
         layer=Linear(weight=weight, bias=path.intercept - weight @ path.columns.mean),
         held_out_rows=path.scored,
-        held_out=data.targets[path.scored] - path.leave_one_out(ridge)[0],
+        held_out=data.targets[path.scored] - path.held_out(ridge)[0],
     )

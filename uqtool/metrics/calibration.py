@@ -6,6 +6,7 @@ the true ECE is at most the measured one plus Σ±e, and at least the measured o
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -38,8 +39,8 @@ def ece(confidence: Array, correct: Array, bins: Array) -> Statistic:
     count = int(bins.max()) + 1
     gaps = np.zeros((len(bins), count))
     gaps[np.arange(len(bins)), bins] = correct - confidence
-    known = ece_from_sums(bin_sums(confidence, correct, bins, count), len(bins))
-    return Statistic(gaps, lambda means: np.abs(means).sum(axis=-1), known)
+    interval = partial(ece_from_sums, bin_sums(confidence, correct, bins, count), len(bins))
+    return Statistic(gaps, lambda means: np.abs(means).sum(axis=-1), interval)
 
 
 def confidence_gap(confidence: Array, correct: Array) -> Statistic:
@@ -47,21 +48,27 @@ def confidence_gap(confidence: Array, correct: Array) -> Statistic:
     return ece(confidence, correct, np.zeros(len(correct), dtype=np.int64))
 
 
-def ece_from_sums(sums: Array, rows: int, dependence: float = 1.0) -> Estimate:
-    """`dependence` widens the interval where one row adds to several bins."""
+def ece_from_sums(
+    sums: Array, rows: int, inflation: float = 1.0, dependence: float = 1.0
+) -> Estimate:
+    """`inflation` is the rows' design effect, and `dependence` the bins that one row adds to."""
     total = sums[:, COUNT].sum()
     gaps = sums[:, HITS] - sums[:, CONFIDENCE]
     observed = sums[:, SQUARED_GAP] - gaps**2 / sums[:, COUNT].clip(min=1)
     # A bin with no mistakes shows no spread, though the next sample might have some.
-    errors = np.sqrt(np.maximum(observed, sums[:, NULL_VARIANCE]).clip(min=0)) / total
+    errors = np.sqrt(inflation * np.maximum(observed, sums[:, NULL_VARIANCE]).clip(min=0)) / total
     deviation = math.sqrt(dependence * np.square(errors).sum())
     value = np.abs(gaps).sum() / total
     noise = math.sqrt(2 / math.pi) * errors.sum()
     noise += HALF_NORMAL_TAIL * math.sqrt(1 - 2 / math.pi) * deviation
     low = max(0, value - noise, abs(gaps.sum()) / total - Z * deviation)
     # With no mistake seen, the error rate may still be 3 in N.
-    high = min(1, value + max(Z * deviation, 3 / total))
-    floor = math.sqrt(2 / math.pi) * np.sqrt(sums[:, NULL_VARIANCE].clip(min=0)).sum() / total
+    high = min(1, value + max(Z * deviation, 3 * inflation / total))
+    floor = (
+        math.sqrt(2 * inflation / math.pi)
+        * np.sqrt(sums[:, NULL_VARIANCE].clip(min=0)).sum()
+        / total
+    )
     return estimate(value, low, high, rows, noise_floor=float(floor))
 
 
@@ -84,14 +91,14 @@ def classwise_sums(probabilities: Tensor, labels: Tensor) -> Array:  # (classes 
     return sums
 
 
-def classwise_ece(sums: Array, rows: int) -> Estimate:
-    return ece_from_sums(sums, rows, dependence=2)  # a mistake shows under two classes
+def classwise_ece(sums: Array, rows: int, inflation: float = 1.0) -> Estimate:
+    return ece_from_sums(sums, rows, inflation, dependence=2)  # a mistake shows under two classes
 
 
-def reliability(sums: Array) -> dict[str, list[float]]:
+def reliability(sums: Array, inflation: float = 1.0) -> dict[str, list[float]]:
     """Return the points of a reliability diagram, for the bins that have rows."""
     filled = sums[sums[:, COUNT] > 0]
-    shares = [proportion(each[HITS], round(each[COUNT])) for each in filled]
+    shares = [proportion(each[HITS], round(each[COUNT]), inflation=inflation) for each in filled]
     return {
         "confidence": (filled[:, CONFIDENCE] / filled[:, COUNT]).tolist(),
         "count": filled[:, COUNT].tolist(),

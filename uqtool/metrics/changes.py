@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from uqtool.metrics.estimates import Array, Estimate, Frame, Statistics, Z, bootstrap
+from uqtool.metrics.estimates import Estimate, Frame, Statistics, Z, bootstrap
 from uqtool.metrics.ood import placement_error, placements
 from uqtool.metrics.table import METRICS, loss_sign
 
@@ -20,7 +20,7 @@ def paired_changes(new: Frame, old: Frame, statistics: Statistics, seed: int) ->
     now, before = statistics(new), statistics(old)
     names = [name for name in now if name in before and METRICS[name].better]
     sides = {(name, age): each[name] for name in names for age, each in enumerate((now, before))}
-    draws = bootstrap(sides, seed)
+    draws = bootstrap(sides, seed, new.get("group"))
     return {
         name: Change(
             loss_sign(name) * (now[name].value - before[name].value),
@@ -31,10 +31,14 @@ def paired_changes(new: Frame, old: Frame, statistics: Statistics, seed: int) ->
     }
 
 
-def paired_auroc_change(new: tuple[Array, Array], old: tuple[Array, Array]) -> Change:
+def paired_auroc_change(new: tuple[Frame, Frame], old: tuple[Frame, Frame]) -> Change:
     """Each argument holds the scores of the known rows, then of the outliers."""
-    known, outliers = (b - a for a, b in zip(placements(*new), placements(*old), strict=True))
-    return Change(float(outliers.mean()), placement_error(known, outliers), paired=True)
+    now, before = (placements(*(frame["ood_score"] for frame in each)) for each in (new, old))
+    losses, groups = (
+        (before[0] - now[0], before[1] - now[1]),
+        (new[0].get("group"), new[1].get("group")),
+    )
+    return Change(float(losses[1].mean()), placement_error(losses, groups), paired=True)
 
 
 def unpaired_change(metric: str, new: Estimate, old: Estimate) -> Change:

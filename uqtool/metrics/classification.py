@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +16,16 @@ from uqtool.metrics.calibration import (
     equal_width_bins,
     reliability,
 )
-from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, proportion
+from uqtool.metrics.estimates import (
+    Array,
+    Estimate,
+    Frame,
+    Groups,
+    Statistic,
+    design_effect,
+    share,
+    some,
+)
 
 CURVE_POINTS = 200
 
@@ -49,14 +59,15 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
         found["coverage"] = Statistic.share(frame["covered"])
         found["set_size"] = Statistic.mean(frame["set_size"])
     if "class_bins" in frame:
-        known = classwise_ece(frame["class_bins"], len(correct))
-        found["ece_classwise"] = replace(found["confidence_gap"], known=known)
+        interval = partial(classwise_ece, frame["class_bins"], len(correct))
+        found["ece_classwise"] = replace(found["confidence_gap"], interval=interval)
     return found
 
 
-def reliability_curve(frame: Frame) -> dict[str, list[float]]:
+def reliability_curve(frame: Frame, groups: Groups) -> dict[str, list[float]]:
     confidence = frame["confidence"]
-    return reliability(bin_sums(confidence, frame["correct"], equal_width_bins(confidence)))
+    sums = bin_sums(confidence, frame["correct"], equal_width_bins(confidence))
+    return reliability(sums, design_effect(frame["correct"] - confidence, groups))
 
 
 def risk_curve(frame: Frame) -> dict[str, Array]:
@@ -83,24 +94,28 @@ def aurc(confidence: Array, correct: Array) -> Statistic:
     return Statistic.mean(risk[level] + ~correct * below - expected)
 
 
-def selective(frame: Frame, answered: Array) -> dict[str, Estimate]:
-    mistakes = int((answered & ~frame["correct"]).sum())
+def selective(frame: Frame, answered: Array, groups: Groups = None) -> dict[str, Estimate]:
+    wrong, among = ~frame["correct"][answered], some(groups, answered)
     return {
-        "answered": proportion(int(answered.sum()), len(answered)),
-        "answered_error": proportion(mistakes, int(answered.sum()), "no row was answered"),
+        "answered": share(answered, groups),
+        "answered_error": share(wrong, among, "no row was answered"),
     }
 
 
-def per_class(frame: Frame, classes: Sequence[str]) -> dict[str, dict[str, Estimate]]:
-    count = len(classes)
-    actual, predicted = (
-        np.bincount(frame[key], minlength=count) for key in ("label", "prediction")
+def per_class(
+    frame: Frame, classes: Sequence[str], groups: Groups = None
+) -> dict[str, dict[str, Estimate]]:
+    def by(key: str, if_empty: str) -> list[Estimate]:
+        ends = np.bincount(frame[key], minlength=len(classes)).cumsum()[:-1]
+        return [
+            share(frame["correct"][rows], some(groups, rows), if_empty)
+            for rows in np.split(frame[key].argsort(), ends)
+        ]
+
+    recall, precision = (
+        by("label", "no row has this class"),
+        by("prediction", "it was never predicted"),
     )
-    hits = np.bincount(frame["label"], frame["correct"], count)
     return {
-        name: {
-            "recall": proportion(hits[index], actual[index], "no row has this class"),
-            "precision": proportion(hits[index], predicted[index], "it was never predicted"),
-        }
-        for index, name in enumerate(classes)
+        name: {"recall": recall[i], "precision": precision[i]} for i, name in enumerate(classes)
     }

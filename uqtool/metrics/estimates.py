@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 Z = 1.959964
 RESAMPLES = 1000
 FEWEST_RESAMPLES = 400
 CELLS_AT_ONCE = 2**21
+NO_ROWS = "there are no rows"
 
 Array = NDArray[Any]
 Frame = dict[str, Array]  # one model's scores on one set: every array has an entry for each row
 Estimate = dict[str, Any]  # value, low, high and rows; or `undefined`, which says why
+Groups = Array | None  # equal for related rows
 Key = TypeVar("Key")
 
 
@@ -30,13 +34,49 @@ def undefined(reason: str) -> Estimate:
     return {"value": None, "low": None, "high": None, "rows": 0, "undefined": reason}
 
 
-def proportion(hits: float, rows: int, if_empty: str = "there are no rows") -> Estimate:
+def proportion(hits: float, rows: int, if_empty: str = NO_ROWS, inflation: float = 1) -> Estimate:
     """Return the share with Wilson's interval, which does not shrink to a point at 0 or 1."""
     if not rows:
         return undefined(if_empty)
-    centre = (hits + Z**2 / 2) / (rows + Z**2)
-    half = Z * math.sqrt(hits * (rows - hits) / rows + Z**2 / 4) / (rows + Z**2)
-    return estimate(hits / rows, max(centre - half, 0), min(centre + half, 1), rows)
+    value, size = hits / rows, rows / inflation
+    centre = (value * size + Z**2 / 2) / (size + Z**2)
+    half = Z * math.sqrt(value * (1 - value) * size + Z**2 / 4) / (size + Z**2)
+    return estimate(value, max(centre - half, 0), min(centre + half, 1), rows)
+
+
+def share(hits: Array, groups: Groups = None, if_empty: str = NO_ROWS) -> Estimate:
+    return proportion(int(hits.sum()), len(hits), if_empty, design_effect(hits, groups))
+
+
+def design_effect(values: Array, groups: Groups) -> float:
+    """Return how many of these rows are worth one independent row, in the mean of `values`."""
+    if (codes := group_codes(groups)) is None:
+        return 1.0
+    sizes, centred = np.bincount(codes), values - values.mean()
+    if np.ptp(values.astype(np.float64)) > 0:
+        ratio = np.square(np.bincount(codes, centred)).sum() / np.square(centred).sum()
+    else:  # nothing shows how alike a group's rows are, so they count as one
+        ratio = np.square(sizes).sum() / len(values)
+    return max(1.0, float(ratio)) * _few_groups(sizes) ** 2
+
+
+def some(groups: Groups, rows: Any) -> Groups:
+    return None if groups is None else groups[rows]
+
+
+def group_codes(groups: Groups) -> Groups:
+    """Number the groups from 0. A figure on one group is about it alone, so its rows count."""
+    if groups is None:
+        return None
+    distinct, codes = np.unique(groups, return_inverse=True)
+    return codes if 1 < len(distinct) < len(groups) else None
+
+
+def _few_groups(sizes: Array) -> float:
+    """Return the widening for a spread that is itself measured on so few groups."""
+    # Kish's effective count: unequal groups tell as much as fewer equal ones.
+    count = max(2.0, float(sizes.sum() ** 2 / np.square(sizes).sum()))
+    return math.sqrt(count / (count - 1)) * float(stdtrit(count - 1, 0.975)) / Z
 
 
 @dataclass(frozen=True)
@@ -45,7 +85,8 @@ class Statistic:
 
     columns: Array  # (rows, count)
     reduce: Callable[[Array], Array] = lambda means: means.mean(axis=-1)  # (..., count) -> (...)
-    known: Estimate | None = None  # where there is a better interval than the bootstrap's
+    # A better interval than the bootstrap's, if there is one, given the design effect.
+    interval: Callable[[float], Estimate] | None = None
 
     @classmethod
     def mean(cls, values: Array) -> "Statistic":
@@ -54,14 +95,17 @@ class Statistic:
     @classmethod
     def share(cls, hits: Array) -> "Statistic":
         columns = hits.reshape(len(hits), -1)
-        return cls(columns, known=proportion(float(columns.mean(axis=1).sum()), len(hits)))
+        total = float(columns.mean(axis=1).sum())
+        return cls(columns, interval=partial(proportion, total, len(hits), NO_ROWS))
 
     @property
     def value(self) -> float:
         return float(self.reduce(self.columns.mean(axis=0, dtype=np.float64)))
 
-    def estimate(self, draws: Array) -> Estimate:
-        return self.known or from_draws(self.value, draws, len(self.columns))
+    def estimate(self, draws: Array, groups: Groups = None) -> Estimate:
+        if self.interval is None:
+            return from_draws(self.value, draws, len(self.columns))
+        return self.interval(design_effect(self.columns.sum(axis=1), groups))
 
 
 Statistics = Callable[[Frame], dict[str, Statistic]]  # by metric
@@ -72,11 +116,15 @@ def from_draws(value: float, draws: Array, rows: int) -> Estimate:
     return estimate(value, low, high, rows)
 
 
-def resample_counts(rows: int, resamples: int, generator: np.random.Generator) -> Array:
-    """Return how often each row is drawn in each resample: (resamples, rows)."""
-    drawn = generator.integers(rows, size=(resamples, rows))
-    drawn += rows * np.arange(resamples)[:, None]
-    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
+def resample_counts(
+    rows: int, resamples: int, generator: np.random.Generator, codes: Groups = None
+) -> Array:
+    """Return how often each row is drawn in each resample: (resamples, rows). Groups come whole."""
+    units = rows if codes is None else int(codes.max()) + 1
+    drawn = generator.integers(units, size=(resamples, units))
+    drawn += units * np.arange(resamples)[:, None]
+    counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    return (counts if codes is None else counts[:, codes]).astype(np.float64)
 
 
 def resample_batches(rows: int) -> Iterator[int]:
@@ -87,13 +135,18 @@ def resample_batches(rows: int) -> Iterator[int]:
         yield min(step, total - start)
 
 
-def bootstrap(statistics: Mapping[Key, Statistic], seed: int) -> dict[Key, Array]:
-    """Return each statistic's values over the same resamples of the rows."""
+def bootstrap(
+    statistics: Mapping[Key, Statistic], seed: int, groups: Groups = None
+) -> dict[Key, Array]:
+    """Return each statistic's values over the same resamples of the rows, or of their groups."""
     columns = np.concatenate([s.columns for s in statistics.values()], axis=1, dtype=np.float64)
-    rows, generator = len(columns), np.random.default_rng(seed)
-    means = np.concatenate(
-        [resample_counts(rows, size, generator) @ columns / rows for size in resample_batches(rows)]
-    )
+    rows, generator, codes = len(columns), np.random.default_rng(seed), group_codes(groups)
+    batches = (resample_counts(rows, size, generator, codes) for size in resample_batches(rows))
+    means = np.concatenate([each @ columns / each.sum(axis=1, keepdims=True) for each in batches])
     ends = np.cumsum([each.columns.shape[1] for each in statistics.values()])
     parts = zip(statistics.items(), np.split(means, ends[:-1], axis=1), strict=True)
-    return {key: statistic.reduce(part) for (key, statistic), part in parts}
+    draws = {key: statistic.reduce(part) for (key, statistic), part in parts}
+    if codes is None:
+        return draws
+    wider = _few_groups(np.bincount(codes)) - 1
+    return {key: each + wider * (each - statistics[key].value) for key, each in draws.items()}

@@ -13,7 +13,7 @@ from uqtool.metrics.calibration import (
     ece_from_sums,
     equal_width_bins,
 )
-from uqtool.metrics.estimates import Array, Frame, Statistic, Z, estimate
+from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, Z, estimate
 
 NGRAMS = 4
 
@@ -68,16 +68,20 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
 
 def _token_ece(bins: Array, tokens: Array) -> Statistic:
     gaps = bins[:, :, HITS] - bins[:, :, CONFIDENCE]
-    known = ece_from_sums(bins.sum(axis=0), len(bins))
-    if known["value"] is not None:
+
+    def interval(inflation: float) -> Estimate:
+        known = ece_from_sums(bins.sum(axis=0), len(bins), inflation)
+        if known["value"] is None:
+            return known
         # A text's tokens err together, so the spread between rows can be the wider one.
         influence = gaps @ np.sign(gaps.sum(axis=0)) - known["value"] * tokens
-        reach = Z * np.sqrt(np.square(influence).sum()) / tokens.sum()
+        reach = Z * np.sqrt(inflation * np.square(influence).sum()) / tokens.sum()
         low = max(0, min(known["low"], known["value"] - reach))
         high = max(known["high"], known["value"] + reach)
-        known |= estimate(known["value"], low, high, len(bins))
+        return known | estimate(known["value"], low, high, len(bins))
+
     return Statistic(
         np.column_stack([gaps, tokens]),
         lambda means: np.abs(means[..., :-1]).sum(axis=-1) / means[..., -1],
-        known,
+        interval,
     )

@@ -7,18 +7,25 @@ import numpy as np
 from uqtool.metrics.estimates import (
     Array,
     Estimate,
+    Groups,
     Z,
+    design_effect,
     estimate,
     from_draws,
+    group_codes,
     proportion,
     resample_batches,
     resample_counts,
+    share,
     undefined,
 )
 
 KNOWN_KEPT = 0.95
 DETECTION = ("auroc", "aupr", "fpr95")
 HISTOGRAM_BINS = 40
+
+SetGroups = tuple[Groups, Groups]  # of the known rows, and of the outliers
+UNGROUPED = (None, None)
 
 
 def placements(known: Array, outliers: Array) -> tuple[Array, Array]:
@@ -35,52 +42,66 @@ def placements(known: Array, outliers: Array) -> tuple[Array, Array]:
     return 1 - below(known, outliers), below(outliers, known)
 
 
-def placement_error(known: Array, outliers: Array) -> float:
-    return math.sqrt(sum(each.var() / max(len(each) - 1, 1) for each in (known, outliers)))
+def placement_error(placed: tuple[Array, Array], groups: SetGroups = UNGROUPED) -> float:
+    pairs = zip(placed, groups, strict=True)
+    return math.sqrt(sum(x.var() * design_effect(x, g) / max(len(x) - 1, 1) for x, g in pairs))
 
 
-def auroc(known: Array, outliers: Array) -> Estimate:
+def auroc(known: Array, outliers: Array, groups: SetGroups = UNGROUPED) -> Estimate:
     rows = min(len(known), len(outliers))
     if not rows:
         return undefined("one of the two sets has no rows")
     if not (np.isfinite(known).all() and np.isfinite(outliers).all()):
         return undefined("the scores are not finite")
     placed = placements(known, outliers)
-    value, error = float(placed[1].mean()), placement_error(*placed)
+    value, error = float(placed[1].mean()), placement_error(placed, groups)
     if value in (0, 1):  # a perfect ranking shows no spread
-        return proportion(value * rows, rows)
+        return proportion(value * rows, rows, inflation=max(map(design_effect, placed, groups)))
     half = Z * error / (value * (1 - value))
     low, high = (1 / (1 + (1 / value - 1) * math.exp(shift)) for shift in (half, -half))
     return estimate(value, low, high, rows)
 
 
-def detection(known: Array, outliers: Array, seed: int) -> dict[str, Estimate]:
+def detection(
+    known: Array, outliers: Array, seed: int, groups: SetGroups = UNGROUPED
+) -> dict[str, Estimate]:
     """Return AUROC, average precision, and the outliers accepted when 95% of known rows are."""
-    area = auroc(known, outliers)
+    area = auroc(known, outliers, groups)
     if area["value"] is None:
         return dict.fromkeys(DETECTION, area)
-    known, outliers = np.sort(known), np.sort(outliers)
+    sets = (known, outliers)
+    codes = [
+        None if g is None else group_codes(g[x.argsort()])
+        for x, g in zip(sets, groups, strict=True)
+    ]
+    known, outliers = map(np.sort, sets)
     first_known, first_outlier = known.searchsorted(outliers), outliers.searchsorted(outliers)
 
     def measure(known_counts: Array, outlier_counts: Array) -> Array:  # (2, resamples)
         known_below, outliers_below = (
             np.pad(each.cumsum(axis=1), ((0, 0), (1, 0))) for each in (known_counts, outlier_counts)
         )
-        caught = len(outliers) - outliers_below[:, first_outlier]
-        alarms = len(known) - known_below[:, first_known]
+        all_known, all_outliers = known_below[:, -1:], outliers_below[:, -1:]
+        caught = all_outliers - outliers_below[:, first_outlier]
+        alarms = all_known - known_below[:, first_known]
         precision = (outlier_counts * caught / (caught + alarms).clip(min=1)).sum(axis=1)
-        last_kept = (known_below[:, 1:] < KNOWN_KEPT * len(known) - 1e-9).sum(axis=1)
+        last_kept = (known_below[:, 1:] < KNOWN_KEPT * all_known - 1e-9).sum(axis=1)
         passed = outliers.searchsorted(known[last_kept], "right")
-        return np.stack([precision, outliers_below[np.arange(len(passed)), passed]]) / len(outliers)
+        return (
+            np.stack([precision, outliers_below[np.arange(len(passed)), passed]]) / all_outliers.T
+        )
 
     generator, sizes = np.random.default_rng(seed), (len(known), len(outliers))
     aupr, fpr = measure(*(np.ones((1, size)) for size in sizes))[:, 0]
-    batches = resample_batches(sum(sizes))
     draws = np.hstack(
-        [measure(*(resample_counts(n, b, generator) for n in sizes)) for b in batches]
+        [
+            measure(*(resample_counts(sizes[i], count, generator, codes[i]) for i in (0, 1)))
+            for count in resample_batches(sum(sizes))
+        ]
     )
     accepted = from_draws(fpr, draws[1], min(sizes))
-    wilson = proportion(fpr * len(outliers), len(outliers))  # wider where none or all got through
+    # Wilson's is the wider interval where none or all got through.
+    wilson = share(np.arange(len(outliers)) < round(fpr * len(outliers)), codes[1])
     accepted |= {"low": min(accepted["low"], wilson["low"])}
     accepted |= {"high": max(accepted["high"], wilson["high"])}
     return {"auroc": area, "aupr": from_draws(aupr, draws[0], min(sizes)), "fpr95": accepted}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from uqtool.metrics.estimates import Estimate, Frame, Statistics, bootstrap, from_draws
+from uqtool.metrics.estimates import Estimate, Frame, Groups, Statistics, bootstrap, from_draws
 from uqtool.metrics.table import METRICS, loss_sign
 
 ROUNDING = 1e-6  # differences below this share of a value are no difference
@@ -16,18 +16,20 @@ class Summary(NamedTuple):
     differences: dict[str, Metrics]  # the first model's less each of the others'
 
 
-def summarise(frames: Mapping[str, Frame], statistics: Statistics, seed: int) -> Summary:
+def summarise(
+    frames: Mapping[str, Frame], statistics: Statistics, seed: int, groups: Groups = None
+) -> Summary:
     found = {
         (model, metric): statistic
         for model, frame in frames.items()
         for metric, statistic in statistics(frame).items()
     }
-    draws = bootstrap(found, seed)
+    draws = bootstrap(found, seed, groups)
     first, *others = frames
     metrics: dict[str, Metrics] = {model: {} for model in frames}
     differences: dict[str, Metrics] = {model: {} for model in others}
     for (model, metric), statistic in found.items():
-        metrics[model][metric] = statistic.estimate(draws[model, metric])
+        metrics[model][metric] = statistic.estimate(draws[model, metric], groups)
         if model != first and METRICS[metric].better:
             difference = from_draws(
                 found[first, metric].value - statistic.value,

@@ -1,12 +1,14 @@
 """What the commands ask of a model, whatever its task."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from uqtool.data.inputs import Inputs
 from uqtool.data.rows import Rows
+from uqtool.metrics.estimates import Groups
+from uqtool.sampling import Positions
 from uqtool.tasks.base import Task
 from uqtool.tasks.scored import Scored
 
@@ -22,6 +24,12 @@ class Predictor(Protocol):
 
     def score(self, rows: Rows) -> Scored: ...
 
+    def thresholds(self) -> dict[str, Any]:
+        """Return the settings and the thresholds of its decisions, if it makes any."""
+
+    def groups(self, rows: Rows) -> Groups:
+        """Return the rows' groups, joined wherever their inputs are copies or near-copies."""
+
     def latent_space(self, rows: Rows) -> dict[str, Any] | None:
         """Return what the report can draw of these rows, if the model has a latent space."""
 
@@ -30,3 +38,11 @@ class Predictor(Protocol):
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         """Run on the network's own tensors, of which the first may come without its name."""
+
+
+class HeldOut(NamedTuple):
+    """Some of the test rows, with a model that never saw them."""
+
+    predictor: Predictor
+    rows: Rows  # as that model reads them
+    positions: Positions  # among the test rows

@@ -14,16 +14,17 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features
+from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs
 from uqtool.data.rows import Rows
-from uqtool.data.sampling import sample
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.predictions import ClassPrediction, Prediction
-from uqtool.metrics.estimates import Array, Frame
+from uqtool.metrics.estimates import Array, Frame, Groups
 from uqtool.models.manifest import Decisions
+from uqtool.sampling import sample
 from uqtool.tasks.base import HeadTask, Rules, as_array
 from uqtool.tasks.scored import Scored
 
@@ -47,6 +48,7 @@ class HeadPredictor:
     task: HeadTask
     members: dict[str, Member]  # `fitted` first
     decisions: Decisions
+    tabular: bool
     detector: Detector | None = None  # a plain model has neither this nor conformal scores
     conformal: ConformalScores | None = None
 
@@ -141,6 +143,20 @@ class HeadPredictor:
         frames = {name: _join(each) for name, each in parts.items()}
         return self._decided(Scored(frames, totals, outlier_scores=_join(outlier_parts)))
 
+    def thresholds(self) -> dict[str, Any]:
+        found: dict[str, Any] = self.decisions.model_dump() | {"ood_threshold": self.ood_threshold}
+        if self.conformal is not None:
+            found["held_out_rows"] = len(self.conformal.nonconformity)
+        for target, least in self._abstention().items():
+            entry = {"target_error": target, "threshold": least if least < math.inf else None}
+            found.setdefault("abstention", []).append(entry)
+        return found
+
+    def groups(self, rows: Rows) -> Groups:
+        features = self.members["original"].source.features(rows.inputs, rows.name).last
+        classes = self.task.problem == "classification" and rows.targets is not None
+        return find_groups([rows], [features], tabular=self.tabular, classes=classes).groups
+
     def latent_space(self, rows: Rows) -> dict[str, Any] | None:
         fitted, shown = self.members["fitted"], sample(rows.strata(), LATENT_ROWS, 0)
         features = fitted.source.features(rows.inputs, rows.name).last[shown]
@@ -159,28 +175,25 @@ class HeadPredictor:
         coverage, target = self.decisions.coverage, self.decisions.target_error
         if self.conformal is None:
             return Rules(coverage)
+        abstain_below = target and self.conformal.threshold(target)
         return Rules(
-            coverage, self.conformal.quantile(coverage), target and self.conformal.threshold(target)
+            coverage, self.conformal.quantile(coverage), abstain_below, self.conformal.known
         )
 
     def _decided(self, scored: Scored) -> Scored:
-        """Apply the thresholds, and record them."""
-        frame, answered = scored.frames["fitted"], {}
-        decisions: dict[str, Any] = self.decisions.model_dump() | {
-            "ood_threshold": self.ood_threshold
-        }
-        if self.conformal is None:
-            return replace(scored, decisions=decisions)
-        decisions["held_out_rows"] = len(self.conformal.nonconformity)
-        targets = {*SHOWN_TARGET_ERRORS, self.decisions.target_error or SHOWN_TARGET_ERRORS[0]}
-        for target in sorted(targets) if self._can_abstain else ():
-            threshold = self.conformal.threshold(target)
+        frame, flagged, answered = scored.frames["fitted"], None, {}
+        if self.ood_threshold is not None:
+            flagged = frame["ood_score"] > self.ood_threshold
+        for target, threshold in self._abstention().items():
             answered[target] = frame["confidence"] >= threshold
-            decisions.setdefault("abstention", []).append(
-                {"target_error": target, "threshold": threshold if threshold < math.inf else None}
-            )
-        flagged = frame["ood_score"] > self.ood_threshold
-        return replace(scored, decisions=decisions, flagged=flagged, answered=answered)
+        return replace(scored, flagged=flagged, answered=answered)
+
+    def _abstention(self) -> dict[float, float]:
+        """Return the least confidence to answer with, for each target error that reports show."""
+        if self.conformal is None or not self._can_abstain:
+            return {}
+        targets = {*SHOWN_TARGET_ERRORS, self.decisions.target_error or SHOWN_TARGET_ERRORS[0]}
+        return {target: self.conformal.threshold(target) for target in sorted(targets)}
 
     def _batches(self, features: Features) -> Iterator[tuple[slice, Features]]:
         for start in range(0, len(features.last), ROWS_AT_ONCE):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from uqtool import __version__
 from uqtool.backbones.spec import BackboneSpec
+from uqtool.data.relations import Grouping
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.data.splits import Origin
 from uqtool.errors import InputError
@@ -30,6 +31,9 @@ class DataRecord(BaseModel, extra="forbid", frozen=True):
     test: Origin
     test_digest: str
     ood_label: str | None = None
+    grouping: Grouping = Grouping()
+    is_split: bool = False  # by uqtool, from one table
+    folds: int | None = None  # if given, the test rows are fitting rows, scored out of fold
 
 
 class Decisions(BaseModel, extra="forbid", frozen=True):

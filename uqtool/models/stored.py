@@ -18,6 +18,7 @@ from uqtool.backbones.loading.locate import Located, canonical_name
 from uqtool.backbones.sources import Precomputed
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.checkpoint import Tensors
+from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
 from uqtool.errors import InputError
@@ -135,10 +136,15 @@ class Stored:
                 task=cast(HeadTask, task),
                 members=members | {"fitted": Member(extractor or source, members["fitted"].head)},
                 decisions=changes["decisions"],
+                tabular=self.manifest.inputs.modality == "table",
                 detector=Detector.from_tensors(tensors, "detector."),
                 conformal=ConformalScores.from_tensors(tensors, "held_out."),
             )
         return self.manifest.model_copy(update=changes), predictor
+
+    def seen(self) -> Seen:
+        split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
+        return Seen.from_tensors(self.files[SPLIT_FILE], split_by)
 
     def _head(self, name: str, tensors: Tensors) -> Head:
         if (kind := self.manifest.heads[name]) not in KINDS:

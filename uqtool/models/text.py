@@ -16,11 +16,12 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import Generator, load_generator
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card
+from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items, digest_all
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
-from uqtool.metrics.estimates import Frame
+from uqtool.metrics.estimates import Frame, Groups
 from uqtool.metrics.generation import token_scores
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.scored import Scored
@@ -130,6 +131,12 @@ class TextPredictor:
             if cut := int(frames[name].pop("cut").sum()):
                 warn(f"{rows.name}: {cut} of {len(rows)} rows were cut to fit (--max-length).")
         return Scored(frames, outputs=outputs)
+
+    def thresholds(self) -> dict[str, Any]:
+        return {}
+
+    def groups(self, rows: Rows) -> Groups:
+        return find_groups([rows], [], tabular=False, classes=False).groups
 
     def latent_space(self, rows: Rows) -> None:
         return None

@@ -77,6 +77,7 @@ def search(
     *,
     groups: Sequence[str],
     rows: int,
+    in_order: bool = False,
     trials: int = 20,
     reduce: Callable[[Statistics], Any] = np.mean,
     confidence: float = 0.9,
@@ -89,7 +90,7 @@ def search(
 
     `score(taus, indices)` returns statistics, one entry or array per validation row, and `reduce`
     turns those of any rows into a loss, lower being better. `solve` turns settings into taus.
-    `trials` counts candidates besides identity.
+    `trials` counts candidates besides identity. With `in_order`, the later rows confirm.
 
     Every trial is scored on the same few lists of indices, and most keep the best trial's
     `taus.encoder`, so encoder outputs can be cached under those two.
@@ -109,7 +110,7 @@ def search(
         raise InputError(f"The confidence is {confidence}. Give 0.5 or more, below 1.")
 
     row_seed, move_seed, bootstrap_seed = np.random.default_rng(seed).spawn(3)
-    stages, unused = _split_rows(rows, row_seed)
+    stages, unused = _split_rows(rows, row_seed, in_order)
     scorer = _Scorer(score, solve, reduce, Journal(journal, f"{journal_key}/{rows}"))
     identity = np.concatenate([scorer.statistics(Taus(), stage) for stage in stages])
     history: list[Trial] = []
@@ -143,9 +144,14 @@ def search(
     return SearchResult(taus, best.number, history, confirmation)
 
 
-def _split_rows(rows: int, generator: np.random.Generator) -> tuple[list[list[int]], list[int]]:
+def _split_rows(
+    rows: int, generator: np.random.Generator, in_order: bool
+) -> tuple[list[list[int]], list[int]]:
     """Return the rows that each stage adds, and those held back."""
-    choosing, unused = np.array_split(generator.permutation(rows), 2)
+    choosing, unused = np.array_split(
+        np.arange(rows) if in_order else generator.permutation(rows), 2
+    )
+    choosing = generator.permutation(choosing) if in_order else choosing
     ends = [end for end in (len(choosing) // 4, len(choosing) // 2) if end >= _FEWEST_STAGE_ROWS]
     return [sorted(stage.tolist()) for stage in np.split(choosing, ends)], sorted(unused.tolist())
 

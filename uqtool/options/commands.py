@@ -64,6 +64,13 @@ class LabelOptions(InputOptions):
     ood_label: str | None = option(
         None, "Set rows with this label aside as an OOD set.", INPUT, metavar="LABEL"
     )
+    split_by: list[str] = option(
+        [],
+        "Keep rows of one patient, customer or document together; else by a recurring id. "
+        "none takes every row for independent. Repeatable.",
+        INPUT,
+        metavar="COLUMN",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +136,12 @@ class ScoringOptions(RunOptions, ReportOptions, ModelOptions, LabelOptions):
 class FittingOptions(ScoringOptions):
     data: Any = option(MISSING, "Labelled rows: a file, a folder, a Hub id or a short name.")
     test_data: Any = option(None, "Rows to report on; else a split of --data.", metavar="DATA")
+    time_column: str | None = option(
+        None,
+        "Test on the latest rows, and validate on later rows than are fitted.",
+        INPUT,
+        metavar="COLUMN",
+    )
     out: str = option(DEFAULT_CHECKPOINT, "The checkpoint's folder.", metavar="FOLDER")
     overwrite: bool = _overwrite()
     bundle: bool = option(False, "Copy the backbone in, for machines with no Hub.")
@@ -153,6 +166,13 @@ class FitHeadOptions(HeadSettings, FittingOptions):
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     calibration_rows: int | None = option(
         None, "Keep these many rows from the fit, for exact conformal coverage.", least=1
+    )
+    folds: int | None = option(
+        None,
+        "For few labels: report on every row out of fold, and fit on them all.",
+        metavar="K",
+        least=2,
+        below=101,
     )
     learning_curve: bool = option(False, "Refit on growing subsets of the labels.", REPORT)
 

@@ -99,6 +99,11 @@ def _comparison(report: Report, name: str, metric: str) -> str:
 
 def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str]:
     fitted = report["models"]["fitted"]
+    if report.get("folds"):
+        yield (
+            f"Each row was predicted by a head fitted without it, in {report['folds']} folds. The "
+            f"stored head was fitted on all {_data(report)['fit_rows']:,}."
+        )
     for metric in ("nll",) if primary in OVERLAPS else ("accuracy", "rmse"):
         difference = report["differences"][compared[0]].get(metric) if compared else None
         if difference and difference["outcome"] != "indistinguishable":
@@ -168,7 +173,18 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         outcome == "indistinguishable" and not _is_nil(report["differences"][name][metric])
         for name, outcome in outcomes.items()
     )
-    if report["rows"] < FEW_TEST_ROWS and within_noise:
+    data = _data(report)
+    if (
+        report["rows"] < FEW_TEST_ROWS
+        and data.get("is_split")
+        and method != "nvib"
+        and data["fit_rows"] < 4 * FEW_TEST_ROWS
+    ):
+        yield (
+            f"Fit with `--folds 5`: the head then learns from the {data['test_rows']} test rows "
+            "too, and the report rests on every row."
+        )
+    elif report["rows"] < FEW_TEST_ROWS and within_noise:
         yield f"Score more rows: {report['rows']} can show only large differences."
     if "coverage" in fitted and fitted["coverage"]["high"] < report["decisions"]["coverage"]:
         yield (
@@ -183,6 +199,10 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             )
     if classifies and "ood" not in fitted and method != "none":
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
+
+
+def _data(report: Report) -> Mapping[str, Any]:
+    return report.get("run", {}).get("data") or {}
 
 
 def _is_nil(difference: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
+from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table
@@ -31,6 +32,7 @@ class Layout:
     modality: Modality
     inputs: list[str]
     targets: TargetSchema
+    grouping: Grouping
 
     def label_columns(self, table: Table) -> list[str]:
         return self.targets.find_columns(table, [], self.inputs)
@@ -53,6 +55,7 @@ class Rules(NamedTuple):
     coverage: float
     quantile: Tensor | None = None  # of the conformal scores
     abstain_below: float | None = None
+    known: Tensor | None = None  # (classes,): those that a set may hold, if not all
 
 
 class Task(Protocol):
@@ -94,7 +97,7 @@ class Task(Protocol):
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         """Return the figures by class or by target, under their place in the report."""
 
-    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]: ...
+    def curves(self, scored: Scored) -> dict[str, Any]: ...
 
     def gallery(self, scored: Scored) -> Gallery | None:
         """Return the test rows most worth a look."""

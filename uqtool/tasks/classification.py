@@ -85,7 +85,7 @@ class Classification:
         scores = classification.row_scores(prediction.log_probs, targets)
         if rules.quantile is None:
             return scores
-        inside = prediction_sets(prediction, rules.quantile)
+        inside = prediction_sets(prediction, rules.quantile, rules.known)
         covered = inside.gather(1, targets[:, None])[:, 0]
         return scores | {"covered": covered, "set_size": inside.sum(dim=1)}
 
@@ -95,7 +95,7 @@ class Classification:
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
         assert rules.quantile is not None
         labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
-        inside = as_array(prediction_sets(prediction, rules.quantile))
+        inside = as_array(prediction_sets(prediction, rules.quantile, rules.known))
         pairs = zip(inside, probabilities, strict=True)
         ranked = [np.flatnonzero(row)[np.argsort(-p[row])] for row, p in pairs]
         columns = {
@@ -125,12 +125,18 @@ class Classification:
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         warn_of_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
-        found = {m: classification.per_class(f, self.labels) for m, f in scored.frames.items()}
+        found = {
+            m: classification.per_class(f, self.labels, scored.groups)
+            for m, f in scored.frames.items()
+        }
         return {("class",): Summary(found, {})}
 
-    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
+    def curves(self, scored: Scored) -> dict[str, Any]:
+        frames, groups = scored.frames, scored.groups
         return {
-            "reliability": {m: classification.reliability_curve(f) for m, f in frames.items()},
+            "reliability": {
+                m: classification.reliability_curve(f, groups) for m, f in frames.items()
+            },
             "risk_coverage": {m: classification.risk_curve(f) for m, f in frames.items()},
         }
 

@@ -77,8 +77,8 @@ class TextGeneration:
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         return {}
 
-    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
-        sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in frames.items()}
+    def curves(self, scored: Scored) -> dict[str, Any]:
+        sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
         return {"reliability": {model: reliability(each) for model, each in sums.items()}}
 
     def gallery(self, scored: Scored) -> Gallery | None:

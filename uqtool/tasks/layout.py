@@ -1,7 +1,9 @@
 """Settling, from the data and the model, the task and the columns."""
 
 from uqtool.data.columns import guess_input_columns, guess_label_columns, guess_task
-from uqtool.data.labels import parse_label_map
+from uqtool.data.labels import Labels, parse_label_map
+from uqtool.data.leaks import without_running_numbers
+from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.sources import Source
 from uqtool.data.splits import first_table
@@ -10,6 +12,7 @@ from uqtool.errors import InputError
 from uqtool.options.commands import ScoringOptions
 from uqtool.options.values import Modality
 from uqtool.tasks.base import Layout
+from uqtool.tasks.table import find_head_task
 
 
 def find_layout(
@@ -19,8 +22,9 @@ def find_layout(
     table = first_table(source)
     inputs = [table.require(name, "--input-column") for name in options.input_column]
     labels = [table.require(name, "--label-column") for name in options.label_column]
-    groups = [c for name in [options.group_column] if name and (c := table.find(name))]
-    labels = labels or guess_label_columns(table, [*inputs, *groups])
+    segments = [c for name in [options.group_column] if name and (c := table.find(name))]
+    grouping = named_grouping(table, options.split_by, getattr(options, "time_column", None))
+    labels = labels or guess_label_columns(table, [*inputs, *segments, *grouping.columns])
     if len({*inputs, *labels}) < len(inputs) + len(labels):
         raise InputError(
             "A column is named twice by --input-column and --label-column. Use it once."
@@ -29,10 +33,13 @@ def find_layout(
     if modality is None:
         has_vectors = any(is_list(table.type(column)) for column in inputs or table.columns)
         modality = "vector" if has_vectors else "table"
-    inputs = inputs or guess_input_columns(table, modality, labels)
-    return Layout(
-        task,
-        modality,
-        inputs,
-        TargetSchema(columns=labels, label_map=parse_label_map(options.label_map)),
-    )
+    targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
+    classes = labels[0] if find_head_task(task).problem == "classification" else None
+    if modality != "table":
+        inputs = inputs or guess_input_columns(table, modality, [*labels, *grouping.columns])
+    grouping = with_guessed_groups(grouping, table, [*inputs, *labels], classes)
+    if not inputs:
+        inputs = guess_input_columns(table, modality, [*labels, *grouping.columns])
+        if classes:
+            inputs = without_running_numbers(table, inputs, Labels.read(table, classes, {}).values)
+    return Layout(task, modality, inputs, targets, grouping)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from uqtool.data.corruptions import CORRUPTIONS
+from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows, read_segments
 from uqtool.data.table import Table
 from uqtool.errors import InputError
@@ -18,6 +19,7 @@ FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     test: Rows
+    grouping: Grouping
     ood: dict[str, Rows]
     shift: dict[str, Rows]
     segments: Array | None  # each test row's value of --group-column
@@ -25,7 +27,11 @@ class Plan:
 
 
 def make_plan(
-    reader: RowReader, options: ScoringOptions, test: Rows, set_aside: dict[str, Table]
+    reader: RowReader,
+    options: ScoringOptions,
+    test: Rows,
+    grouping: Grouping,
+    set_aside: dict[str, Table],
 ) -> Plan:
     """`set_aside` holds the outliers of --ood-label, under that label."""
     modality = reader.schema.modality
@@ -38,6 +44,7 @@ def make_plan(
         ood.setdefault(name, reader.unlabelled(name, table).sample(options.max_rows, options.seed))
     plan = Plan(
         test=test,
+        grouping=grouping,
         ood=ood,
         shift=reader.named_sets(options.shift, "--shift"),
         segments=read_segments(test, options.group_column) if options.group_column else None,

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.rows import Rows
-from uqtool.data.sampling import strata_of_numbers
 from uqtool.data.schema import TargetSchema, read_targets
 from uqtool.data.table import Table
 from uqtool.decisions.conformal import intervals
@@ -19,6 +18,7 @@ from uqtool.metrics import regression
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
 from uqtool.options.values import Problem
+from uqtool.sampling import strata_of_numbers
 from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
 from uqtool.tasks.scored import Scored
 
@@ -105,16 +105,16 @@ class Regression:
         found: dict[tuple[str, ...], Summary] = {}
         for index, name in enumerate(self.labels) if len(self.labels) > 1 else ():
             frames = {m: regression.one_target(f, index) for m, f in scored.frames.items()}
-            found["target", name] = summarise(frames, self.statistics, seed)
+            found["target", name] = summarise(frames, self.statistics, seed, scored.groups)
         return found
 
-    def curves(self, frames: dict[str, Frame]) -> dict[str, Any]:
-        levels, frame = np.linspace(0, 1, 51), frames["fitted"]
+    def curves(self, scored: Scored) -> dict[str, Any]:
+        levels, frame = np.linspace(0, 1, 51), scored.frames["fitted"]
         rows = slice(None, None, -(-len(frame["mean"]) // SCATTERED_ROWS))
         return {
             "central_coverage": {
                 model: {"x": levels, "y": regression.central_coverage(each["cdf"], levels)}
-                for model, each in frames.items()
+                for model, each in scored.frames.items()
             },
             "scatter": {
                 target: {

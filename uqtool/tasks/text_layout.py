@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from uqtool.backbones.generator import is_causal
 from uqtool.backbones.loading.locate import Located
 from uqtool.data.columns import guess_input_columns
+from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
@@ -35,19 +36,20 @@ def find_text_layout(
         raise InputError("This model reads one --input-column, against one --label-column.")
     references = [table.require(name, "--label-column") for name in options.label_column]
     inputs = [table.require(name, "--input-column") for name in options.input_column]
+    grouping = named_grouping(table, options.split_by, getattr(options, "time_column", None))
     languages = [column for column in table.columns if LANGUAGE.fullmatch(plain(column))]
     if not inputs and len(languages) == 2:
         free = [column for column in languages if column not in references]
         inputs = sorted(free, key=lambda column: plain(column) != "en")[:1]
         note(f"{table.name}: input from {inputs[0]} (--input-column).")
-    inputs = inputs or guess_input_columns(table, "text", references)[:1]
+    inputs = inputs or guess_input_columns(table, "text", [*references, *grouping.columns])[:1]
 
     config = (located.base or located).json("config.json")
     if is_causal(located):
         task, references = "language-modelling", []
     else:
         if not references:
-            references = [reference_column(table, inputs)]
+            references = [reference_column(table, [*inputs, *grouping.columns])]
             note(f"Reference column: {references[0]} (--label-column).")
         translates = {*inputs, *references} <= {*languages} or config.get(
             "model_type"
@@ -58,7 +60,8 @@ def find_text_layout(
     generation = overridden(own, options, located)
     if generation.prefix:
         note(f"Each text is prefixed with {generation.prefix!r} (--prefix).")
-    return Layout(task, "text", inputs, TargetSchema(columns=references)), generation
+    grouping = with_guessed_groups(grouping, table, [*inputs, *references], None)
+    return Layout(task, "text", inputs, TargetSchema(columns=references), grouping), generation
 
 
 def overridden(generation: Generation, options: GenerationOptions, located: Located) -> Generation:

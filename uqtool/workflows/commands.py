@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
+from uqtool.errors import InputError
 from uqtool.messages import recording
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import check_settings
@@ -15,6 +16,8 @@ def parse(command: str, given: Mapping[str, Any]) -> Any:
     """Return the command's options, having refused all that can be without reading a file."""
     options = parse_options(command, given)
     if isinstance(options, FitHeadOptions):
+        if options.folds and options.test_data is not None:
+            raise InputError("--folds reports on the rows of --data. Give --test-data as --shift.")
         check_settings(options.head, _problem(options.task) if options.task else None, options)
     return options
 

@@ -8,9 +8,11 @@ from torch import nn
 
 from uqtool import checkpoint, distributed
 from uqtool.backbones.generator import generator_class
+from uqtool.data.overlap import Seen
+from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
 from uqtool.data.rows import Rows
 from uqtool.data.sources import Reader
-from uqtool.data.splits import open_labelled, undivided, warn_of_overlap, with_labels
+from uqtool.data.splits import open_labelled, undivided, with_labels
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
@@ -34,20 +36,22 @@ from uqtool.tasks.reader import RowReader, rows_digest
 from uqtool.tasks.text_layout import find_text_layout
 from uqtool.workflows.saving import manifest_of
 
+TEMPERATURE_ROWS = 1000  # for a plain model
+
 
 def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[str, Any]:
     _check_outputs(options)
     requirements = [Requirement.parse(each) for each in options.require]
     is_stored = checkpoint.is_checkpoint(Path(options.checkpoint).expanduser())
     if is_stored or options.checkpoint == DEFAULT_CHECKPOINT or options.data is None:
-        manifest, predictor, plan = _open_checkpoint(options, module)
+        manifest, predictor, plan, seen = _open_checkpoint(options, module)
     else:
-        manifest, predictor, plan = _open_plain_model(options)
+        manifest, predictor, plan, seen = _open_plain_model(options)
     for each in requirements:
         each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]})
     baseline = Baseline(Path(options.baseline), predictor.task) if options.baseline else None
 
-    assessment = assess(predictor, manifest, plan, options, "evaluate")
+    assessment = assess(predictor, manifest, plan, seen, options, "evaluate")
     report = assessment.report
     gates = [each.decide(flatten(report["models"]["fitted"])) for each in requirements]
     if baseline is not None:
@@ -90,7 +94,7 @@ def _check_outputs(options: EvaluateOptions) -> None:
 
 def _open_checkpoint(
     options: EvaluateOptions, module: nn.Module | None
-) -> tuple[Manifest, Predictor, Plan]:
+) -> tuple[Manifest, Predictor, Plan, Seen]:
     stored = Stored.read(options.checkpoint)
     refuse_model_options(options, stored.manifest.backbone)
     if (features := checked_module(stored.manifest, module)) is not None:
@@ -104,16 +108,26 @@ def _open_checkpoint(
         source = open_labelled(options.data, options)
         column = reader.label_columns(source.scored_table())[0] if label else None
         splits = undivided(source, options, column, label)
-        test, outliers = reader.labelled(source.name, splits.test), splits.outliers
+        test, outliers = reader.labelled(source.name, *splits.test), splits.outliers
     test = test.sample(options.max_rows, options.seed)
     for warning in manifest.warnings:
         warn(warning)
-    seen = stored.files[SPLIT_FILE]["fit_fingerprints"].numpy()
-    warn_of_overlap(seen, test.fingerprints(), test.name)
-    return manifest, predictor, make_plan(reader, options, test, outliers)
+    grouping = manifest.data.grouping if manifest.data else Grouping()
+    if options.split_by:
+        grouping, test = named_grouping(test.tables[0], options.split_by, None), test.grouped(None)
+    elif options.data is not None and not grouping.split_by:
+        labels = reader.label_columns(test.tables[0])
+        classes = (
+            labels[0] if getattr(predictor.task, "problem", None) == "classification" else None
+        )
+        grouping = grouping.model_copy(update={"time_column": None})
+        grouping = with_guessed_groups(
+            grouping, test.tables[0], [*labels, *manifest.inputs.columns], classes
+        )
+    return manifest, predictor, make_plan(reader, options, test, grouping, outliers), stored.seen()
 
 
-def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Plan]:
+def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Plan, Seen]:
     opened = open_inputs(options.checkpoint, options)
     data, extractor = opened.data, opened.extractor
     assert extractor is not None
@@ -128,8 +142,9 @@ def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Pl
         layout = find_layout(data, extractor.located.modality, task, options)
         has_other_rows = len(data.splits.keys() & {"train", "validation", "test"}) > 1
         setup = set_up(opened, layout, validation_only=True, fits=has_other_rows)
+        setup = replace(setup, fitting=setup.fitting.sample(TEMPERATURE_ROWS, options.seed))
         predictor = plain_heads(setup)
-    return manifest_of(setup, Method(name="none")), predictor, setup.plan
+    return manifest_of(setup, Method(name="none")), predictor, setup.plan, setup.seen
 
 
 def _remembered(
@@ -138,6 +153,12 @@ def _remembered(
     manifest, split = stored.manifest, stored.files[SPLIT_FILE]
     assert manifest.data is not None
     origin = manifest.data.test
+    if manifest.data.folds:
+        raise InputError(
+            f"This head was fitted on every row of {manifest.data.name} (--folds), so none is left "
+            "to score. Pass new rows as --data. The out-of-fold figures are in "
+            f"{stored.folder / 'report.html'}."
+        )
     if options.ood_label or options.labels:
         raise InputError("--ood-label and --labels describe --data. Pass that too.")
     if origin.address is None:
@@ -176,5 +197,7 @@ def _remembered(
         options.label_map or options.label_column or options.input_column
     ):
         raise changed
+    if "test_groups" in split:
+        test = test.grouped(split["test_groups"].numpy())
     outliers = tables.get("outlier_positions")
     return test, {manifest.data.ood_label or "": outliers} if outliers else {}

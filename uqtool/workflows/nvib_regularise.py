@@ -9,7 +9,7 @@ from uqtool import checkpoint
 from uqtool.backbones.extractor import Extractor, Variant
 from uqtool.backbones.generator import generator_class
 from uqtool.backbones.rounding import round_weights
-from uqtool.data.splits import first_table, warn_of_overlap
+from uqtool.data.splits import first_table
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.heads import fit_heads
@@ -39,7 +39,6 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
         note(f"Starting from the backbone of {options.model}, without its head or its taus.")
     setup = _set_up(replace(opened, extractor=plain, parent=None), plain)
     setup, method, record, prior = regularise(setup, plain, given)
-    warn_of_overlap(setup.fitting.fingerprints(), setup.plan.test.fingerprints(), "the test split")
 
     variant = nvib_variant(record.taus, prior)
     regularised = plain.changed(variant) if variant else plain
@@ -56,7 +55,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
         fitted = None
         predictor = text_predictor(setup, {"fitted": regularised, "original": plain, **rounded})
     manifest = manifest_of(setup, method, fitted, nvib=record, bundled=options.bundle)
-    assessment = assess(predictor, manifest, setup.plan, options, "nvib-regularise")
+    assessment = assess(predictor, manifest, setup.plan, setup.seen, options, "nvib-regularise")
     return save(setup, manifest, fitted, {NVIB_FILE: prior}, assessment)
 
 

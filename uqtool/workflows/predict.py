@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from uqtool import distributed
-from uqtool.data.sampling import sample
+from uqtool.data.rows import Rows
 from uqtool.data.sources import Reader
 from uqtool.errors import InputError
 from uqtool.files import check_new_file, replacing_file
+from uqtool.messages import warn
 from uqtool.models.loaders import checked_module
 from uqtool.models.output import WRITERS, prediction_batches
 from uqtool.models.stored import Stored
 from uqtool.options.commands import PredictOptions
+from uqtool.sampling import sample
 
 
 def predict(options: PredictOptions) -> dict[str, Any]:
@@ -21,7 +23,8 @@ def predict(options: PredictOptions) -> dict[str, Any]:
     if out.suffix.lower() not in WRITERS:
         raise InputError(f"--out {out} must end in one of: {', '.join(WRITERS)}.")
     check_new_file(out, options.overwrite)
-    manifest, model = Stored.read(options.checkpoint).open(options)
+    stored = Stored.read(options.checkpoint)
+    manifest, model = stored.open(options)
     checked_module(manifest, None)
     source = Reader(encoding=options.encoding, decimal=options.decimal).open(options.data)
     if source.address == str(out.resolve()):
@@ -31,6 +34,13 @@ def predict(options: PredictOptions) -> dict[str, Any]:
     table = table.take(positions)
     kept = list(dict.fromkeys(table.require(name, "--keep-column") for name in options.keep_column))
     inputs = manifest.inputs.read(table, options.input_column, manifest.targets.columns)
+    if manifest.data and manifest.data.folds:  # no row of its data was kept from it
+        fitted_on = int(stored.seen().matches(Rows(source.name, (table,), inputs))[0].sum())
+        if fitted_on:
+            warn(
+                f"The head was fitted on {fitted_on} of these {len(table)} rows, so its "
+                "predictions for them are better than new rows will get. Do not measure it on them."
+            )
 
     batches = prediction_batches(model, inputs, source.name, positions, table, kept)
     if distributed.is_first():

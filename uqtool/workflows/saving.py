@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from uqtool import checkpoint, distributed
@@ -28,7 +27,7 @@ def manifest_of(
         more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
     if fitted is not None:
         more["heads"] = {name: fitted.predictor.members[name].head.kind for name in STORED_MODELS}
-        more["warnings"] = fitted.warnings
+        more["warnings"] = [*setup.warnings, *fitted.warnings]
     if method.name != "none":
         more["data"] = _data_record(setup)
     return Manifest(
@@ -70,18 +69,24 @@ def save(
 def _data_record(setup: Setup) -> DataRecord:
     return DataRecord(
         name=setup.opened.data.name,
-        fit_rows=len(setup.fitting),
+        fit_rows=len(setup.fitting) + len(setup.calibration or ()),
         test_rows=len(setup.plan.test),
         division=setup.splits.words,
         test=setup.splits.origin,
         test_digest=rows_digest(setup.task, setup.plan.test),
         ood_label=setup.options.ood_label,
+        grouping=setup.layout.grouping,
+        is_split=setup.splits.is_made,
+        folds=getattr(setup.options, "folds", None),
     )
 
 
 def _split_tensors(setup: Setup) -> Tensors:
-    seen, splits = np.unique(setup.fitting.fingerprints()), setup.splits
-    split = {"fit_fingerprints": seen, "test_positions": splits.test.rows}
-    for table in splits.outliers.values():
+    test, split = setup.plan.test, {}
+    if setup.splits.test:
+        split["test_positions"] = test.tables[0].rows
+        if (groups := test.relations.groups) is not None:
+            split["test_groups"] = groups
+    for table in setup.splits.outliers.values():
         split["outlier_positions"] = table.rows
-    return {key: torch.tensor(values) for key, values in split.items()}
+    return setup.seen.tensors() | {key: torch.tensor(values) for key, values in split.items()}

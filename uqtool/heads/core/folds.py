@@ -1,4 +1,4 @@
-"""Stratified folds, on which heads choose their settings."""
+"""Stratified folds, on which heads choose their settings. They follow the rows' relations."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from uqtool import sampling
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData
 
@@ -24,28 +25,35 @@ class Fold:
 
 def make_folds(data: FitData) -> list[Fold]:
     """Return five folds for few rows, three for more, and one of a fifth at most for many."""
-    rows = len(data.targets)
-    order = _stratified(data, torch.arange(rows, device=data.targets.device))
-    if data.classifies and data.own_head is None:
-        # Without its only row, a fold would know nothing of the class.
-        order = order[data.class_counts()[data.targets[order]] > 1]
-    if len(order) < 2:
-        raise InputError(
-            "No class has two fitting rows, so none can be held out to calibrate on. "
-            "Label more rows, or check --label-column and --task."
-        )
+    rows, device = len(data.targets), data.targets.device
+    count = 3 if FEW_ROWS <= rows <= MANY_ROWS else 5
+    wanted = (min(rows // 5, MOST_HELD_OUT_ROWS), 1) if rows > MANY_ROWS else (rows // 2, count)
+    if later := sampling.later_folds(data.relations, *wanted):
+        return [Fold(*(torch.from_numpy(each).to(device) for each in pair)) for pair in later]
 
-    count = min(3 if FEW_ROWS <= rows <= MANY_ROWS else 5, len(order))
+    groups, order = data.groups(), _stratified(data, torch.arange(rows, device=device))
+    # Without its only row or group, a fold would know nothing of the class.
+    order = order[torch.isin(groups[order], groups[~data.lone_rows()])]
+    if len(groups[order].unique()) < 2:
+        raise InputError(
+            "No class has two fitting rows that are unrelated, so none can be held out to "
+            "calibrate on. Label more rows, or check --label-column, --task and --split-by."
+        )
     if data.classifies:
         # With more folds than a class has rows, its held-out rows would always find it rare.
-        count = min(count, max(2, int(data.class_counts()[data.targets[order]].median())))
-    count = max(count, math.ceil(len(order) / MOST_HELD_OUT_ROWS))
+        count = min(count, max(2, int(data.groups_by_class()[data.targets[order]].median())))
+    if data.relations.groups is None:
+        count = max(min(count, len(order)), math.ceil(len(order) / MOST_HELD_OUT_ROWS))
+        held_out = [order[index::count] for index in range(count)]
+    else:
+        held_out = _deal_groups(data, order, count)
     folds = []
-    for index in range(1 if rows > MANY_ROWS else count):
-        held_out = order[index::count]
-        in_training = torch.ones(rows, dtype=torch.bool, device=order.device)
-        in_training[held_out] = False
-        folds.append(Fold(in_training.nonzero()[:, 0], held_out))
+    for each in held_out[: 1 if rows > MANY_ROWS else None]:
+        in_training = torch.ones(rows, dtype=torch.bool, device=device)
+        in_training[each] = False
+        folds.append(
+            Fold(in_training.nonzero()[:, 0], each[:: -(-len(each) // MOST_HELD_OUT_ROWS)])
+        )
     return folds
 
 
@@ -54,8 +62,8 @@ def held_out_rows(folds: list[Fold]) -> Tensor:
 
 
 def scored_rows(data: FitData) -> Tensor:
-    """Return the rows to score a head on if it needs no folds: all, unless they are very many."""
-    if len(data.targets) > MOST_SCORED_ROWS:
+    """Return the rows to score a head on if it needs no folds: all, unless very many or related."""
+    if len(data.targets) > MOST_SCORED_ROWS or data.relations:
         return held_out_rows(make_folds(data))
     return torch.arange(len(data.targets), device=data.targets.device)
 
@@ -80,10 +88,17 @@ def is_large(fold: Fold) -> bool:
 
 def training_masks(folds: list[Fold], rows: int) -> Tensor:  # (folds + 1, rows), boolean
     """Mark each fold's training rows, then all rows, for heads that train these fits in step."""
-    masks = torch.ones(len(folds) + 1, rows, dtype=torch.bool, device=folds[0].train.device)
+    masks = torch.zeros(len(folds) + 1, rows, dtype=torch.bool, device=folds[0].train.device)
     for mask, fold in zip(masks, folds, strict=False):
-        mask[fold.held_out] = False
+        mask[fold.train] = True
+    masks[-1] = True
     return masks
+
+
+def _deal_groups(data: FitData, rows: Tensor, count: int) -> list[Tensor]:
+    strata = data.targets[rows] if data.classifies else torch.zeros_like(rows)
+    relations = sampling.Relations(data.groups()[rows].cpu().numpy())
+    return [rows[each] for _, each in sampling.folds(strata.tolist(), count, data.seed, relations)]
 
 
 def _stratified(data: FitData, rows: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core.chunks import chunks, gram
+from uqtool.heads.core.chunks import chunks, column_moments, gram
 from uqtool.heads.core.coordinates import Standardiser
-from uqtool.heads.core.folds import scored_rows
+from uqtool.heads.core.folds import Fold, make_folds, scored_rows
 
 LOG_RIDGE_RANGE = (-18.0, 9.0)  # relative to the mean eigenvalue
 LOG_RIDGE_STEP = 0.5
@@ -34,9 +34,13 @@ class RidgePath:
         self.moments = self.basis.T @ products[:width, width:]  # (width, targets)
         self.target_squares = products.diagonal()[width:]
 
-        self.scored = scored_rows(data)  # the rows that are left out, one at a time
+        self.scored = scored_rows(data)  # the rows that are held out
         self.z = self.columns(data.features[self.scored]) @ self.basis
         self.squares, self.centred = self.z.square(), data.targets[self.scored] - self.intercept
+        # Leaving one row out would leave its relatives in.
+        self.folds = (
+            [_FoldPath(self, data, fold) for fold in make_folds(data)] if data.relations else []
+        )
 
     def weights(self, ridge: Tensor) -> Tensor:  # (targets,) -> (width, targets)
         return self.moments / (self.eigenvalues + ridge)
@@ -51,6 +55,22 @@ class RidgePath:
         """Return −log p(y | X), with σ² at its best, less a constant."""
         complexity = (self.eigenvalues / ridge).log1p().sum(dim=0)
         return ((self.rows - 1) * self.noise_variance(ridge).log() + complexity) / 2
+
+    def held_out(self, ridge: Tensor) -> tuple[Tensor, Tensor]:  # (rows, targets) each
+        """Return each scored row's residual and leverage, with its fold or itself left out."""
+        if not self.folds:
+            return self.leave_one_out(ridge)
+        residuals, leverage = zip(*(fold.held_out(ridge) for fold in self.folds), strict=True)
+        return torch.cat(residuals), torch.cat(leverage)
+
+    def held_out_noise(self, ridge: Tensor) -> Tensor:  # (targets,)
+        """A row's held-out error has the variance σ²/(1 − leverage)."""
+        residuals, leverage = self.held_out(ridge)
+        floor = 1e-12 * self.target_squares / self.rows + 1e-300
+        return (residuals.square() * (1 - leverage)).mean(dim=0) + floor
+
+    def held_out_nll(self, ridge: Tensor) -> Tensor:  # (targets,), twice, and less a constant
+        return self.held_out_noise(ridge).log() - (-self.held_out(ridge)[1]).log1p().mean(dim=0)
 
     def leave_one_out(self, ridge: Tensor) -> tuple[Tensor, Tensor]:  # (rows, targets) each
         """Return each scored row's residual had it been left out, and its leverage."""
@@ -73,3 +93,29 @@ class RidgePath:
             for target, index in enumerate(scan.argmin(dim=0).tolist())
         ]
         return unit * unit.new_tensor(best).exp()
+
+
+class _FoldPath:
+    """The same path on one fold's training rows, in the same standardised columns."""
+
+    def __init__(self, path: RidgePath, data: FitData, fold: Fold) -> None:
+        def joined(rows: Tensor) -> Tensor:
+            return torch.cat([path.columns(data.features[rows]), data.targets[rows]], dim=1)
+
+        self.rows, width = len(fold.train), data.features.shape[1]
+        mean = column_moments(map(joined, chunks(fold.train)))[1]
+        products = gram(joined(rows) - mean for rows in chunks(fold.train))
+        eigenvalues, basis = torch.linalg.eigh(products[:width, :width])
+        self.eigenvalues, self.moments = (
+            eigenvalues.clamp_min(0)[:, None],
+            basis.T @ products[:width, width:],
+        )
+        centred = joined(fold.held_out) - mean
+        self.z, self.targets = centred[:, :width] @ basis, centred[:, width:]
+        self.squares = self.z.square()
+
+    def held_out(self, ridge: Tensor) -> tuple[Tensor, Tensor]:
+        inverse = 1 / (self.eigenvalues + ridge)
+        doubt = self.squares @ inverse + 1 / self.rows  # the mean's variance, in units of σ²
+        leverage = (doubt / (1 + doubt)).clamp_max(1 - 1e-12)
+        return self.targets - self.z @ (self.moments * inverse), leverage

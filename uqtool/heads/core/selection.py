@@ -1,6 +1,5 @@
 """Choosing between fits on their held-out rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData
+from uqtool.metrics.estimates import design_effect
 
 SMALLEST_GAIN = 0.005  # in NLL; anything less is a tie, however many rows agree
 
@@ -28,7 +28,9 @@ def standings(data: FitData, fits: Sequence[Fit]) -> list[Standing]:
     votes = torch.cat([fit.held_out_rows for fit in fits]).bincount(minlength=len(data.targets))
     losses = torch.stack([_row_losses(data, fit)[votes == len(fits)] for fit in fits])
     gaps = losses - losses[losses.mean(dim=1).argmin()]
-    errors = gaps.std(dim=1) / math.sqrt(losses.shape[1])
+    groups = data.relations.take((votes == len(fits)).cpu().numpy()).groups
+    inflation = gaps.new_tensor([design_effect(each, groups) for each in gaps.cpu().numpy()])
+    errors = gaps.std(dim=1) * (inflation / losses.shape[1]).sqrt()
     return [
         Standing(nll=float(loss.mean()), gap=float(gap.mean()), gap_error=float(error))
         for loss, gap, error in zip(losses, gaps, errors, strict=True)

@@ -35,11 +35,15 @@ class RegressionHead(Head):
 
 
 def fit_regression(data: FitData) -> Fit:
-    """Give each target the ridge and the noise that maximise its evidence."""
+    """Give each target the ridge and the noise that maximise its evidence, or suit its folds."""
     check_linear_fit(data)
     path = RidgePath(data)
-    ridge = path.best_ridge(path.negative_log_evidence)
-    noise = path.noise_variance(ridge)
+    if data.relations:  # the evidence would take each of a group's rows for news
+        ridge = path.best_ridge(path.held_out_nll)
+        noise = path.held_out_noise(ridge)
+    else:
+        ridge = path.best_ridge(path.negative_log_evidence)
+        noise = path.noise_variance(ridge)
     head = RegressionHead(
         columns=path.columns,
         basis=path.basis,
@@ -49,7 +53,7 @@ def fit_regression(data: FitData) -> Fit:
         intercept_variance=noise / path.rows,
         noise_variance=noise,
     )
-    residuals, leverage = path.leave_one_out(ridge)
+    residuals, leverage = path.held_out(ridge)
     rows, width = data.features.shape
     too_few_rows = (
         f"With {rows} rows for {width} features, noise cannot be told from signal: `std` holds, "

@@ -50,7 +50,8 @@ class RandomTrainer:
         start = x.new_zeros(sum(self.sizes))
         # Sharing k numbers flatters the held-out NLL by about k/N. With many rows that is less
         # than a fold loses by being smaller, and it saves all but one of the fits.
-        shared = len(x) >= ROWS_TO_SHARE * len(start)
+        shared = len(data.groups().unique()) >= ROWS_TO_SHARE * len(start)
+        shared &= data.relations.times is None
         order = draws.normal(len(x)).argsort()
         samples = [order[mask[order]][:MOST_ROWS] for mask in (masks[-1:] if shared else masks)]
         self.fits = [

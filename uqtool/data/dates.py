@@ -1,0 +1,130 @@
+"""Dates and times as people write them, read as numbers that keep their order."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from uqtool.data.labels import cell_text
+from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.table import Table, is_text
+from uqtool.errors import InputError
+from uqtool.messages import note
+
+ORDERS = ("day first", "month first", "year first")
+SAMPLE_CELLS = 50
+_MARK = r" ?[./-] ?"
+_SHORT = re.compile(rf"^(\D*?)(\d\d?){_MARK}(\d\d?){_MARK}(\d{{4}}|\d\d)(?!\d)")  # 31/01/2024
+_MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])[./-]((?:19|20)\d\d)")
+_PACKED = re.compile(r"([0-3]?\d)([0-3]\d)((?:19|20)\d\d)")  # 31012024
+_WEEK = re.compile(r"(\d{4})-?W(\d\d?)", re.IGNORECASE)
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_DATE = re.compile(
+    rf"(\w+,? )?(\d{{4}}{_MARK}\d\d?{_MARK}\d\d?|\d\d?{_MARK}\d\d?{_MARK}(\d\d){{1,2}}|\d{{4}}-\d\d"
+    rf"|(\d\d?\w{{0,2}}[ -])?({_MONTH})\w*\.?[ -](\d\d?\w{{0,2}},? )?(\d\d){{1,2}})(,?[ T]\d.*)?",
+    re.IGNORECASE,
+)
+
+Times = NDArray[np.float64]
+
+
+def holds_dates(table: Table, column: str) -> bool:
+    kind = table.type(column)
+    if not is_text(kind):
+        return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    cells = table.take(np.arange(min(len(table), SAMPLE_CELLS))).column(column).drop_null()
+    return len(cells) > 0 and all(_DATE.fullmatch(cell.strip()) for cell in cells.to_pylist())
+
+
+def read_times(tables: Sequence[Table], name: str) -> Times:
+    """Read the column of every table together, as one may settle the others' order of parts."""
+    columns = [(table, table.require(name, "--time-column")) for table in tables]
+    cells = [cell_text(cell) for t, column in columns for cell in t.column(column).to_pylist()]
+
+    def where(text: str | None) -> str:
+        places = (table.where(row) for table in tables for row in range(len(table)))
+        return next(place for place, cell in zip(places, cells, strict=True) if cell == text)
+
+    if None in cells:
+        raise InputError(f"{where(None)}: {name!r} is empty. Fill the cell, or remove the row.")
+    codes, distinct = pd.factorize(pd.Series(cells, dtype=object))
+    texts = _spelt_out(list(distinct))
+    if texts == list(distinct) and all(numeric_share(*each) == 1 for each in columns):
+        return np.concatenate([read_numbers(*each) for each in columns])
+
+    doubtful = next((index for index, text in enumerate(texts) if _SHORT.match(text)), None)
+    readings = {
+        order: _read(texts, order) for order in (ORDERS if doubtful is not None else ORDERS[:1])
+    }
+    valid = {order: times for order, times in readings.items() if not np.isnan(times).any()}
+    if not valid:
+        best = min(readings, key=lambda order: np.isnan(readings[order]).sum())
+        text = distinct[np.isnan(readings[best]).argmax()]
+        like = f" like the others, which have the {best}" if _SHORT.match(text) else ""
+        raise InputError(
+            f"{where(text)}: {name!r} is {text!r}, which is no date{like}. Write it as 2024-01-31."
+        )
+    # A day taken for a year scatters the rows over decades.
+    if "year first" in valid and len(valid) > 1:
+        is_short = (
+            np.ptp(valid["year first"])
+            < min(np.ptp(valid[o]) for o in valid if o != "year first") / 3
+        )
+        valid = {
+            order: times for order, times in valid.items() if (order == "year first") == is_short
+        }
+    (order, times), *others = valid.items()
+    for other, rival in others:
+        if (
+            differs := np.unique(times, return_inverse=True)[1]
+            != np.unique(rival, return_inverse=True)[1]
+        ).any():
+            text = distinct[next(iter(np.flatnonzero(differs & (times != rival))), doubtful)]
+            raise InputError(
+                f"{where(text)}: {name!r} is {text!r}, which could have the {order} or the "
+                f"{other}, and no other date settles it. Write the dates as 2024-01-31."
+            )
+    if doubtful is not None:
+        how = "is ambiguous, but either order of day and month sorts the rows alike"
+        note(f"{name!r} {how if others else f'has the {order}'}.")
+    return times[codes]
+
+
+def _spelt_out(texts: list[str]) -> list[str]:
+    """Rewrite the dates that would pass for numbers in another order, or for nothing."""
+    for pattern, form in ((_MONTH_AND_YEAR, r"\2-\1"), (_PACKED, r"\1/\2/\3")):
+        if all(map(pattern.fullmatch, texts)):
+            return [pattern.sub(form, text) for text in texts]
+    if all(weeks := list(map(_WEEK.fullmatch, texts))):
+        starts = (
+            pd.Timestamp(int(w[1]), 1, 1) + pd.Timedelta(days=6.8 * int(w[2])) for w in weeks if w
+        )
+        return list(map(str, starts))
+    return texts
+
+
+def _read(texts: list[str], order: str) -> Times:
+    """Return seconds, or NaN. The parsers swap day and month unasked, so the year goes first."""
+
+    def year_first(match: re.Match[str]) -> str:
+        before, a, b, c = match.groups()
+        year, month, day = {"day first": (c, b, a), "month first": (c, a, b)}.get(order, (a, b, c))
+        if len(day) > 2 or len(year) == 1 or int(month) > 12:
+            return "no date"
+        century = "" if len(year) == 4 else "20" if int(year) < 69 else "19"  # as strptime has it
+        return f"{before}{century}{year}-{month:0>2}-{day:0>2}"
+
+    spelt = pd.Series([_SHORT.sub(year_first, text) for text in texts])
+    spelt = spelt.where(spelt.str.count(r"\d") > 1)  # a month's or a day's name alone has no order
+    times = np.full(len(texts), np.nan)
+    with warnings.catch_warnings(action="ignore"):
+        for form in ("ISO8601", "mixed"):  # the second reads nearly anything, and slowly
+            unread = np.isnan(times)
+            dates = pd.to_datetime(spelt[unread], format=form, errors="coerce", utc=True)
+            seconds = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+            times[unread] = seconds.where(dates.dt.year > 1)  # 1 stands in for a missing year
+    return times

@@ -1,0 +1,190 @@
+"""The columns that say which rows are related, and in what order they came."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from uqtool.data.dates import holds_dates, read_times
+from uqtool.data.inputs import digest_all
+from uqtool.data.labels import cell_text
+from uqtool.data.names import names_a_group
+from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.table import Table, plain
+from uqtool.errors import InputError
+from uqtool.messages import listing, note, warn
+from uqtool.sampling import Positions, Relations, numbered
+
+NONE = "none"  # as the value of --split-by or --time-column
+FEWEST_GROUPS = 10  # to split by, unasked
+TIME_NAME = re.compile(r"(.* )?(date|datetime|timestamp)( .*)?|.* at|ts|epoch")
+PERIOD_NAME = re.compile(r"(.* )?(t|time|step|day|week|month|quarter|year|period)")
+
+
+class Grouping(BaseModel, extra="forbid", frozen=True):
+    split_by: list[str] = []
+    is_named: bool = False  # by the user, who may have named no column
+    time_column: str | None = None
+
+    @property
+    def finds_copies(self) -> bool:
+        return bool(self.split_by) or not self.is_named
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.split_by, *([self.time_column] if self.time_column else [])]
+
+
+def named_grouping(table: Table, split_by: Sequence[str], time_column: str | None) -> Grouping:
+    def find(name: str, option: str) -> str | None:
+        return table.find(name) if plain(name) == NONE else table.require(name, option)
+
+    columns = [column for name in split_by if (column := find(name, "--split-by"))]
+    time = find(time_column, "--time-column") if time_column else None
+    return Grouping(split_by=columns, is_named=bool(split_by), time_column=time)
+
+
+def with_guessed_groups(
+    grouping: Grouping, table: Table, taken: Collection[str], classes: str | None
+) -> Grouping:
+    """Add the identifier columns whose values recur. `classes` is the column of classes."""
+    if grouping.is_named:
+        return grouping
+    names = [c for c in table.columns if names_a_group(c) and c not in {*taken, *grouping.columns}]
+    found = {c: named_groups([table], [c]) for c in names if not table.type(c).num_fields}
+    times = read_times([table], grouping.time_column) if grouping.time_column else None
+    chosen: list[str] = []
+    for column in sorted(found, key=lambda column: -found[column].max()):
+        count = int(found[column].max()) + 1
+        is_class_id = classes and np.array_equal(found[column], named_groups([table], [classes]))
+        if count in (1, len(table)) or is_class_id:
+            continue
+        if obstacle := why_not_split_by(Relations(named_groups([table], [*chosen, column]), times)):
+            note(f"{column!r} recurs, but rows are not split by it, as {obstacle} (--split-by).")
+        else:
+            chosen.append(column)
+    if chosen:
+        note(
+            f"Rows that share {' or '.join(chosen)} stay together (--split-by, or --split-by none)."
+        )
+    return grouping.model_copy(update={"split_by": chosen})
+
+
+def why_not_split_by(relations: Relations) -> str | None:
+    """Say why groups that nobody named cannot be kept apart, if they cannot."""
+    assert relations.groups is not None
+    groups, times = relations.groups, relations.times
+    sizes = np.unique(groups, return_counts=True)[1]
+    if len(sizes) < FEWEST_GROUPS:
+        return f"that would leave only {len(sizes)} groups"
+    if 2 * sizes.max() > len(groups):
+        return "one group would hold most of them"
+    if times is not None:
+        is_late = times >= np.quantile(times, 0.8)
+        if np.isin(groups[is_late], groups[~is_late]).mean() > 0.5:
+            return "most of the latest rows belong to earlier groups"
+    return None
+
+
+def prompt_for_time(table: Table, taken: Collection[str]) -> None:
+    def tells_time(column: str) -> bool:
+        words = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
+        if table.type(column).num_fields or re.search("birth|born|dob", words):
+            return False
+        if holds_dates(table, column):
+            return True
+        if (
+            not (TIME_NAME.fullmatch(words) or PERIOD_NAME.fullmatch(words))
+            or numeric_share(table, column) < 1
+        ):
+            return False
+        try:
+            steps = np.diff(read_numbers(table, column))
+        except InputError:  # it may be no input, and so need not be readable
+            return False
+        return bool(TIME_NAME.fullmatch(words) or (steps >= 0).all() or (steps <= 0).all())
+
+    found = [
+        c
+        for c in table.columns
+        if c not in taken and tells_time(c) and len(table.column(c).unique()) > 1
+    ]
+    if found:
+        warn(
+            f"{listing(map(repr, found))} may date the rows, but they were split at random. If the "
+            f"model will meet later rows, pass --time-column {found[0]}; if not, --time-column "
+            "none."
+        )
+
+
+def relate(tables: Sequence[Table], grouping: Grouping) -> list[Table]:
+    """Return the tables with the groups and the times that their columns give."""
+    groups = named_groups(tables, grouping.split_by) if grouping.split_by else None
+    times = read_times(tables, grouping.time_column) if grouping.time_column else None
+    return with_relations(tables, Relations(groups, times))
+
+
+def relations_of(tables: Sequence[Table]) -> Relations:
+    parts = [table.relations.take(table.rows) for table in tables]
+
+    def joined(name: str) -> NDArray[np.generic] | None:
+        values = [getattr(part, name) for part in parts]
+        return np.concatenate(values) if values and values[0] is not None else None
+
+    return Relations(joined("groups"), joined("times"))  # type: ignore[arg-type]
+
+
+def with_relations(tables: Sequence[Table], relations: Relations) -> list[Table]:
+    """Invert `relations_of`."""
+    related, start = [], 0
+    for table in tables:
+        places = np.zeros(len(table.arrow), dtype=np.int64)
+        places[table.rows], start = start + np.arange(len(table)), start + len(table)
+        related.append(replace(table, relations=relations.take(places)))
+    return related
+
+
+def group_keys(tables: Sequence[Table], columns: Sequence[str]) -> Positions:  # (columns, rows)
+    """Hash each cell, so that files can be compared. An empty cell or an absent column gives 0."""
+    keys = np.zeros((len(columns), sum(map(len, tables))), dtype=np.int64)
+    for index, name in enumerate(columns):
+        cells = [cell for table in tables for cell in _cells(table, name)]
+        # Spreadsheets drop leading zeros.
+        texts = {
+            cell: re.sub(r"^0+(?=\d)", "", plain(cell_text(cell) or "")) for cell in set(cells)
+        }
+        digests = digest_all(f"{plain(name)}/{text}".encode() for text in texts.values())
+        hashes = dict(zip(texts, digests.view(np.int64)[::2].tolist(), strict=True))
+        keys[index] = [hashes[cell] if texts[cell] else 0 for cell in cells]
+    return keys
+
+
+def linked(rows: int, pairs: Sequence[Positions]) -> Positions:
+    """Return each row's group, given arrays of shape (2, pairs) that link rows."""
+    first, second = np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(rows, rows))
+    return numbered(connected_components(graph, directed=False)[1])
+
+
+def equal_pairs(keys: NDArray[np.generic]) -> Positions:  # (2, rows)
+    """Link each row to the first that has its key."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.stack([np.arange(len(keys)), first[inverse]])
+
+
+def named_groups(tables: Sequence[Table], columns: Sequence[str]) -> Positions:
+    keys = group_keys(tables, columns)
+    return linked(keys.shape[1], [equal_pairs(each)[:, each != 0] for each in keys])
+
+
+def _cells(table: Table, name: str) -> list[object]:
+    if (column := table.find(name)) is None:
+        return [None] * len(table)
+    if table.type(column).num_fields:
+        raise InputError(f"{table.name}: {column!r} holds several values a row. Change --split-by.")
+    return table.column(column).to_pylist()
