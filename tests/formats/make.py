@@ -26,6 +26,7 @@ CASES = {  # the model, the rows, and the options
     "vc": (None, "table", {"head": "vc", **BRIEF}),
     "diffusion": (None, "table", SAMPLED),
     "laplace": (None, "table", {"head": "laplace"}),
+    "vbll-grouped": (None, "patients", LINEAR | {"folds": 3, "target_error": 0.4}),
     "regression": (None, "numbers", LINEAR | {"label_column": ["cost", "target"]}),
     "regression-student": (None, "numbers", LINEAR | {"noise": "student-t"}),
     "regression-random": (None, "numbers", {"hidden": "random", **BRIEF}),
@@ -44,6 +45,8 @@ def rows(name):
         return {"image": tiny.images(60), "label": list(samples.COLOURS) * 20}
     if name == "pairs":
         return samples.texts(60).assign(summary=lambda r: r.text.str[:16]).drop(columns="label")
+    if name == "patients":
+        return samples.table(120).assign(patient_id=lambda rows: rows.index // 3)
     return getattr(samples, name)(120)
 
 

@@ -52,7 +52,7 @@ def test_a_table_gets_honest_intervals(cli):
 
     models = run(cli, "concrete", out="concrete")
 
-    assert models["fitted"]["nll"]["high"] < models["temperature"]["nll"]["low"]
+    assert json.loads(Path("concrete/report.json").read_text())["verdict"]["outcome"] == "better"
     assert models["fitted"]["coverage"]["high"] >= 0.9
 
 

@@ -185,12 +185,19 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             "too, and the report rests on every row."
         )
     elif report["rows"] < FEW_TEST_ROWS and within_noise:
-        yield f"Score more rows: {report['rows']} can show only large differences."
+        verb = "Label" if report.get("folds") else "Score"
+        yield f"{verb} more rows: {report['rows']} can show only large differences."
     if "coverage" in fitted and fitted["coverage"]["high"] < report["decisions"]["coverage"]:
-        yield (
-            "Coverage is below its target, so these rows differ from the fitting rows. Fit on "
-            "rows like them."
-        )
+        if data.get("grouping", {}).get("time_column"):
+            yield (
+                "Coverage is below its target, as the rows drift with time. Expect as much of "
+                "later rows, and refit often on recent ones."
+            )
+        else:
+            yield (
+                "Coverage is below its target, so these rows differ from the fitting rows. Fit on "
+                "rows like them."
+            )
     for name, figures in fitted.get("ood", {}).items():
         if (figures["auroc"]["value"] or 1) < WEAK_AUROC:
             yield (
