@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
 
-.PHONY: demo test test-shared lint docs
+.PHONY: demo test test-shared test-floors lint docs
 
 demo: .venv/installed
 	$(BIN)/uqtool run recipes/digits.yaml
@@ -13,6 +13,14 @@ test: .venv/installed-dev
 
 test-shared: .venv/installed-dev
 	$(BIN)/pytest -q -m shared
+
+# The tests again, with the oldest version of each dependency that pyproject.toml allows.
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -q uv
+	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct \
+		-e ".[onnx,peft]" "pytest>=8" "pytest-xdist>=3.5" "torchmetrics>=1.4"
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

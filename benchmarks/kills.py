@@ -21,7 +21,7 @@ import pandas as pd
 import uqtool
 from uqtool.cli.app import main as command
 
-DRAFT = Path(".uq-checkpoint.writing/uqtool.json")
+DRAFT = Path("uq-checkpoint/.writing/uqtool.json")
 
 
 def fit(seed: int) -> multiprocessing.process.BaseProcess:

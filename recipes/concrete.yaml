@@ -2,4 +2,5 @@
 steps:
   - fit-head:
       data: concrete.csv
+      label-column: strength
       out: concrete

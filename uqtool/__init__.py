@@ -38,7 +38,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a checkpoint or a plain model. The report's `passed` says whether every gate did.
 
-    `module` is the `torch.nn.Module` that the checkpoint was fitted on, if it was on one.
+    A plain model may be a `torch.nn.Module`, with a DataLoader as `data`. `module` is the one that
+    a checkpoint was fitted on, if it was on one.
     """
     return _run("evaluate", {"checkpoint": checkpoint, "data": data, **options}, module=module)
 

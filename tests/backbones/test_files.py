@@ -15,6 +15,8 @@ from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import canonical_name
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
+from uqtool.models.stored import open_backbone
+from uqtool.options.commands import ModelOptions
 
 CODE = """
 import pathlib
@@ -168,6 +170,38 @@ def test_a_pinned_hub_model_is_fetched_only_if_files_are_absent(mirror):
     (mirror.snapshot / "tokenizer_config.json").unlink()
     assert pinned(spec, Runtime())[0] == spec
     assert mirror.asked == [None, "a" * 40]
+
+
+def test_an_adapters_base_stays_at_the_revision_that_was_asked_for(mirror, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "team/model"}')
+    (adapter / "adapter_model.safetensors").touch()
+
+    spec = open_backbone(str(adapter), ModelOptions(revision="v1"), Runtime()).spec
+    pinned(spec, Runtime())
+
+    assert mirror.asked == ["v1", "a" * 40] and spec.base_revision == "a" * 40
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "fix"),
+    [
+        ("GatedRepoError", 403, "accept its terms"),
+        ("RevisionNotFoundError", 404, "--revision"),
+        ("HfHubHTTPError", 429, "limits your requests"),
+        ("HfHubHTTPError", 503, "Try again later"),
+        ("RepositoryNotFoundError", 404, "Check the name"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_fix(mirror, monkeypatch, kind, status, fix):
+    def refuse(*_, **__):
+        response = SimpleNamespace(status_code=status, headers={}, request=None)
+        raise getattr(huggingface_hub.errors, kind)("Client Error.\n\nThe cause", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
+
+    with pytest.raises(InputError, match=f"The cause.*{fix}"):
+        pinned(BackboneSpec(model="team/other"), Runtime())
 
 
 def test_an_earlier_download_serves_when_the_hub_is_down(mirror):

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
 from uqtool.data.inputs import items_in_memory
 
 TEXTS = ["the cat sat on the mat", "a dog", "the old red dog ran to the barn and then sat"]
@@ -133,7 +133,9 @@ def images(count=3):
 
 def extractor(model, runtime=None, **options):
     runtime = runtime or Runtime()
-    return Extractor(*pinned(BackboneSpec(model=str(model), **options), runtime), runtime)
+    return Extractor(
+        *pinned(BackboneSpec(model=str(model), **{"loader": LOADER} | options), runtime), runtime
+    )
 
 
 def features(model, rows, **options):

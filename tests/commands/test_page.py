@@ -1,3 +1,4 @@
+import base64
 import html
 import json
 import os
@@ -127,3 +128,22 @@ def test_regression_and_nvib_reports_show_their_figures(cli, given):
     assert browse("numbers")["figures"] == ["regression"]
     assert browse("searched")["figures"][:2] == ["reliability", "search"]
     assert browse("fixed")["figures"] == ["reliability", "risk-coverage", "prior-mass"]
+
+
+def test_no_file_of_a_report_names_a_folder_of_this_machine(cli, given, tmp_path):
+    cli("fit-head", given.vit, "--data", given.images, "--ood", f"odd={given.noise}")
+    cli("evaluate", tmp_path / "uq-checkpoint", "--markdown", "uq-report/summary.md")
+
+    for file in (*Path().glob("*/report.*"), Path("uq-report/summary.md")):
+        assert str(given.root.parent) not in file.read_text(), file
+
+
+def test_a_probe_is_called_one_wherever_it_is_shown(cli, fitted):
+    shown = cli("evaluate", fitted("table"), "--markdown", "m.md").out
+    page = Path("uq-report/report.html").read_text()
+    drawn = [
+        base64.b64decode(each).decode() for each in re.findall(r"svg\+xml;base64,([^\"]+)", page)
+    ]
+
+    for text in (shown, Path("m.md").read_text(), page.partition("<body>")[2], "".join(drawn)):
+        assert "probe" in text and not re.search(r"\boriginal\b", text)

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -157,3 +158,48 @@ def test_the_cache_is_shown_and_cleared_without_touching_other_files(
     assert cli("cache", "--json").json["entries"][0]["rows"] == 32
     assert "Cleared" in cli("cache", "--clear").out
     assert not cli("cache", "--json").json["entries"] and Path("p.csv").exists()
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
+def test_unreadable_images_are_all_named_or_marked(cli, given, fitted, suffix, monkeypatch):
+    monkeypatch.setattr("uqtool.models.heads.ROWS_AT_ONCE", 10)
+    paths = sorted(Path(shutil.copytree(given.images, "new")).rglob("*.png"))
+    predict = "predict", fitted("images"), "--data", "new", "--target-error", 0.4, "--out"
+    cli(*predict, "whole.parquet")
+    broken = [0, 11, 12, 71]
+    for row in broken:
+        paths[row].write_bytes(b"no image")
+
+    refusal = cli(*predict, f"p{suffix}", code=2).err
+    cli(*predict, f"p{suffix}", "--skip-unreadable")
+
+    assert all(str(paths[row]) in refusal for row in broken) and "--skip-unreadable" in refusal
+    read = {".csv": pd.read_csv, ".parquet": pd.read_parquet}.get(suffix)
+    found = read(f"p{suffix}") if read else pd.read_json("p.jsonl", lines=True)
+    whole, bad = pd.read_parquet("whole.parquet"), found.error.notna()
+    assert [*found.row[bad]] == broken and [*found.path] == [*whole.path]
+    assert (
+        found.is_ood[bad].all() and found.abstain[bad].all() and found.prediction[bad].isna().all()
+    )
+    assert [*found.confidence[~bad]] == pytest.approx([*whole.confidence[~bad]])
+
+
+def test_unreadable_cells_are_marked_when_asked(cli, fitted):
+    rows = samples.table(6).astype({"a": object})
+    rows.loc[[1, 3], "a"], rows.loc[4, "b"] = ["n/a", "1e999"], None
+    predict = (
+        "predict",
+        fitted("table"),
+        "--out",
+        "p.csv",
+        "--skip-unreadable",
+        "--overwrite",
+        "--data",
+    )
+
+    cli(*predict, samples.write(rows, "r.csv"), "--keep-column", "label")
+
+    found = pd.read_csv("p.csv")
+    assert [*found.error.notna()] == [False, True, False, True, True, False]
+    assert "line 3: 'a' is 'n/a'" in found.error[1] and [*found.label] == [*rows.label]
+    assert "6 rows cannot" in cli(*predict, samples.write(rows.assign(a="x"), "r.csv"), code=2).err

@@ -32,13 +32,13 @@ def number_in(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("step", range(4))
+@pytest.mark.parametrize("step", range(6))
 def test_a_kill_at_any_step_of_the_swap_leaves_a_whole_checkpoint(tmp_path, step):
     folder = tmp_path / "c"
     write(folder, 1)
 
     if (child := os.fork()) == 0:
-        moments, rename = iter(range(4)), os.rename
+        moments, rename = iter(range(6)), os.rename
 
         def dying_rename(*paths):
             for act in (lambda: rename(*paths), lambda: None):
@@ -46,16 +46,23 @@ def test_a_kill_at_any_step_of_the_swap_leaves_a_whole_checkpoint(tmp_path, step
                     os._exit(9)
                 act()
 
-        os.rename = dying_rename
+        os.rename = os.replace = dying_rename
         try:
             write(folder, 2)
         finally:
             os._exit(0)
 
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
-    assert number_in(folder) == (2 if step == 3 else 1)
+    assert number_in(folder) == (1 if step == 0 else 2)
     write(folder, 3)
     assert number_in(folder) == 3
+    assert {each.name for each in folder.iterdir()} <= {"head.safetensors", "uqtool.json", ".lock"}
+
+
+def test_a_swap_that_the_first_release_left_unfinished_still_reads(tmp_path):
+    write(tmp_path / ".c.previous", 1)
+
+    assert number_in(tmp_path / "c") == 1
 
 
 def test_jobs_that_share_an_output_never_mix(tmp_path):

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "a" * 40
+FAILING = {"someone/busy": (429, ""), "someone/down": (503, "")}
 
 
 class MockHub(ThreadingHTTPServer):
@@ -28,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
             r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([^/]+)/[^/]+/?(.*))?",
             unquote(urlsplit(self.path).path),
         )
+        if route and (failure := FAILING.get(route[1])):
+            return self.answer(failure[0], error=failure[1])
         if not route or route[1] not in self.server.repositories:
             return self.answer(404, error="RepoNotFound")
         name, action, path = route.groups()

@@ -1,13 +1,9 @@
 import pytest
 
 from tests.data.reading import columns, csv, examples, grey, inputs, refused
-from uqtool.data.columns import (
-    guess_input_columns,
-    guess_label_columns,
-    guess_reference_column,
-    guess_task,
-)
+from uqtool.data.columns import guess_input_columns, possible_references
 from uqtool.data.schema import InputSchema
+from uqtool.data.targets import guess_label_columns, guess_task
 
 
 @pytest.mark.parametrize(
@@ -23,7 +19,7 @@ from uqtool.data.schema import InputSchema
 )
 def test_the_label_column_is_guessed_aloud(names, expected, said):
     assert guess_label_columns(columns(**{name: ["1"] for name in names}), []) == expected
-    assert "--label-column" in said.notes[0]
+    assert "--label-column" in (said.notes + said.warnings)[0]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +42,7 @@ def test_the_task_is_guessed(name, cells, task):
     [
         ([*map(str, range(50)), "n/a"], "row 51: .*not a number"),
         ([f"{n}.5 kg" for n in range(50)], "Remove the unit"),
-        ([[1], [2]], "several values a row"),
+        ([[1], [2]], "several labels a row"),
     ],
 )
 def test_spoilt_targets_do_not_become_classes(cells, message):
@@ -93,5 +89,5 @@ def test_a_wrong_or_doubtful_name_lists_the_columns():
 
 def test_the_reference_column_is_guessed():
     rows = columns(id=["a1"], topic=["x"], dialogue=["y"], summary=["z"])
-    assert guess_reference_column(rows, ["dialogue"]) == "summary"
-    assert guess_reference_column(columns(en=["a"], de=["b"]), ["en"]) == "de"
+    assert possible_references(rows, ["dialogue"]) == ["summary"]
+    assert possible_references(columns(en=["a"], de=["b"]), ["en"]) == ["de"]

@@ -37,6 +37,7 @@ def repository(names, **configurations):
 
 REPOSITORIES = {
     "someone/reviews": repository(["neg", "pos"], default={"train": [0, 1], "dev": [1, -1]}),
+    "someone/large": repository(["a", "b"], default={"train": [0], "valid": [1, 1]}),
     "someone/tasks": repository(["no", "yes"], irony={"test": [0]}, hate={"test": [1]}),
     "clinc/clinc_oos": repository(
         ["alarm", "oos", "weather"],
@@ -52,10 +53,21 @@ WHILE_UP = [
     "someone/tasks/hate",
     "someone/tasks",
     "someone/misspelt",
+    "someone/large:validation",
+    "someone/large:nine",
+    "someone/busy",
+    "someone/down",
     "clinc150",
     "svhn:test",
 ]
-WHILE_DOWN = ["svhn:train", "cifar10", "someone/other", "svhn:test", "clinc150"]
+WHILE_DOWN = [
+    "svhn:train",
+    "cifar10",
+    "someone/other",
+    "svhn:test",
+    "clinc150",
+    "someone/large:validation",
+]
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +110,18 @@ def test_an_id_gives_its_splits_with_class_names(answers):
 def test_a_configuration_follows_the_id(answers):
     assert answers["up"]["someone/tasks/hate"] == {"test": ["yes"]}
     assert "owner/name/configuration" in answers["up"]["someone/tasks"]
+    assert "irony" in answers["up"]["someone/tasks"]
+
+
+def test_only_the_named_split_is_fetched(answers):
+    assert answers["up"]["someone/large:validation"] == {"validation": ["b", "b"]}
+    assert not [each for each in answers["files"] if "large/default/train" in each]
+    assert "Its splits are train, valid" in answers["up"]["someone/large:nine"]
+
+
+def test_a_hub_that_refuses_is_not_blamed_on_the_name(answers):
+    assert "limits your requests" in answers["up"]["someone/busy"]
+    assert "failing (503)" in answers["up"]["someone/down"]
 
 
 def test_an_unknown_id_is_named(answers):
@@ -129,6 +153,6 @@ def test_an_unreachable_hub_fails_at_the_first_attempt_with_the_fix(answers, nam
     assert connections == 1
 
 
-@pytest.mark.parametrize("name", ["svhn:test", "clinc150"])
+@pytest.mark.parametrize("name", ["svhn:test", "clinc150", "someone/large:validation"])
 def test_what_was_downloaded_loads_without_the_hub(answers, name):
     assert answers["down"][name] == [answers["up"][name], 1]

@@ -94,7 +94,7 @@ def test_a_later_file_may_give_the_ids_of_named_classes():
 def test_an_unknown_or_missing_label_is_named_by_line(cell, message):
     rows = csv(f"text,label\na,pos\nb,{cell}\n")
     with refused(message):
-        TargetSchema(columns=["label"]).read_classes(rows, "label", ["neg", "pos"], {})
+        TargetSchema(columns=["label"]).read_classes(rows, ["label"], ["neg", "pos"], {})
 
 
 @pytest.mark.parametrize("declared", [None, ["neg", "pos"]])

@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.reading import examples, fitted, grey, inputs, refused, shades, table, write
-from uqtool.data.columns import guess_input_columns, guess_label_columns
+from uqtool.data.columns import guess_input_columns
 from uqtool.data.sources import Reader
+from uqtool.data.targets import guess_label_columns
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 

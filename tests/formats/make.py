@@ -7,6 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import uqtool
@@ -34,6 +35,7 @@ CASES = {  # the model, the rows, and the options
     "regression-variational": (None, "numbers", {"hidden": "variational", **BRIEF}),
     "regression-diffusion": (None, "numbers", SAMPLED),
     "regression-laplace": (None, "numbers", {"head": "laplace"}),
+    "regression-amounts": (None, "amounts", LINEAR),
     "image": ("vit", "images", {}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
@@ -45,6 +47,11 @@ def rows(name):
         return {"image": tiny.images(60), "label": list(samples.COLOURS) * 20}
     if name == "pairs":
         return samples.texts(60).assign(summary=lambda r: r.text.str[:16]).drop(columns="label")
+    if name == "amounts":
+        numbers = samples.numbers(120)
+        return numbers.assign(target=np.exp(numbers.target) * (numbers.cost > 0)).drop(
+            columns="cost"
+        )
     if name == "patients":
         return samples.table(120).assign(patient_id=lambda rows: rows.index // 3)
     return getattr(samples, name)(120)
@@ -80,7 +87,7 @@ def make(name, scratch):
         path.write_text(json.dumps(manifest, indent=1) + "\n")
     for file in checkpoint.REPORT_FILES if name != "vbll" else ["report.html"]:
         (out / file).unlink()
-    (FOLDER / f".{name}.lock").unlink(missing_ok=True)
+    (out / checkpoint.LOCK).unlink(missing_ok=True)
 
     if source == "images":
         (out / "inputs").mkdir()

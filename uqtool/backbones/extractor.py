@@ -30,7 +30,7 @@ from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
 
-FEATURES_VERSION = 1  # raise it with any change to how inputs become features
+FEATURES_VERSION = 2  # raise it with any change to how inputs become features
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, Located]
                 "was fitted, so its head no longer applies. Restore them, or fit again."
             )
     found_now = {"weights_hash": weights, "settings_hash": settings, "revision": located.revision}
-    return spec.model_copy(update=found_now), located
+    base = located.base and located.base.revision
+    return spec.model_copy(update=found_now | {"base_revision": base}), located
 
 
 class Extractor:
@@ -67,7 +68,7 @@ class Extractor:
         identity = (
             FEATURES_VERSION,
             version(located.library),
-            spec.model_dump_json(exclude={"model", "revision", "weights"}),
+            spec.model_dump_json(exclude={"model", "revision", "base_revision", "weights"}),
             spec.model if spec.weights else "",
             runtime.dtype,
             runtime.trust_remote_code,

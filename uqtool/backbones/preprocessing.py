@@ -61,6 +61,7 @@ class TextPreprocessor(Preprocessor):
     prefix: str = ""
     lower_case: bool = False
     fewest_tokens: int = 1
+    template: Callable[[Sequence[str]], str] | None = None  # adds the prefix and special tokens
 
     def __call__(self, items: Sequence[tuple[str, ...]]) -> Batch:
         side = "left" if self.padding == "left" else "right"
@@ -83,9 +84,13 @@ class TextPreprocessor(Preprocessor):
             [text.lower() if self.lower_case else text for text in column]
             for column in zip(*items, strict=True)
         )
+        if self.template is None:
+            columns = [[self.prefix + text for text in first], *second]
+        else:
+            columns = [list(map(self.template, zip(first, *second, strict=True)))]
         return self.tokenizer(
-            [self.prefix + text for text in first],
-            *second,
+            *columns,
+            add_special_tokens=self.template is None,
             truncation=True,
             max_length=limit,
             return_attention_mask=True,

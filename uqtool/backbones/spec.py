@@ -8,6 +8,8 @@ from torch import Tensor
 
 from uqtool.options.values import Dtype, Pooling
 
+LOADER = 2
+
 
 class BackboneSpec(BaseModel, extra="forbid"):
     """Everything that decides a backbone's features. A checkpoint stores it."""
@@ -20,6 +22,10 @@ class BackboneSpec(BaseModel, extra="forbid"):
     image_size: int | None = None
     max_length: int | None = None
     pooling: Pooling | None = None
+    base_revision: str | None = None  # of an adapter's base
+    # 1 ignored a training file's preprocessing, some tokenizers' files and the newer settings of
+    # sentence-transformers. A head that was fitted under it needs the same features for good.
+    loader: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +47,11 @@ class OwnHead:
     labels: list[str]
     synonyms: list[list[str]]  # for each label; may be empty
     problem: str | None = None  # transformers' `problem_type`
+
+    @property
+    def may_regress(self) -> bool:
+        """transformers trains one output as a number, unless told otherwise."""
+        return self.problem == "regression" or (self.problem is None and len(self.bias) == 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,8 @@
 
 import errno
 import inspect
+import io
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -13,9 +15,10 @@ from typing import Annotated, Any, Optional, get_origin
 import typer
 
 from uqtool import __version__
-from uqtool.errors import FitError, InputError
+from uqtool.errors import FitError, InputError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
 from uqtool.options.declare import MAIN, flag
+from uqtool.options.values import DATA_OPTIONS, Several
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
 PANELS = (MAIN, "Gates", "NVIB", "Data", "Model", "Report", "Head", "Generation", "Running")
@@ -50,10 +53,14 @@ def options_in_order(command: str) -> list[Field[Any]]:
     return sorted(fields(COMMANDS[command]), key=place)
 
 
+def _repeats(option: Field[Any]) -> bool:
+    return get_origin(option.type) is list or option.name in DATA_OPTIONS
+
+
 def _parameter(option: Field[Any]) -> inspect.Parameter:
     about, kind = option.metadata, option.type
     text = about["help"].replace("[", r"\[")
-    kind = list[str] if get_origin(kind) is list else str if kind is Any else kind
+    kind = list[str] if _repeats(option) else str if kind is Any else kind
     default = None if option.default_factory is not MISSING else option.default
     if about.get("argument"):
         declared = typer.Argument(help=text)
@@ -77,6 +84,9 @@ def _command(name: str, with_options: bool) -> Callable[..., None]:
     def command(**given: Any) -> None:
         from uqtool.workflows.commands import parse
 
+        for key in (key for key in DATA_OPTIONS if key in given):
+            places = given[key] or [None]
+            given[key] = Several(places) if len(places) > 1 else places[0]
         _run_steps([(name, parse(name, given))])
 
     options = options_in_order(name) if with_options else []
@@ -104,7 +114,11 @@ def _run_steps(steps: list[tuple[str, Any]]) -> None:
         with redirect_stdout(sys.stderr):  # whatever a library prints is no result
             result = run(name, options)
         if distributed.is_first():
-            show(name, options, result)
+            try:
+                show(name, options, result)
+                sys.stdout.flush()
+            except BrokenPipeError:  # the reader has left, and the exit code must still be true
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not result.get("passed", True):
             raise typer.Exit(GATE_NOT_PASSED)
 
@@ -118,8 +132,28 @@ def _one_flag_each(arguments: list[str]) -> list[str]:
     return spelt
 
 
+def _warn_of_repeats(arguments: list[str]) -> None:
+    """The last value wins, as in any command, but a user may expect them all to count."""
+    given = [each.partition("=")[0] for each in arguments]
+    for option in fields(COMMANDS[arguments[0]]) if arguments[:1] and given[0] in COMMANDS else ():
+        name = flag(option.name)
+        if given.count(name) > 1 and option.type is not bool and not _repeats(option):
+            print(f"Warning: {name} is repeated, and only its last value counts.", file=sys.stderr)
+
+
+def _make_streams_safe() -> None:
+    """Neither a closed stream nor a narrow encoding may end a run whose work is done."""
+    for name in ("stdin", "stdout", "stderr"):  # in order, so that each takes its own descriptor
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    _make_streams_safe()
+    _warn_of_repeats(arguments)
     app.registered_commands.clear()
     for name in COMMANDS:
         # Declaring options takes most of the start-up, so only the named command's are declared.
@@ -127,6 +161,11 @@ def main(arguments: list[str] | None = None) -> None:
     app.command("run")(run_recipe)
     try:
         app(_one_flag_each(arguments), prog_name="uqtool")
+    except UnreadableRowsError as error:
+        can_skip = arguments[0] == "predict" and "--skip-unreadable" not in arguments
+        _stop(
+            f"{error}" + "\n--skip-unreadable marks such rows, and goes on." * can_skip, BAD_INPUT
+        )
     except InputError as error:
         _stop(str(error), BAD_INPUT)
     except FitError as error:

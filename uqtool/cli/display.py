@@ -14,7 +14,7 @@ from rich.text import Text
 
 from uqtool.messages import listing, printable
 from uqtool.metrics.table import BRIEF, HEADLINE, METRICS
-from uqtool.report.words import GATE_WORDS, interval, number
+from uqtool.report.words import GATE_WORDS, interval, model_name, number
 
 COLOURS = {
     "better": "green",
@@ -26,11 +26,16 @@ COLOURS = {
 LOG_WIDTH = 200
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, whatever the gates said
+
+
 def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
     if options.json:
         print(json.dumps(result, indent=1, allow_nan=False))
         return
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else LOG_WIDTH)
+    console = _Console(highlight=False, width=None if sys.stdout.isatty() else LOG_WIDTH)
     if "verdict" in result:
         _report(console, result)
         if command != "evaluate":
@@ -71,7 +76,7 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
                 rows[f"{label}, {name}"] = [
                     each[section][name].get(key) for each in models.values()
                 ]
-    header = [f"{report['rows']:,} rows", *models]
+    header = [f"{report['rows']:,} rows", *(model_name(report, each) for each in models)]
     _table(console, header, ([name, *map(_figure, figures)] for name, figures in rows.items()))
 
     if board := report["method"]["details"].get("leaderboard"):

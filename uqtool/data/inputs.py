@@ -1,9 +1,13 @@
 """What a model reads: images, sounds and texts, decoded one at a time, or rows of numbers."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from uqtool.data.labels import cell_text
 from uqtool.data.media import decode_image, decode_sound
+from uqtool.data.named_files import NamedFiles
 from uqtool.data.table import Table
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.options.values import Modality
+
+SEARCH_SECONDS = 10.0  # for further unreadable files, once one is found
 
 Digests = NDArray[np.bytes_]  # 16 bytes for each row, which stand for its content
 
@@ -34,6 +42,30 @@ class Items:
         return self.count
 
     def __getitem__(self, position: int) -> Any:
+        with self._naming_the_others(position):
+            return self._decoded(position)
+
+    def unreadable(self, start: int = 0, seconds: float = math.inf) -> dict[int, str]:
+        """Try each row from `start` on, for at most so long, and return what is wrong with any."""
+        problems, deadline = {}, time.monotonic() + seconds
+        for position in chain(range(start, self.count), range(start)):
+            try:
+                self._decoded(position)
+            except InputError as error:
+                problems[position] = str(error)
+            if time.monotonic() > deadline:
+                break
+        return problems
+
+    @contextmanager
+    def _naming_the_others(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            problems = self.unreadable(position, SEARCH_SECONDS) | {position: str(error)}
+            raise UnreadableRowsError(dict(sorted(problems.items()))) from error
+
+    def _decoded(self, position: int) -> Any:
         raw = self.raw(position)
         where = str(raw) if isinstance(raw, Path) else self.where(position)
         if self.modality == "image":
@@ -53,6 +85,10 @@ class Items:
         )
 
     def _content(self, position: int) -> bytes:
+        with self._naming_the_others(position):
+            return self._bytes(position)
+
+    def _bytes(self, position: int) -> bytes:
         raw = self.raw(position)
         if self.modality == "text":
             return "\0".join(raw).encode(errors="replace")
@@ -66,7 +102,7 @@ class Items:
                 ) from error
         if isinstance(raw, bytes):
             return raw
-        decoded = self[position]
+        decoded = self._decoded(position)
         if isinstance(decoded, Image.Image):
             return f"{decoded.size}".encode() + decoded.tobytes()
         return f"{decoded.rate}".encode() + decoded.samples.tobytes()
@@ -106,20 +142,22 @@ def join(parts: Sequence[Inputs]) -> Inputs:
 
 
 def media_items(table: Table, column: str, modality: Modality) -> Items:
+    files = {id(part): NamedFiles(part, modality) for part in table.parts or [table]}
+
     def raw(position: int) -> Path | bytes:
-        cell = table.cell(column, position)
+        cell, part = table.cell(column, position), table.origin(position)[0]
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
-        if isinstance(cell, str) and table.is_listing:
+        if isinstance(cell, bytes):
+            return cell
+        if isinstance(cell, str) and part.is_listing:
             return Path(cell)
-        if isinstance(cell, str) and cell.strip():
-            return table.folder / cell.strip().replace("\\", "/")
-        if not isinstance(cell, bytes):
+        if isinstance(cell, list) or not (name := cell_text(cell)):
             raise InputError(
                 f"{table.where(position)}: {column!r} holds no {modality} and no path. Fill the "
                 "cell, or choose another column with --input-column."
             )
-        return cell
+        return files[id(part)].find(name, table.where(position))
 
     return Items(modality, len(table), raw, table.where)
 
@@ -131,12 +169,16 @@ def text_items(table: Table, columns: Sequence[str]) -> Items:
 
 def read_texts(table: Table, column: str) -> list[str]:
     cells = table.column(column).to_pylist()
-    for position, cell in enumerate(cells):
-        if cell is None or cell != cell or isinstance(cell, bytes | list | dict):  # NaN too
-            raise InputError(
-                f"{table.where(position)}: {column!r} holds no text. Fill the cell, delete the "
-                "row, or choose another column with --input-column."
-            )
+    problem = (
+        f"{column!r} holds no text. Fill the cell, delete the row, or choose another column with "
+        "--input-column."
+    )
+    if problems := {
+        position: problem
+        for position, cell in enumerate(cells)
+        if cell is None or cell != cell or isinstance(cell, bytes | list | dict)  # NaN too
+    }:
+        table.refuse(problems)
     return [str(cell).strip() for cell in cells]
 
 

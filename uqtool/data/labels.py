@@ -4,15 +4,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from uqtool.data.names import LABEL_NAMES
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
+
+MARKS = {"0": 0, "1": 1, "false": 0, "true": 1, "": np.nan}
 
 
 def cell_text(cell: object) -> str | None:
@@ -68,6 +71,24 @@ class Labels:
     column: str
     values: list[str | None]  # None for a row with no label
     declared: list[str] | None  # the source's own list of classes, in the order of its ids
+
+    @classmethod
+    def of(cls, table: Table, columns: Sequence[str], label_map: Mapping[str, str]) -> "Labels":
+        """Read one column of labels, or a column of 0 and 1 for each class."""
+        if len(columns) == 1:
+            return cls.read(table, columns[0], label_map)
+        marks = np.column_stack([read_marks(table, column) for column in columns])
+        if len(wrong := np.flatnonzero(~is_one_hot(marks) & ~np.isnan(marks).all(axis=1))):
+            raise InputError(
+                f"{table.where(wrong[0])}: exactly one of {listing(columns)} must be 1, and the "
+                "others 0. uqtool fits one class a row, not several labels: correct the row, or "
+                "fit a head for each --label-column."
+            )
+        ids = np.full(len(table.arrow), -1)
+        ids[table.rows] = np.where(is_one_hot(marks), np.nan_to_num(marks).argmax(axis=1), -1)
+        name = f"one of {listing(columns)}"
+        arrow, names = table.arrow.append_column(name, [ids]), {name: _without_prefix(columns)}
+        return cls.read(replace(table, arrow=arrow, class_names=names), name, label_map)
 
     @classmethod
     def read(cls, table: Table, column: str, label_map: Mapping[str, str]) -> "Labels":
@@ -138,6 +159,26 @@ class Labels:
                     f"--label-map {value}=CLASS."
                 )
         return np.array([found[value] for value in values], dtype=np.int64)
+
+
+def read_marks(table: Table, column: str) -> NDArray[np.float64]:
+    """Return 0 or 1 for each cell, NaN for an empty one, and 2 for anything else."""
+    cells = table.column(column)
+    if cells.type.num_fields or len(cells.unique()) > 2 * len(MARKS):
+        return np.full(len(table), 2.0)
+    marks = {c: MARKS.get((cell_text(c) or "").lower(), 2) for c in cells.unique().to_pylist()}
+    return np.array([marks.get(cell, np.nan) for cell in cells.to_pylist()], dtype=np.float64)
+
+
+def is_one_hot(marks: NDArray[np.float64]) -> NDArray[np.bool_]:  # (rows, columns) -> (rows,)
+    return np.nansum(marks, axis=1) == 1
+
+
+def _without_prefix(columns: Sequence[str]) -> list[str]:
+    """`get_dummies` calls the class cat label_cat."""
+    prefixes, _, names = zip(*(column.partition("_") for column in columns), strict=True)
+    is_a_label = len(set(prefixes)) == 1 and plain(prefixes[0]) in (*LABEL_NAMES, "is")
+    return list(names if is_a_label and all(names) else columns)
 
 
 def _spellings(name: str, texts: Mapping[object, str | None]) -> set[str]:

@@ -52,7 +52,7 @@ def warn_of_giveaways(rows: Rows, schema: InputSchema, *, classes: bool) -> None
         if any(_neighbours_agree(each, classes=classes) for each in targets.T):
             warn(
                 f"{name!r} alone all but gives the label away. If it will not be known when you "
-                "predict, the figures are optimistic: name the other columns with --input-column."
+                "predict, the figures are optimistic: leave it out with --ignore-column."
             )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from uqtool.data.labels import ClassFinder, Labels, classes_in, label_key
+from uqtool.data.labels import ClassFinder, Labels, classes_in, label_key, natural_order
 from uqtool.messages import listing, note, warn
 
 MANY_CLASSES = 20  # from here on, a sample may well lack the last few ids
@@ -31,6 +31,8 @@ def choose_classes(
     declared = parts[0].declared
     distinct = declared and list(dict.fromkeys(declared))  # a label map may join classes
     classes = own and (_by_name(found, own, synonyms) or _by_position(found, distinct, own))
+    if classes and classes.names != list(own or ()) and not declared:
+        _warn_of_order(classes.names, from_folders=parts[0].table.is_listing)
     if not classes:
         if own:
             _explain_mismatch(found, own)
@@ -44,6 +46,15 @@ def choose_classes(
         if (index := find(name)) is not None and find(str(number)) is None:
             classes.aliases[str(number)] = index
     return classes
+
+
+def with_new_classes(kept: Classes, parts: Sequence[Labels]) -> Classes:
+    """A checkpoint's classes keep their places, so that what reads its outputs still can."""
+    find = ClassFinder(kept.names, kept.aliases)
+    if not (new := [name for name in classes_in(parts) if find(name) is None]):
+        return kept
+    warn(f"The checkpoint had no {listing(map(repr, new))}, so they come last (--label-map).")
+    return Classes([*kept.names, *new], kept.aliases, are_the_models=False)
 
 
 def _by_name(
@@ -76,7 +87,7 @@ def _by_position(
             return None
         names = list(ids) if nameless else list(own)
     elif nameless and len(declared or found) == len(own) and not all(map(_is_integer, found)):
-        names = list(declared or found)
+        names = list(declared or sorted(found))  # as torchvision, datasets and sklearn sort
     else:
         return None
     given = list(ids) if set(found) <= ids.keys() else names
@@ -84,6 +95,17 @@ def _by_position(
     note(f"Labels matched to the model's classes by position: {listing(mapping, 5)} (--label-map).")
     aliases = {label_key(name): index for index, name in enumerate(own)} if nameless else {}
     return Classes(names, {**aliases, **ids}, are_the_models=True)
+
+
+def _warn_of_order(names: list[str], *, from_folders: bool) -> None:
+    """Trainers differ on whether 10 comes before 2, and Z before a."""
+    are_ids = all(map(_is_integer, names))
+    other = sorted(names) if are_ids else sorted(names, key=natural_order)
+    if other != names and (from_folders or not are_ids):
+        warn(
+            f"The model does not name its classes, so their order is taken as {listing(names)}. "
+            f"If it was trained on {listing(other)}, pass --label-map NAME=LABEL_n for each."
+        )
 
 
 def _hide_ids(names: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""What columns are usually called, in plain form."""
+"""What columns, splits and system files are usually called, in plain form."""
 
 import re
 
@@ -19,6 +19,12 @@ TEXT_PAIRS = (
     ("query", "passage"),
 )
 INPUT_NAMES = frozenset(TEXT_NAMES).union(*TEXT_PAIRS)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 _OTHER_NAMES = ("id", "path", "file", "filename", "file name", "image", "message", "comment")
 # A lone y is as often an answer as a name.
 _USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, _OTHER_NAMES) - {"y"}
@@ -29,14 +35,37 @@ _GROUP = re.compile(
 )
 
 
+def split_name(name: str) -> str:
+    return SPLIT_NAMES.get(name.strip().lower(), name.strip().lower())
+
+
+def is_hidden(file_name: str) -> bool:
+    return file_name.startswith((".", "~$")) or file_name.lower() in SYSTEM_FILES
+
+
 def is_usual_name(cell: str) -> bool:
     return plain(cell) in _USUAL
 
 
 def names_a_group(column: str) -> bool:
     """Return whether equal cells would mean one person, thing or occasion."""
-    words = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
-    return is_identifier(column) or bool(_GROUP.fullmatch(words))
+    return is_identifier(column) or bool(_GROUP.fullmatch(words_of(column)))
+
+
+def names_a_serial_number(column: str) -> bool:
+    return bool(
+        re.fullmatch(r".*[ -](no\.?|nr\.?|num|number|#|code|key|ref)|serial|sku", words_of(column))
+    )
+
+
+def names_a_time(column: str) -> bool:
+    return bool(
+        re.fullmatch(r"(.* )?(date|datetime|timestamp)( .*)?|.* at|ts|epoch", words_of(column))
+    )
+
+
+def words_of(column: str) -> str:
+    return plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
 
 
 def is_identifier(column: str) -> bool:

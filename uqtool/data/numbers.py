@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +45,12 @@ def parse(cell: str, decimal: Decimal) -> float | None:
     return factor * float(re.sub(f"[{group} ']", "", text).replace(mark, "."))
 
 
+def unambiguous(cell: object) -> str:
+    """Spell a typed cell. A fourth decimal keeps 1.234 from reading as a thousand and more."""
+    text = str(cell)
+    return text + "0" if isinstance(cell, float) and re.match(POINT_OR_THOUSANDS, text) else text
+
+
 def is_number(cell: str) -> bool:
     return parse(cell, "point") is not None or parse(cell, "comma") is not None
 
@@ -54,19 +61,19 @@ def numeric_share(table: Table, column: str) -> float:
     if not is_text(kind):
         checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
         return float(any(check(kind) for check in checks))
-    distinct = _some_values(table.column(column))
+    distinct = some_values(table.column(column))
     return sum(map(is_number, distinct)) / max(len(distinct), 1)
 
 
 def has_units(table: Table, column: str) -> bool:
     """Return whether the cells are numbers that are all followed by the same word: 12.5 kg."""
-    distinct = _some_values(table.column(column)) if is_text(table.type(column)) else []
+    distinct = some_values(table.column(column)) if is_text(table.type(column)) else []
     matches = [re.fullmatch(r"[-\d., ]*\d ?([^-\d., ]+)", cell.strip()) for cell in distinct]
     units = {match and match[1] for match in matches}
     return len(units) == 1 and None not in units and not is_number(distinct[0])
 
 
-def _some_values(cells: pa.ChunkedArray) -> list[str]:
+def some_values(cells: pa.ChunkedArray) -> list[str]:
     return [cell for cell in cells.unique()[:SAMPLE_VALUES].to_pylist() if cell and cell.strip()]
 
 
@@ -84,7 +91,7 @@ def read_numbers(table: Table, column: str) -> NDArray[np.float64]:
                 "with --input-column and --label-column."
             ) from error
     if len(infinite := np.flatnonzero(np.isinf(numbers))):
-        raise InputError(f"{table.where(infinite[0])}: {column!r} is infinite. Correct the cell.")
+        table.refuse(dict.fromkeys(infinite.tolist(), f"{column!r} is infinite. Correct the cell."))
     return numbers
 
 
@@ -100,16 +107,25 @@ def _read_texts(table: Table, column: str, cells: pa.ChunkedArray) -> NDArray[np
             continue
         readings = _readings(text) if text.strip() else dict.fromkeys(_MARKS, math.nan)
         if not readings:
-            raise InputError(
-                f"{table.where(position)}: {column!r} is {listing([repr(text)])}, which is not "
-                "a number. Correct it, or leave the cell empty if the value is missing."
-            )
+            _refuse_words(table, column, texts)
         if len(set(readings.values())) > 1:
             decimal = decimal or _decimal_mark(table, column, position, text)
             values[text] = readings[decimal]
         else:
             values[text] = readings.popitem()[1]
     return np.array([values[text] for text in texts])
+
+
+def _refuse_words(table: Table, column: str, texts: list[str | None]) -> NoReturn:
+    words = {text for text in set(texts) if text and text.strip() and not is_number(text)}
+    table.refuse(
+        {
+            position: f"{column!r} is {listing([repr(text)])}, which is not a number. Correct it, "
+            "or leave the cell empty if the value is missing."
+            for position, text in enumerate(texts)
+            if text in words
+        }
+    )
 
 
 def _read_plain(table: Table, cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
@@ -136,7 +152,7 @@ def _decimal_mark(table: Table, column: str, position: int, text: str) -> Decima
         mark
         for name in table.columns
         if is_text(table.type(name))
-        for cell in _some_values(table.arrow[name].cast(pa.large_string()))
+        for cell in some_values(table.arrow[name].cast(pa.large_string()))
         # Groups alone prove nothing in another column: 192.168.100.200 is no number.
         if (mark := _only_reading(cell)) and _MARKS[mark][0] in cell
     }

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
 from uqtool.data.labels import cell_text
-from uqtool.data.names import names_a_group
+from uqtool.data.names import names_a_group, names_a_time, words_of
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
@@ -22,7 +22,6 @@ from uqtool.sampling import Positions, Relations, numbered
 
 NONE = "none"  # as the value of --split-by or --time-column
 FEWEST_GROUPS = 10  # to split by, unasked
-TIME_NAME = re.compile(r"(.* )?(date|datetime|timestamp)( .*)?|.* at|ts|epoch")
 PERIOD_NAME = re.compile(r"(.* )?(t|time|step|day|week|month|quarter|year|period)")
 
 
@@ -93,13 +92,13 @@ def why_not_split_by(relations: Relations) -> str | None:
 
 def prompt_for_time(table: Table, taken: Collection[str]) -> None:
     def tells_time(column: str) -> bool:
-        words = plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
+        words = words_of(column)
         if table.type(column).num_fields or re.search("birth|born|dob", words):
             return False
         if holds_dates(table, column):
             return True
         if (
-            not (TIME_NAME.fullmatch(words) or PERIOD_NAME.fullmatch(words))
+            not (names_a_time(column) or PERIOD_NAME.fullmatch(words))
             or numeric_share(table, column) < 1
         ):
             return False
@@ -107,7 +106,7 @@ def prompt_for_time(table: Table, taken: Collection[str]) -> None:
             steps = np.diff(read_numbers(table, column))
         except InputError:  # it may be no input, and so need not be readable
             return False
-        return bool(TIME_NAME.fullmatch(words) or (steps >= 0).all() or (steps <= 0).all())
+        return bool(names_a_time(column) or (steps >= 0).all() or (steps <= 0).all())
 
     found = [
         c

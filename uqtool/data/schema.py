@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.columns import guess_input_columns, guess_label_columns
+from uqtool.data.columns import first_named, stand_in_columns
 from uqtool.data.inputs import Inputs, Vectors, media_items, text_items
 from uqtool.data.labels import Labels
+from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import read_numbers
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_vectors
 from uqtool.errors import InputError
+from uqtool.messages import listing, note, warn
 from uqtool.options.values import Modality
 
 WIDTH_ROWS = 101  # enough that a short first row is blamed, and not the second
@@ -27,7 +29,12 @@ class InputSchema(BaseModel, extra="forbid"):
 
     @classmethod
     def describe(
-        cls, modality: Modality, columns: list[str], fitting: list[Table], scored: list[Table]
+        cls,
+        modality: Modality,
+        columns: list[str],
+        fitting: list[Table],
+        scored: list[Table],
+        categorical: Sequence[str] = (),
     ) -> "InputSchema":
         most = {"text": 2, "table": len(columns)}.get(modality, 1)
         if len(columns) > most:
@@ -37,33 +44,50 @@ class InputSchema(BaseModel, extra="forbid"):
             )
         schema = cls(modality=modality, columns=columns)
         if modality == "table":
-            schema.encoding = [describe_column(fitting, scored, column) for column in columns]
+            schema.encoding = [
+                describe_column(fitting, scored, column, categorical=column in categorical)
+                for column in columns
+            ]
         elif modality == "vector":
             first = fitting[0].take(np.arange(min(len(fitting[0]), WIDTH_ROWS)))
             schema.width = read_vectors(first, columns[0], None).shape[1]
         return schema
 
+    def gap_weights(self) -> list[float]:
+        """Weigh a table's features so that a row sums to 1 if it lacks most of its measurements."""
+        measured = sum(column.categories is None for column in self.encoding)
+        too_many = max(measured // 2 + 1, len(self.encoding) / 3) - 1e-6
+        return [
+            weight
+            for column in self.encoding
+            for weight in ([0.0] * column.width if column.fill is None else [0.0, 1 / too_many])
+        ]
+
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:
-        """Read the `given` columns, else those of the stored names, else a guess."""
         if self.modality == "table":
             return self._read_table(table, given)
+        columns = self.find_columns(table, given, labels)
+        if self.modality == "vector":
+            return Vectors(read_vectors(table, columns[0], self.width))
+        if self.modality == "text":
+            return text_items(table, columns)
+        return media_items(table, columns[0], self.modality)
+
+    def find_columns(self, table: Table, given: Sequence[str], labels: Sequence[str]) -> list[str]:
+        """Return the `given` columns, else the stored ones, else their clear stand-ins."""
         columns = [table.require(name, "--input-column") for name in given]
         if not columns:
             columns = [column for name in self.columns if (column := table.find(name))]
             if len(columns) < len(self.columns):
                 taken = [column for name in labels if (column := table.find(name))]
-                columns = guess_input_columns(table, self.modality, taken)
+                columns = stand_in_columns(table, self.modality, self.columns, taken)
         if len(columns) != len(self.columns):
             raise InputError(
                 f"The model was fitted on {len(self.columns)} input columns "
                 f"({', '.join(self.columns)}), but {table.name} gives {len(columns)}. "
                 "Name each with --input-column."
             )
-        if self.modality == "vector":
-            return Vectors(read_vectors(table, columns[0], self.width))
-        if self.modality == "text":
-            return text_items(table, columns)
-        return media_items(table, columns[0], self.modality)
+        return columns
 
     def _read_table(self, table: Table, given: Sequence[str]) -> Vectors:
         if given and len(given) != len(self.columns):
@@ -91,12 +115,14 @@ class TargetSchema(BaseModel, extra="forbid"):
     columns: list[str]
     aliases: dict[str, int] = {}
     label_map: dict[str, str] = {}
+    never_negative: list[str] = []  # targets, whose predictions then stop at zero
+    often_zero: bool = False
 
     def find_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         if given or len(self.columns) > 1 or all(map(table.find, self.columns)):
             columns = [table.require(name, "--label-column") for name in given or self.columns]
         else:
-            columns = guess_label_columns(table, [c for name in inputs if (c := table.find(name))])
+            columns = [self.stand_in(table, inputs)]
         if len(columns) != len(self.columns):
             raise InputError(
                 f"The model has {len(self.columns)} targets ({', '.join(self.columns)}), but "
@@ -104,10 +130,30 @@ class TargetSchema(BaseModel, extra="forbid"):
             )
         return columns
 
+    def stand_in(self, table: Table, inputs: Sequence[str]) -> str:
+        """Return the labels of a table that lacks the stored column, if they are beyond doubt."""
+        taken = [column for name in inputs if (column := table.find(name))]
+        declared = [column for column in table.class_names if column not in taken]
+        column = first_named(table, LABEL_NAMES, taken)
+        column = column or (declared[0] if len(declared) == 1 else None)
+        lacks = f"{table.name} has no column {listing(map(repr, self.columns))}"
+        if column is None:
+            raise InputError(
+                f"{lacks}, and so has no labels. If one of {listing(map(repr, table.columns), 20)} "
+                "holds them, name it with --label-column."
+            )
+        say = note if table.is_listing else warn
+        say(f"{lacks}, so its labels are read from {column!r} (--label-column).")
+        return column
+
     def read_classes(
-        self, table: Table, column: str, classes: Sequence[str], label_map: Mapping[str, str]
+        self,
+        table: Table,
+        columns: Sequence[str],
+        classes: Sequence[str],
+        label_map: Mapping[str, str],
     ) -> NDArray[np.int64]:
-        labels = Labels.read(table, column, label_map or self.label_map)
+        labels = Labels.of(table, columns, label_map or self.label_map)
         return labels.indices(classes, self.aliases)
 
 

@@ -10,7 +10,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from uqtool.data.joining import joined
 from uqtool.data.media import modality_of
+from uqtool.data.names import SPLIT_NAMES, split_name
+from uqtool.data.places import WITH_SPLIT, local_path, paths_in
 from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
 from uqtool.data.readers.delimited import read_delimited
 from uqtool.data.readers.digits import digits_splits
@@ -22,14 +25,10 @@ from uqtool.data.readers.sheets import read_sheets, table_from_sheet
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
-from uqtool.options.values import Decimal
+from uqtool.options.values import Decimal, Several
+from uqtool.own_files import is_output_folder
 
 WHOLE = "all"  # the one split of a source that has none
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 DELIMITED = (".csv", ".tsv", ".tab")
 RECORDS = (".jsonl", ".ndjson", ".json")
 ARRAYS = (".npy", ".npz", ".safetensors")
@@ -46,6 +45,7 @@ class Source:
     name: str  # for the report
     address: str | None  # opens it again from any folder; None for data in memory
     splits: SplitReaders
+    addresses: tuple[str, ...] = ()  # in place of `address`, where several sources were joined
 
     def scored_split(self) -> str:
         """Return the split to score or predict, where none was named."""
@@ -73,22 +73,25 @@ class Reader:
     encoding: str | None = None
     decimal: Decimal | None = None
 
-    def open(self, data: Any) -> Source:
+    def open(self, data: Any, *, fitting: bool = False) -> Source:
+        """`fitting` keeps the splits of several sources, of which else only the scored are read."""
+        if _are_places(data):
+            return _joined([self.open(each) for each in data], fitting=fitting)
         if not isinstance(data, str | os.PathLike):
             return self._in_memory(data)
         place, split = os.fspath(data), None
         with _naming_system_errors():
-            named = re.fullmatch(r"(.+):([^/\\]+)", place)
-            if named and not _local(place).exists():
+            named = WITH_SPLIT.fullmatch(place)
+            if named and not local_path(place).exists():
                 place, split = named.groups()
-            source = self._find(place)
+            source = self._find(place, split)
         if split is None:
             # Beside `all` stand either the other sheets of a workbook, or real splits.
             splits = source.splits
             if WHOLE in splits and "train" in splits and len(splits) > 2:
                 return replace(source, splits={k: v for k, v in splits.items() if k != WHOLE})
             return replace(source, splits={WHOLE: splits[WHOLE]}) if WHOLE in splits else source
-        if (key := _split_name(split)) not in source.splits:
+        if (key := split_name(split)) not in source.splits:
             raise InputError(
                 f"{place} has no split {split!r}. "
                 + (f"Its splits are {listing(source.splits)}." if len(source.splits) > 1 else "")
@@ -97,10 +100,10 @@ class Reader:
         name = f"{source.name}:{split}"
         return Source(name, f"{source.address}:{split}", {key: source.splits[key]})
 
-    def _find(self, place: str) -> Source:
-        path = _local(place)
+    def _find(self, place: str, split: str | None) -> Source:
+        path = local_path(place)
         # A checkpoint or report that was named after its data must not hide the data.
-        is_output = any((path / file).exists() for file in ("uqtool.json", "report.html"))
+        is_output = is_output_folder(path)
         if not path.exists() or is_output or not place:
             shared = Path(os.environ.get("UQTOOL_DATA", ""), place)
             if place and os.environ.get("UQTOOL_DATA") and shared.exists():
@@ -108,7 +111,7 @@ class Reader:
             elif place == "digits":
                 return Source(place, place, _once(digits_splits()))
             elif place in SHORT_NAMES or _could_be_hub_id(place):
-                found = hub_splits(place, decimal=self.decimal)
+                found = hub_splits(place, split, decimal=self.decimal)
                 return Source(place, place, _once(_by_split(place, found.items())))
             elif is_output:
                 raise InputError(f"{place} is a checkpoint or a report. Give the data's path.")
@@ -125,7 +128,7 @@ class Reader:
         if path.suffix.lower() != ".xlsx":
             return {WHOLE: partial(self._table, [path])}
         sheets = read_sheets(path)
-        read = partial(table_from_sheet, path, decimal=self.decimal)
+        read = partial(table_from_sheet, path, decimal=self.decimal, file=path)
         splits: SplitReaders = _by_split(path, ((t, partial(read, t, sheets[t])) for t in sheets))
         if "train" in splits and len(splits) > 1:
             return splits
@@ -139,6 +142,9 @@ class Reader:
         return {WHOLE: read_largest, **splits}
 
     def _table(self, paths: list[Path]) -> Table:
+        return replace(self._read(paths), file=paths[0])
+
+    def _read(self, paths: list[Path]) -> Table:
         path, suffix = paths[0], paths[0].suffix.lower()
         if all(each.suffix.lower() == ".parquet" for each in paths):
             return read_parquet(paths, decimal=self.decimal)
@@ -167,14 +173,14 @@ class Reader:
         tables: dict[str, list[Path]] = defaultdict(list)
         for file in entries:
             if file.is_file() and file.suffix.lower() in TABLE_SUFFIXES:
-                tables[_split_name(re.sub(SHARD, "", file.stem))].append(file)
+                tables[split_name(re.sub(SHARD, "", file.stem))].append(file)
         from_files: SplitReaders = {
             name: partial(self._table, files) for name, files in tables.items()
         }
 
         if tables.keys() & SPLIT_NAMES.values():
             return from_files
-        if _are_splits({_split_name(each.name) for each in subfolders}):
+        if _are_splits({split_name(each.name) for each in subfolders}):
             note(
                 f"{folder}: {listing(each.name for each in subfolders)} are splits, not "
                 f"classes. To use one alone, pass its path, such as {subfolders[0]}."
@@ -191,7 +197,9 @@ class Reader:
                     ". Pass one of them, or name them train, validation and test."
                 )
             return {WHOLE: from_files.popitem()[1]}
-        return {WHOLE: partial(read_folder, folder, self.encoding)}
+        return {
+            WHOLE: partial(read_folder, folder, self.encoding, lambda file: self._table([file]))
+        }
 
     def _split_folder(self, folder: Path) -> Table:
         return self.open(folder).scored_table()
@@ -213,20 +221,50 @@ class Reader:
         is_splits = isinstance(data, Mapping) and any(str(key) in SPLIT_NAMES for key in data)
         parts = data if is_splits else {WHOLE: data}
         splits: SplitReaders = {
-            _split_name(name): partial(table_in_memory, f"data[{name}]" if is_splits else "data", p)
+            split_name(name): partial(table_in_memory, f"data[{name}]" if is_splits else "data", p)
             for name, p in parts.items()
         }
         return Source("data", None, _once(splits))
 
 
-def _split_name(name: str) -> str:
-    return SPLIT_NAMES.get(name.strip().lower(), name.strip().lower())
+def _are_places(data: Any) -> bool:
+    """Any other list holds rows: texts, records or the paths of images."""
+    if isinstance(data, Several):
+        return True
+    return (
+        isinstance(data, list)
+        and all(isinstance(each, str | os.PathLike) for each in data)
+        and any(
+            path.is_dir() or path.suffix.lower() in TABLE_SUFFIXES for path in paths_in(data[:1])
+        )
+    )
+
+
+def _joined(sources: list[Source], *, fitting: bool) -> Source:
+    if len(sources) == 1:
+        return sources[0]
+    addresses = tuple(str(each.address) for each in sources)
+    if len(set(addresses)) < len(sources):
+        raise InputError(f"{max(addresses, key=addresses.count)} is given twice. Give it once.")
+    parts: dict[str, list[Callable[[], Table]]] = defaultdict(list)
+    keeps_splits = fitting and any(len(each.splits) > 1 for each in sources)
+    for source in sources:
+        if keeps_splits and len(source.splits) > 1:
+            for name, read in source.splits.items():
+                parts[name].append(read)
+        else:  # new labels join the rows to fit on
+            parts["train" if keeps_splits else WHOLE].append(source.scored_table)
+    splits: SplitReaders = {
+        name: partial(lambda reads: joined([read() for read in reads]), reads)
+        for name, reads in parts.items()
+    }
+    return Source("+".join(each.name for each in sources), None, _once(splits), addresses)
 
 
 def _by_split(place: object, named: Iterable[tuple[str, T]]) -> dict[str, T]:
     splits: dict[str, T] = {}
     for name, value in named:
-        if splits.setdefault(key := _split_name(name), value) is not value:
+        if splits.setdefault(key := split_name(name), value) is not value:
             raise InputError(f"{place}: two names mean the split {key}. Rename {name!r}.")
     return splits
 
@@ -243,10 +281,6 @@ def _holds_data(folder: Path) -> bool:
     if folder.is_symlink() or any(modality_of(each.name) for each in entries):
         return False
     return any(each.is_dir() or each.suffix.lower() in TABLE_SUFFIXES for each in entries)
-
-
-def _local(place: str) -> Path:
-    return Path(place).expanduser() if re.match(r"~($|[/\\])", place) else Path(place)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Giving rows their roles: some to fit and validate on, and others that only the report sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.columns import LABEL_NAMES, first_named
+from uqtool.data.columns import first_named
 from uqtool.data.labels import Labels, cell_text
+from uqtool.data.names import LABEL_NAMES
 from uqtool.data.relations import Grouping, relate, relations_of
 from uqtool.data.sources import WHOLE, Reader, Source
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.commands import LabelOptions
+from uqtool.options.commands import FittingOptions, LabelOptions
 from uqtool.options.values import Decimal
 from uqtool.sampling import sample, split
 
@@ -34,6 +35,7 @@ class Origin(BaseModel, extra="forbid", frozen=True):
 
     name: str
     address: str | None = None  # None for data that was in memory
+    addresses: list[str] = []  # of several sources that were joined
     split: str
     labels_file: str | None = None
     encoding: str | None = None
@@ -51,7 +53,8 @@ class Splits:
 
 
 def open_labelled(data: Any, options: LabelOptions) -> Source:
-    source = Reader(encoding=options.encoding, decimal=options.decimal).open(data)
+    reader = Reader(encoding=options.encoding, decimal=options.decimal)
+    source = reader.open(data, fitting=isinstance(options, FittingOptions))
     return source if options.labels is None else with_labels(source, options.labels, options)
 
 
@@ -59,6 +62,7 @@ def origin_of(source: Source, split_name: str, options: LabelOptions, labels: st
     return Origin(
         name=source.name,
         address=source.address,
+        addresses=list(source.addresses),
         split=split_name,
         labels_file=labels and str(Path(labels).expanduser().resolve()),
         encoding=options.encoding,
@@ -67,8 +71,9 @@ def origin_of(source: Source, split_name: str, options: LabelOptions, labels: st
 
 
 def with_labels(source: Source, file: str, options: LabelOptions | Origin) -> Source:
-    if len(source.splits) > 1:
-        raise InputError(f"--labels goes with one file, and {source.name} has several splits.")
+    if len(source.splits) > 1 or source.addresses:
+        kind = "files" if source.addresses else "splits"
+        raise InputError(f"--labels goes with one file, and {source.name} has several {kind}.")
     table = source.scored_table()
     reader = Reader(encoding=options.encoding, decimal=options.decimal)
     labels = reader.open(file).scored_table()
@@ -104,7 +109,7 @@ def divide(
     source: Source,
     test_data: Any,
     options: LabelOptions,
-    label_column: str | None,
+    label_columns: Sequence[str],
     strata: Strata,
     grouping: Grouping,
     *,
@@ -114,7 +119,7 @@ def divide(
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
     names: list[str] = [name for name in ("train", "validation", "test") if name in source.splits]
     names = names or [source.scored_split()]
-    if "test" in names[1:] and _is_unlabelled(source.splits["test"](), label_column):
+    if "test" in names[1:] and _is_unlabelled(source.splits["test"](), label_columns):
         note(f"{source.name}: the test split is unlabelled, so it is not used.")
         names.remove("test")
 
@@ -133,8 +138,11 @@ def divide(
 
     outliers = {}
     if options.ood_label is not None:
-        column = label_column or ""
-        parts = [set_aside(table, column, options.ood_label) for table in (*fitting, test) if table]
+        parts = [
+            set_aside(table, label_columns, options.ood_label)
+            for table in (*fitting, test)
+            if table
+        ]
         *fitting, test = [known for known, _ in parts] + ([None] if test is None else [])  # type: ignore[assignment]
         outliers = {options.ood_label: parts[-1][1]} if len(parts[-1][1]) else {}
         if not any(len(each) for _, each in parts):
@@ -182,12 +190,12 @@ def split_table(splits: Splits, table: Table, strata: Strata, held_out: int, see
 
 
 def undivided(
-    source: Source, options: LabelOptions, column: str | None, label: str | None
+    source: Source, options: LabelOptions, columns: Sequence[str], label: str | None
 ) -> Splits:
     """Return the rows to score where nothing is fitted. Those with `label` are outliers."""
     table, outliers = source.scored_table(), {}
-    if label and column:
-        table, marked = set_aside(table, column, label)
+    if label and columns:
+        table, marked = set_aside(table, columns, label)
         outliers = {label: marked} if len(marked) else {}
     if options.ood_label and not outliers:
         raise InputError(f"No row of {source.name} has the --ood-label {label!r}.")
@@ -195,12 +203,12 @@ def undivided(
     return Splits(fitting=[], test=[table], origin=origin, words="", outliers=outliers)
 
 
-def set_aside(table: Table, column: str, label: str) -> tuple[Table, Table]:
+def set_aside(table: Table, columns: Sequence[str], label: str) -> tuple[Table, Table]:
     """Return the rows without this label, and those with it."""
-    column = table.require(column, "--label-column")
-    names = Labels.read(table, column, {}).values
+    labels = Labels.of(table, [table.require(name, "--label-column") for name in columns], {})
+    names = labels.values
     wanted = plain(cell_text(label) or "")
-    ids = map(cell_text, table.column(column).to_pylist())
+    ids = map(cell_text, labels.table.column(labels.column).to_pylist())
     marked = np.array([wanted in (plain(n or ""), i) for n, i in zip(names, ids, strict=True)])
     if marked.all():
         raise InputError(f"Every row of {table.name} has the --ood-label {label!r}. Use --ood.")
@@ -239,8 +247,8 @@ def _warn_unless_later(fitting: list[Table], test: Table) -> None:
         )
 
 
-def _is_unlabelled(table: Table, column: str | None) -> bool:
-    if column is None:
+def _is_unlabelled(table: Table, columns: Sequence[str]) -> bool:
+    if not columns:
         return False
-    found = table.find(column) or first_named(table, LABEL_NAMES)
-    return found is None or Labels.read(table, found, {}).is_empty
+    found = [*filter(None, map(table.find, columns))] or [first_named(table, LABEL_NAMES) or ""]
+    return all(not column or Labels.read(table, column, {}).is_empty for column in found)

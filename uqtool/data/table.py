@@ -3,16 +3,16 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import listing
 from uqtool.options.values import Decimal, Modality
 from uqtool.sampling import INDEPENDENT, Relations
@@ -41,6 +41,9 @@ class Table:
     separator: str | None = None  # of a delimited file
     is_listing: bool = False  # of files, so that a row is best named by its path
     relations: Relations = INDEPENDENT  # for every row of `arrow`
+    file: Path | None = None  # that it was read from
+    records: NDArray[np.int64] | None = None  # each row's place in a file that has empty records
+    parts: tuple["Table", ...] = ()  # that were joined to make `arrow`
 
     @classmethod
     def of(cls, name: str, arrow: pa.Table, **details: Any) -> "Table":
@@ -77,11 +80,35 @@ class Table:
 
     def where(self, position: int) -> str:
         row = int(self.rows[position])
+        if self.parts:
+            part, position = self.origin(position)
+            return part.where(position)
         if self.is_listing:
             return str(self.cell("path", position))
         if self.lines is None:
             return f"{self.name}, row {row + 1}"
         return f"{self.name}, line {self.lines[row]}"
+
+    def origin(self, position: int) -> tuple["Table", int]:
+        """Return the table that a row was read in, and its position there."""
+        row = int(self.rows[position])
+        for part in self.parts:
+            if row < len(part):
+                return part, row
+            row -= len(part)
+        return self, position
+
+    def record_numbers(self) -> NDArray[np.int64]:
+        """Return each row's position among its source's records, the empty ones included."""
+        if not self.parts:
+            return np.arange(len(self)) if self.records is None else self.records[self.rows]
+        numbers = [part.record_numbers() for part in self.parts]
+        starts = np.cumsum([0, *(each[-1] + 1 for each in numbers[:-1])])
+        return np.concatenate([start + each for start, each in zip(starts, numbers, strict=True)])
+
+    def refuse(self, problems: Mapping[int, str]) -> NoReturn:
+        """`problems` says, by position, what is wrong with a row and how to mend it."""
+        raise UnreadableRowsError({at: f"{self.where(at)}: {why}" for at, why in problems.items()})
 
     def find(self, wanted: str) -> str | None:
         """Return the column of that name, whatever its letter case and spaces."""

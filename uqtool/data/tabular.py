@@ -1,6 +1,8 @@
 """Turning a table's own columns into features, when there is no backbone."""
 
+import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +11,17 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from uqtool.data.labels import cell_text, label_key, natural_order
-from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
 from uqtool.data.table import Table, is_list
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import listing, note, warn
 
 MOST_CATEGORIES = 200
+MOST_BANDS = 20
+MOST_STRAY_WORDS = 8
+BAND = re.compile(
+    r"[<>≤≥]=? ?\d+|\d+ ?(\+|[-–] ?\d+|or more|-?plus)|(over|under) \d+", re.IGNORECASE
+)
 
 
 class TableColumn(BaseModel, extra="forbid"):
@@ -34,10 +41,11 @@ class TableColumn(BaseModel, extra="forbid"):
         if self.fill is not None:
             return np.stack([np.where(missing, self.fill, numbers), missing], axis=1)
         if missing.any():
-            raise InputError(
-                f"{table.where(int(missing.argmax()))}: {column!r} is empty, but it never was in "
-                "the fitting rows, so the head cannot allow for it. Fill the cell or drop the row."
+            problem = (
+                f"{column!r} is empty, but it never was in the fitting rows, so the head cannot "
+                "allow for it. Fill the cell or drop the row."
             )
+            table.refuse(dict.fromkeys(np.flatnonzero(missing).tolist(), problem))
         return numbers[:, None]
 
     def _one_hot(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
@@ -54,7 +62,16 @@ class TableColumn(BaseModel, extra="forbid"):
 
 def is_numeric(table: Table, column: str) -> bool:
     """A stray word among numbers is a mistake to name, not a reason to call them categories."""
-    return column not in table.class_names and numeric_share(table, column) > 0.5
+    table = replace(table, rows=np.arange(len(table.arrow)))  # a rare 3+ may be in other rows
+    if column in table.class_names or (share := numeric_share(table, column)) <= 0.5:
+        return False
+    if share == 1:
+        return True
+    values = some_values(table.column(column))
+    words = [each.strip() for each in values if not is_number(each)]
+    are_bands = len(values) <= MOST_BANDS and all(map(BAND.fullmatch, words))
+    are_codes = len(words) > max(MOST_STRAY_WORDS, len(values) / 10)
+    return not (are_bands or are_codes)
 
 
 def is_categorical(table: Table, column: str) -> bool:
@@ -66,18 +83,27 @@ def is_categorical(table: Table, column: str) -> bool:
     return len(set(_categories(table, column))) <= most
 
 
-def describe_column(fitting: list[Table], others: list[Table], name: str) -> TableColumn:
+def describe_column(
+    fitting: list[Table], others: list[Table], name: str, *, categorical: bool = False
+) -> TableColumn:
     """`others` are rows to be scored: they say only whether a cell can be empty."""
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
-    if not is_numeric(*columns[0]):
+    if categorical or not is_numeric(*columns[0]):
         counts = Counter(value for each in columns for value in _categories(*each))
         if len(counts) > MOST_CATEGORIES:
             raise InputError(
                 f"{fitting[0].name}: {name!r} has {len(counts)} different values, and the limit "
-                f"for a category is {MOST_CATEGORIES}. For free text, give a MODEL to read it."
+                f"for a category is {MOST_CATEGORIES}. Leave it out with --ignore-column "
+                f"or, for free text, give a MODEL to read it."
             )
         return TableColumn(name=name, categories=sorted(counts, key=natural_order))
-    numbers = np.concatenate([read_numbers(*each) for each in columns])
+    try:
+        numbers = np.concatenate([read_numbers(*each) for each in columns])
+    except UnreadableRowsError as error:
+        raise InputError(
+            f"{error}\nIf the column holds no numbers, pass --categorical-column or "
+            f"--ignore-column {name}."
+        ) from error
     scored = [read_numbers(table, table.require(name, "--input-column")) for table in others]
     if not (missing := int(np.isnan(np.concatenate([numbers, *scored])).sum())):
         return TableColumn(name=name)
@@ -109,9 +135,9 @@ def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.flo
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         expected = width or int(np.median(lengths[lengths > 0] if lengths.any() else 1))
         if len(wrong := np.flatnonzero(lengths != expected)):
-            raise InputError(
-                f"{table.where(wrong[0])}: {column!r} has {lengths[wrong[0]]} numbers, where "
-                f"{expected} are needed. Make every embedding with the same model."
+            fix = f"where {expected} are needed. Make every embedding with the same model."
+            table.refuse(
+                {at: f"{column!r} has {lengths[at]} numbers, {fix}" for at in wrong.tolist()}
             )
         try:
             flat = pc.list_flatten(cells).cast(pa.float32(), safe=False).to_numpy()
@@ -121,5 +147,5 @@ def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.flo
     if width not in (None, matrix.shape[1]):
         raise InputError(f"{table.name}: {column!r} holds one number, where {width} are needed.")
     if len(broken := np.flatnonzero(~np.isfinite(matrix.sum(axis=1, dtype=np.float64)))):
-        raise InputError(f"{table.where(broken[0])}: {column!r} is not finite. Correct the row.")
+        table.refuse(dict.fromkeys(broken.tolist(), f"{column!r} is not finite. Correct the row."))
     return matrix

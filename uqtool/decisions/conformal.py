@@ -11,6 +11,7 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
+from uqtool.decisions.fences import Fences
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.frozen import Frozen
@@ -19,7 +20,7 @@ from uqtool.metrics.estimates import design_effect, some
 
 THRESHOLDS_TRIED = 40
 RISK_CONFIDENCE = 0.95
-ONE_DEVIATION = 0.6827  # the share of a Gaussian within it
+TIE = 1e-6  # in log probability
 
 
 class ConformalScores(Frozen):
@@ -39,7 +40,7 @@ class ConformalScores(Frozen):
     ) -> "ConformalScores":
         confidence = correct = None
         if isinstance(prediction, NumberPrediction):
-            scores = (targets - prediction.mean).abs() / _deviation(prediction)
+            scores = prediction.nonconformity(targets)
         else:
             top, predicted = prediction.log_probs.max(dim=1)
             scores, confidence, correct = (
@@ -75,9 +76,12 @@ class ConformalScores(Frozen):
         return cls.of(prediction, data.targets[rows], groups, _known_classes(data))
 
     @classmethod
-    def on_new_rows(cls, data: FitData, fit: Fit, new: FitData) -> "ConformalScores":
+    def on_new_rows(
+        cls, data: FitData, fit: Fit, new: FitData, fences: Fences | None = None
+    ) -> "ConformalScores":
         groups = None if new.relations.groups is None else new.groups()
-        return cls.of(fit.head(new.features), new.targets, groups, _known_classes(data))
+        prediction = fences.predict(fit.head, new.features) if fences else fit.head(new.features)
+        return cls.of(prediction, new.targets, groups, _known_classes(data))
 
     def quantile(self, coverage: float) -> Tensor:  # (targets,)
         """Return the ⌈(n + 1)·coverage⌉-th smallest score, where a group may count as one row."""
@@ -143,16 +147,9 @@ def prediction_sets(
     log_probs = prediction.log_probs
     likely = log_probs >= -quantile
     return (likely if known is None else likely & known) | (
-        log_probs == log_probs.amax(dim=1, keepdim=True)
+        log_probs >= log_probs.amax(dim=1, keepdim=True) - TIE
     )
 
 
 def intervals(prediction: NumberPrediction, quantile: Tensor) -> tuple[Tensor, Tensor]:
-    reach = quantile * _deviation(prediction)
-    return prediction.mean - reach, prediction.mean + reach
-
-
-def _deviation(prediction: NumberPrediction) -> Tensor:
-    # From quantiles, since heavy tails can make the variance say little of a typical error.
-    low, high = prediction.interval(ONE_DEVIATION)
-    return (high - low) / 2
+    return prediction.within(quantile)

@@ -4,13 +4,14 @@ By arXiv number: max-probability 1610.02136, energy 2010.03759, mahalanobis 1807
 relative-mahalanobis 2106.09022 and neighbours 2204.06507.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uqtool.decisions.fences import Fences
 from uqtool.decisions.ood_geometry import ROWS_AT_ONCE, Geometry
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.core.folds import make_folds
@@ -81,6 +82,7 @@ class Detector(Frozen):
     weights: Tensor  # (sums, scores)
     offsets: Tensor  # (sums,)
     thresholds: Tensor  # (scores,); infinite for a score that this model lacks
+    fences: Fences | None
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:
@@ -89,6 +91,9 @@ class Detector(Frozen):
         newer = (0, len(SCORES) - len(detector.thresholds))
         detector.weights = pad(detector.weights, newer)
         detector.thresholds = pad(detector.thresholds, newer, value=torch.inf)
+        if detector.fences is None:
+            del detector.fences
+            detector.fences = Fences.widest(detector.landmarks.last)
         return detector
 
     def forward(
@@ -96,6 +101,14 @@ class Detector(Frozen):
     ) -> Scores:
         scores = head_scores(prediction, logits) | self.landmarks(features, layers)
         return {"combined": self.combine(scores), **scores}
+
+    def beyond(self, scores: Scores, far: Tensor) -> Scores:
+        """Put the rows beyond the fences past every threshold."""
+        limits = self.thresholds + self.thresholds.abs() + 1
+        return {
+            name: torch.maximum(values, limits[SCORES.index(name)]).where(far, values)
+            for name, values in scores.items()
+        }
 
     def combine(self, scores: Scores) -> Tensor:
         absent = torch.zeros_like(scores["mahalanobis"])
@@ -110,7 +123,9 @@ class Detector(Frozen):
         return [name for name, each in zip(SCORES, self.thresholds, strict=True) if each.isfinite()]
 
 
-def fit_detector(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None) -> Detector:
+def fit_detector(
+    data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None, gaps: Sequence[float] = ()
+) -> Detector:
     """Standardise and threshold every score on rows that were kept from whatever computes it.
 
     `logits` holds rows, and the plain linear head's held-out logits for them.
@@ -130,6 +145,7 @@ def fit_detector(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None) 
         weights=torch.stack([weights for weights, _ in sums]),
         offsets=torch.stack([offset for _, offset in sums]),
         thresholds=torch.full_like(sums[0][0], torch.inf),
+        fences=Fences.fit(data, gaps),
     )
     for name, values in {"combined": detector.combine(reference), **reference}.items():
         detector.thresholds[SCORES.index(name)] = values.quantile(1 - FALSE_ALARMS)

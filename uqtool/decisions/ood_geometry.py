@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from uqtool.heads.core.chunks import indicators
 from uqtool.heads.frozen import Frozen
 
 SHRINKAGE = 0.1  # of the covariance, towards a sphere
+INDICATOR_DEVIATION = 0.5
 NEIGHBOUR = 3  # the distance is to the third nearest
 BANK_NUMBERS = 2**22
 ROWS_AT_ONCE = 4096
@@ -46,9 +48,13 @@ class Geometry(Frozen):
             sums.index_add_(0, labels[part], x)
             squares += x.square().sum(dim=0)
 
-        deviation = (squares / len(rows)).sqrt()
-        varies = deviation > 1e-9 * centre.abs()
-        deviation = torch.ones_like(deviation) if unit_length else deviation.where(varies, 1.0)
+        deviation = torch.ones_like(squares)
+        if not unit_length:
+            # In its own deviations, a rare category would lie further out than any measurement.
+            measured = (squares / len(rows)).sqrt()
+            is_varied = measured > 1e-14 * centre.abs()  # above the rounding of the centre
+            deviation = measured.where(is_varied, 1.0)
+            deviation = deviation.where(~indicators(features), INDICATOR_DEVIATION)
         counts, means = counts[counts > 0], (sums / deviation)[counts > 0]
         means /= counts[:, None]
         scaled = ((_project(features[part], radius) - centre) / deviation for part in parts)
@@ -63,6 +69,8 @@ class Geometry(Frozen):
         total /= len(rows)
         floor = 1e-6 * (total.trace() / width).clamp_min(1e-12)
         sphere = SHRINKAGE * (within.trace() / width).clamp_min(floor)
+        if not unit_length:  # as if every column had unit variance, which indicators lack
+            sphere = sphere / (total.trace() / is_varied.sum()).nan_to_num(1.0).clamp(1e-6, 1)
         ridge = sphere * torch.eye(len(total)).to(total)
         within, total = ((1 - SHRINKAGE) * each + ridge for each in (within, total))
         whitening = torch.linalg.inv(torch.linalg.cholesky(within)).T

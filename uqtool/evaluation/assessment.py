@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from uqtool.data.overlap import Seen
 from uqtool.data.relations import Grouping, named_groups
 from uqtool.data.rows import Rows
 from uqtool.evaluation.examples import examples
+from uqtool.evaluation.privacy import private_folders, without_folders
 from uqtool.evaluation.stress import stressed
 from uqtool.messages import transcript
 from uqtool.metrics import classification, ood
@@ -34,6 +36,7 @@ class Assessment:
     task: Task
     seed: int
     report: dict[str, Any]
+    private: list[Path]  # folders that the report must not name
     row_scores: dict[str, RowScores] = field(default_factory=dict)  # by the set's key in the report
     curves: dict[str, Any] = field(default_factory=dict)
     examples: list[dict[str, Any]] = field(default_factory=list)
@@ -41,6 +44,8 @@ class Assessment:
     def finished(self) -> Bundle:
         record = transcript()
         self.report |= {"warnings": list(record.warnings), "notes": list(record.notes)}
+        for key in ("run", "warnings", "notes"):
+            self.report[key] = without_folders(self.report[key], self.private)
         self.report["verdict"] = verdict(self.report, self.task.primary)
         return Bundle(self.report, self.row_scores, self.curves, self.examples)
 
@@ -72,7 +77,12 @@ def assess(
 ) -> Assessment:
     """`parts` share out the test rows, if `predictor` was fitted on them too."""
     task = predictor.task
-    result = Assessment(task, options.seed, _heading(manifest, plan, options, command))
+    result = Assessment(
+        task,
+        options.seed,
+        _heading(manifest, plan, options, command),
+        private_folders(options, manifest),
+    )
     parts = parts or [HeldOut(predictor, plan.test, np.arange(len(plan.test)))]
     is_out_of_fold = parts[0].predictor is not predictor
     if is_out_of_fold:

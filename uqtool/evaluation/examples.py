@@ -51,7 +51,12 @@ def examples(
 def _content(schema: InputSchema, rows: Rows, row: int) -> dict[str, str]:
     inputs, table = rows.inputs, rows.table_of(row)
     raw = inputs.raw(row) if isinstance(inputs, Items) else None
-    where = {"where": raw.name if isinstance(raw, Path) else table.where(0).rpartition(", ")[2]}
+    part, place = table.origin(0)[0], table.where(0)
+    if isinstance(raw, Path) or part.is_listing:
+        place = Path(raw if isinstance(raw, Path) else place).name
+    else:
+        place = f"{Path(part.name).name}, " * bool(table.parts) + place.rpartition(", ")[2]
+    where = {"where": place}
     if isinstance(inputs, Items) and inputs.modality == "image":
         return where | {"image": _thumbnail(inputs[row])}
     if isinstance(inputs, Items) and inputs.modality == "text":

@@ -108,13 +108,14 @@ def fit_heads(
             if source is not setup.source:
                 own = Baselines.fit(data)
             fit = fit or own.as_fit(str(fitter))
-            detector = fit_detector(data, fit, own.logits)
+            detector = fit_detector(data, fit, own.logits, setup.reader.schema.gap_weights())
         for each in fit.warnings:
             warn(each)
     if setup.calibration is None:
         scores = ConformalScores.out_of_fold(data, fit)
     else:
-        scores = ConformalScores.on_new_rows(data, fit, _read(setup, setup.calibration, source))
+        new = _read(setup, setup.calibration, source)
+        scores = ConformalScores.on_new_rows(data, fit, new, detector.fences)
     predictor = HeadPredictor(
         task=cast(HeadTask, setup.task),
         members={"fitted": Member(source, fit.head), **baselines.members(setup.source)},
@@ -131,7 +132,7 @@ def plain_heads(setup: Setup) -> HeadPredictor:
     options, has_rows = setup.options, len(setup.fitting) > 0
     if setup.own_head is None:
         raise InputError(
-            f"{options.checkpoint} has no trained head for these labels. Match them to its "
+            "The model has no trained head for these labels. Match them to its "
             "classes with --label-map, or give it one with `uqtool fit-head`."
         )
     task = cast(HeadTask, setup.task)
@@ -193,7 +194,7 @@ def _check_own_head(setup: Setup, rows: Rows, data: FitData) -> None:
     some = slice(None, None, -(-len(rows) // CHECKED_ROWS))
     predicted = data.own_head(data.features[some]).argmax(dim=1).cpu().numpy()
     wanted = data.targets[some].cpu().numpy()
-    columns = (Labels.read(t, setup.reader.label_columns(t)[0], {}) for t in rows.tables)
+    columns = (Labels.of(t, setup.reader.label_columns(t), {}) for t in rows.tables)
     written = [label for column in columns for label in column.complete()][some]
     warn_if_permuted(
         predicted, wanted, labels, own.labels if len(own.labels) > 1 else labels, written

@@ -17,6 +17,7 @@ from uqtool.fitting.nvib_tuning import GivenTaus, Tuner, units_of
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup, text_predictor
 from uqtool.messages import note
+from uqtool.metrics.scripts import bleu_tokeniser
 from uqtool.models.manifest import Decisions, Method, NvibRecord
 from uqtool.models.stored import tensors_digest
 from uqtool.nvib import attach
@@ -66,7 +67,9 @@ def regularise(setup: Setup, extractor: Extractor, given: GivenTaus) -> Regulari
     if isinstance(model, Extractor):
         objective = ClassObjective(setup, model, metric, setup.own_head or probe_rows)
     else:
-        objective = TextObjective(model, metric)
+        objective = TextObjective(
+            model, metric, bleu_tokeniser(() if pool.targets is None else pool.targets)
+        )
     tuner, details = Tuner(objective, nvib, validation, options.seed), {}
     taus = tuner.fixed(given)
     tuner.estimate_prior(prior_rows)

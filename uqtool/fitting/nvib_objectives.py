@@ -96,8 +96,9 @@ class ClassObjective:
 class TextObjective:
     measured_rows = 16
 
-    def __init__(self, model: TextPredictor, metric: str) -> None:
+    def __init__(self, model: TextPredictor, metric: str, tokeniser: str) -> None:
         self.generator, self.task, self.metric = model.generator(), model.task, metric
+        self.tokeniser = tokeniser  # of BLEU, the same for every batch
 
     @torch.no_grad()
     def passes(self, rows: Rows) -> Iterator[Tensor]:
@@ -121,8 +122,9 @@ class TextObjective:
         def score(batch: list[int]) -> Any:
             references = _references(rows, batch)
             if generating:
+                written = self._write(texts, batch)
                 (scores,) = self.task.text_scores(
-                    self._write(texts, batch), references or ()
+                    written, references or (), self.tokeniser
                 ).values()
                 return scores
             tokens = self.generator.token_scores([texts[row] for row in batch], references)

@@ -95,7 +95,9 @@ class Tuner:
 
         key = hashlib.sha256(key.encode()).hexdigest()[:32]
         # Machines need not share a cache, and processes that skip different trials would hang.
-        journal = cache_folder("trials") / f"{key}.jsonl" if distributed.processes() == 1 else None
+        journal = None
+        if distributed.processes() == 1:
+            journal = cache_folder("trials", for_writing=True) / f"{key}.jsonl"
         with progress("Searching the taus", trials + 1) as advance:
             return search(
                 score,

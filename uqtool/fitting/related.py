@@ -11,6 +11,7 @@ from uqtool.data.leaks import warn_of_giveaways
 from uqtool.data.near_copies import MOST_ROWS
 from uqtool.data.relations import relations_of, why_not_split_by, with_relations
 from uqtool.data.rows import Rows
+from uqtool.data.sentinels import check_sentinels
 from uqtool.data.splits import split_table
 from uqtool.fitting.setup import Setup
 from uqtool.messages import collecting, note, retract, warn
@@ -21,6 +22,8 @@ FEW_TEST_GROUPS = 10
 
 def keep_related_together(setup: Setup) -> Setup:
     """Group the rows that repeat one another and, if uqtool made the split, make it again."""
+    for rows in (setup.fitting, setup.plan.test)[: 1 + setup.splits.is_made]:
+        check_sentinels(rows, setup.reader.schema, setup.task.labels)
     if setup.layout.grouping.finds_copies:
         setup = _with_copies_grouped(setup)
     with collecting() as said:

@@ -26,7 +26,8 @@ from uqtool.messages import Transcript, collecting, note
 from uqtool.models.loaders import through_module
 from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.models.text import TextPredictor
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.commands import FitHeadOptions, ScoringOptions
+from uqtool.options.parse import warn_if_given
 from uqtool.sampling import split
 from uqtool.tasks.base import Layout, Task, refuse_options
 from uqtool.tasks.generation import TextGeneration
@@ -45,6 +46,13 @@ class Opened:
     extractor: Extractor | None = None
     module: ModuleFeatures | None = None  # the caller's own
     parent: Stored | None = None  # the checkpoint that was given as the model
+
+    def own_head(self) -> OwnHead | None:
+        if getattr(self.options, "no_own_head", False):
+            return None
+        if self.extractor is not None:
+            return self.extractor.card.own_head
+        return self.module.own_head if self.module else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +114,8 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     data = open_labelled(given.data, given)
     if model is None or module is not None:
         refuse_model_options(options, None)
+        if module is None:
+            warn_if_given(options, ["no_own_head"], "without a MODEL")
         if getattr(options, "bundle", False):
             raise InputError("--bundle copies a MODEL's files, and there are none. Leave it out.")
         return Opened(given, data, module=module)
@@ -114,7 +124,9 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     if not checkpoint.is_checkpoint(Path(model).expanduser()):
         return Opened(given, data, open_backbone(model, options, runtime))
     parent = Stored.read(model)
-    if parent.manifest.backbone is None:
+    if parent.manifest.backbone is None and (
+        parent.manifest.module or not isinstance(options, FitHeadOptions) or options.bundle
+    ):
         raise InputError(f"The checkpoint {model} has no backbone, so it cannot serve as MODEL.")
     refuse_model_options(options, parent.manifest.backbone)
     return Opened(given, data, parent.extractor(runtime), parent=parent)
@@ -131,7 +143,7 @@ def set_up(
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
     options, data, kind = opened.options, opened.data, find_task(layout.task)
     refuse_options(kind, options)
-    column = next(iter(layout.targets.columns), None)
+    columns = layout.targets.columns
     if fits:
         test_data, folds = getattr(options, "test_data", None), getattr(options, "folds", None)
         strata = partial(kind.table_strata, layout)
@@ -139,16 +151,19 @@ def set_up(
             data,
             test_data,
             options,
-            column,
+            columns,
             strata,
             layout.grouping,
             folds=folds,
             validation_only=validation_only,
         )
         if (splits.is_made or folds) and not options.time_column:
-            prompt_for_time(splits.fitting[0], [*layout.targets.columns, *layout.grouping.columns])
+            ignored = [
+                splits.fitting[0].find(n) or n for n in getattr(options, "ignore_column", ())
+            ]
+            prompt_for_time(splits.fitting[0], [*columns, *layout.grouping.columns, *ignored])
     else:
-        splits = undivided(data, options, column, options.ood_label)
+        splits = undivided(data, options, columns, options.ood_label)
 
     source = opened.extractor or Precomputed(_module_head(opened.module, layout))
     has_head = generation is None and not getattr(options, "no_own_head", False)
@@ -177,7 +192,7 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
                 f"({splits.words}; --test-data)."
             )
         schema = InputSchema.describe(
-            layout.modality, layout.inputs, tables or splits.test, splits.test
+            layout.modality, layout.inputs, tables or splits.test, splits.test, layout.categorical
         )
         reader = RowReader(schema, task, options)
         if not splits.test:

@@ -3,13 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import torch
 from scipy.special import stdtr, stdtrit
 from torch import Tensor
 from torch.special import ndtr, ndtri
+
+ONE_DEVIATION = 0.6827  # the share of a Gaussian within it
+TILT = 1e-7  # of a doubted row's logits, so that its likeliest class stays so
+UNKNOWN_SPREAD = 100.0  # deviations
 
 
 def entropy(log_probs: Tensor) -> Tensor:
@@ -39,6 +43,15 @@ class ClassPrediction:
     def nll(self, labels: Tensor) -> Tensor:  # (rows,) -> (rows,)
         return -self.log_probs.gather(1, labels[:, None])[:, 0]
 
+    def doubted(self, rows: Tensor, spread: Tensor | None) -> Self:
+        """Give the marked rows every class alike. All of that doubt is epistemic."""
+        flat = (TILT * self.log_probs.exp()).log_softmax(dim=1)
+        doubted = replace(self, log_probs=flat.where(rows[:, None], self.log_probs))
+        if self.aleatoric is None or self.epistemic is None:
+            return doubted
+        epistemic = (entropy(flat) - self.aleatoric).where(rows, self.epistemic)
+        return replace(doubted, epistemic=epistemic)
+
 
 @dataclass(frozen=True, kw_only=True)
 class NumberPrediction(ABC):
@@ -55,6 +68,27 @@ class NumberPrediction(ABC):
     def interval(self, coverage: float) -> tuple[Tensor, Tensor]:
         """Return the ends of the central interval that holds this much probability."""
         return self.quantile((1 - coverage) / 2), self.quantile((1 + coverage) / 2)
+
+    def nonconformity(self, targets: Tensor) -> Tensor:
+        return (targets - self.mean).abs() / self._deviation()
+
+    def within(self, nonconformity: Tensor) -> tuple[Tensor, Tensor]:  # given (targets,)
+        """Return the ends of the values that conform at least so well."""
+        reach = nonconformity * self._deviation()
+        return self.mean - reach, self.mean + reach
+
+    def doubted(self, rows: Tensor, spread: Tensor | None) -> Self:
+        """Make the marked rows as unsure as the targets' whole range."""
+        spread = UNKNOWN_SPREAD * self.aleatoric.sqrt() if spread is None else spread
+        added = spread.square() * rows[:, None]
+        if self.epistemic is None:
+            return replace(self, aleatoric=self.aleatoric + added)
+        return replace(self, epistemic=self.epistemic + added)
+
+    def _deviation(self) -> Tensor:
+        # From quantiles, since heavy tails can make the variance say little of a typical error.
+        low, high = self.interval(ONE_DEVIATION)
+        return (high - low) / 2
 
     @abstractmethod
     def nll(self, targets: Tensor) -> Tensor: ...

@@ -7,6 +7,7 @@ from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperatu
 from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
 from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
+from uqtool.heads.vbll.amounts import AmountHead
 from uqtool.heads.vbll.discriminative import DiscriminativeHead
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
@@ -32,6 +33,7 @@ METHODS: dict[str, dict[Problem, Fitter]] = {
 KINDS: dict[str, type[Head]] = {
     head.kind: head
     for head in (
+        AmountHead,
         ConstantNoiseHead,
         DiffusionClassifierHead,
         DiffusionRegressionHead,

@@ -14,6 +14,7 @@ from uqtool.metrics.calibration import (
     equal_width_bins,
 )
 from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, Z, estimate
+from uqtool.metrics.scripts import AnyScript
 
 NGRAMS = 4
 
@@ -28,16 +29,18 @@ def rouge_l(texts: Sequence[str], references: Sequence[str]) -> Array:  # (rows,
     """Return the F-measure of the longest common subsequence, with stemming."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(["rougeL"], use_stemmer=True)
+    scorer = RougeScorer(["rougeL"], tokenizer=AnyScript())
     pairs = zip(references, texts, strict=True)
     return np.array([scorer.score(*pair)["rougeL"].fmeasure for pair in pairs], dtype=np.float64)
 
 
-def bleu_counts(texts: Sequence[str], references: Sequence[str]) -> Array:  # (rows, 10)
+def bleu_counts(
+    texts: Sequence[str], references: Sequence[str], tokeniser: str = "13a"
+) -> Array:  # (rows, 10)
     """Return each row's two lengths, its matching n-grams and all its n-grams."""
     from sacrebleu import BLEU
 
-    scorer = BLEU(effective_order=True)
+    scorer = BLEU(effective_order=True, tokenize=tokeniser)
     scores = [scorer.sentence_score(t, [r]) for t, r in zip(texts, references, strict=True)]
     return np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in scores], np.float64)
 

@@ -22,6 +22,7 @@ from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.predictions import ClassPrediction, Prediction
+from uqtool.messages import warn
 from uqtool.metrics.estimates import Array, Frame, Groups
 from uqtool.models.manifest import Decisions
 from uqtool.sampling import sample
@@ -29,6 +30,10 @@ from uqtool.tasks.base import HeadTask, Rules, as_array
 from uqtool.tasks.scored import Scored
 
 ROWS_AT_ONCE = 2048
+FAR_ROWS = (
+    "Some rows of {} lie far outside the fitting rows, or lack most measurements. They are flagged "
+    "as outliers, and get no confident prediction."
+)
 LATENT_ROWS = 800
 SHOWN_TARGET_ERRORS = (0.01, 0.02, 0.05, 0.1)
 
@@ -89,10 +94,28 @@ class HeadPredictor:
             first = backbone(
                 backbone.place({**batch, **({} if first is None else {name: first})})
             ).last
-        only, *others = self.task.outputs(fitted.head(first)).values()
+        only, *others = self.task.outputs(self._predict(fitted.head, first)).values()
         return (only, *others) if others else only
 
-    def outlier_scores(self, prediction: Prediction, features: Features) -> Scores:
+    def assessed(self, features: Features) -> tuple[Prediction, Scores, Tensor]:
+        """Return the fitted head's prediction, its outlier scores, and which rows are far out."""
+        head = self.members["fitted"].head
+        if self.detector is None or (fences := self.detector.fences) is None:
+            prediction, far = (
+                head(features.last),
+                features.last.new_zeros(len(features.last)).bool(),
+            )
+            return prediction, self._outlier_scores(prediction, features), far
+        last, far = fences(features.last)
+        prediction = head(last)
+        scores = self._outlier_scores(prediction, replace(features, last=last))
+        return prediction.doubted(far, fences.spread), self.detector.beyond(scores, far), far
+
+    def _predict(self, head: Head, features: Any) -> Prediction:
+        fences = self.detector.fences if self.detector else None
+        return fences.predict(head, features) if fences else head(features)
+
+    def _outlier_scores(self, prediction: Prediction, features: Features) -> Scores:
         logits = None
         if isinstance(prediction, ClassPrediction):
             # The plain linear layer on these features, which NVIB's `original` does not read.
@@ -108,10 +131,15 @@ class HeadPredictor:
     ) -> Iterator[dict[str, Any]]:
         fitted, rules = self.members["fitted"], self._rules()
         for _, features in self._batches(fitted.source.features(inputs, name, cached=cached)):
-            prediction = fitted.head(features.last)
-            score = as_array(self.outlier_scores(prediction, features)[self.decisions.ood_score])
-            outliers = {"ood_score": score, "is_ood": score > self.ood_threshold}
-            yield self.task.columns(prediction, rules, outliers)
+            prediction, scores, far = self.assessed(features)
+            score = as_array(scores[self.decisions.ood_score])
+            outliers = {"ood_score": score, "is_ood": ~(score <= self.ood_threshold)}  # NaN too
+            columns = self.task.columns(prediction, rules, outliers)
+            if "abstain" in columns:
+                columns["abstain"] |= as_array(far)
+            if far.any():
+                warn(FAR_ROWS.format(name))
+            yield columns
 
     def score(self, rows: Rows) -> Scored:
         sources = dict.fromkeys(each.source for each in self.members.values())
@@ -123,14 +151,18 @@ class HeadPredictor:
         parts: dict[str, list[Scores]] = defaultdict(list)
         totals: dict[str, dict[str, Any]] = defaultdict(dict)
         outlier_parts: list[Scores] = []
+        beyond: list[Tensor] = []
         for name, member in self.members.items():
             rules = self._rules() if name == "fitted" else Rules(self.decisions.coverage)
             for rows, batch in self._batches(features[name]):
-                prediction = member.head(batch.last)
                 if name == "fitted":
-                    outlier_parts.append(self.outlier_scores(prediction, batch))
-                    score = outlier_parts[-1].get(self.decisions.ood_score)
+                    prediction, every_score, far = self.assessed(batch)
+                    outlier_parts.append(every_score)
+                    beyond.append(far)
+                    score = every_score.get(self.decisions.ood_score)
                 else:
+                    # The baselines get the same fences, so that they stay finite and comparable.
+                    prediction = self._predict(member.head, batch.last)
                     score = head_scores(prediction).get("entropy")
                 wanted = (
                     None if targets is None else torch.tensor(targets[rows], device=self.device)
@@ -141,7 +173,8 @@ class HeadPredictor:
                 for key in sums:
                     totals[name][key] = totals[name].get(key, 0) + sums[key]
         frames = {name: _join(each) for name, each in parts.items()}
-        return self._decided(Scored(frames, totals, outlier_scores=_join(outlier_parts)))
+        scored = Scored(frames, totals, outlier_scores=_join(outlier_parts))
+        return self._decided(scored, as_array(torch.cat(beyond)))
 
     def thresholds(self) -> dict[str, Any]:
         found: dict[str, Any] = self.decisions.model_dump() | {"ood_threshold": self.ood_threshold}
@@ -180,12 +213,12 @@ class HeadPredictor:
             coverage, self.conformal.quantile(coverage), abstain_below, self.conformal.known
         )
 
-    def _decided(self, scored: Scored) -> Scored:
+    def _decided(self, scored: Scored, far: Array) -> Scored:
         frame, flagged, answered = scored.frames["fitted"], None, {}
         if self.ood_threshold is not None:
-            flagged = frame["ood_score"] > self.ood_threshold
+            flagged = ~(frame["ood_score"] <= self.ood_threshold)
         for target, threshold in self._abstention().items():
-            answered[target] = frame["confidence"] >= threshold
+            answered[target] = (frame["confidence"] >= threshold) & ~far
         return replace(scored, flagged=flagged, answered=answered)
 
     def _abstention(self) -> dict[float, float]:

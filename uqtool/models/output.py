@@ -5,7 +5,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +30,43 @@ def prediction_batches(
     table: Table | None = None,
     kept: list[str] | None = None,
     cached: bool = True,
+    errors: Mapping[int, str] | None = None,
 ) -> Iterator[pa.Table]:
+    """`errors` are by position in `table`, of the rows that `inputs` leaves out."""
     are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
-    start = 0
+    is_read = ~np.isin(np.arange(len(positions)), list(errors or ()))
+    places, ends = is_read.cumsum() - 1, np.append(np.flatnonzero(is_read), len(positions))
+    start = done = 0
     for columns in model.predictions(inputs, name, cached):
-        rows = np.arange(start, start + len(next(iter(columns.values()))))
-        start += len(rows)
+        found = pa.table({key: _to_arrow(values) for key, values in columns.items()})
+        rows = np.arange(start, start := ends[done + len(found)])
+        if errors is not None:
+            found = found.take(pa.array(places[rows] - done, mask=~is_read[rows]))
+            found = _marked(found, [errors.get(row) for row in rows.tolist()])
+        done += int(is_read[rows].sum())
+
         leading: dict[str, Any] = {"row": pa.array(positions[rows])}
-        if are_files:
+        if table is not None and table.is_listing:
+            leading["path"] = table.take(rows).column("path")
+        elif are_files:
             assert isinstance(inputs, Items)
-            leading["path"] = pa.array([_text(str(inputs.raw(int(row)))) for row in rows])
+            paths = (inputs.raw(int(places[row])) if is_read[row] else None for row in rows)
+            leading["path"] = pa.array([path and _text(str(path)) for path in paths], pa.string())
         elif table is not None and "path" in table.columns and table.lines is None:
             leading["path"] = table.take(rows).column("path")
         for column in kept or ():
             assert table is not None
-            taken = column in leading or column in columns
+            taken = column in leading or column in found.column_names
             leading[f"input.{column}" if taken else column] = _copied(table.take(rows), column)
-        yield pa.table(leading | {key: _to_arrow(values) for key, values in columns.items()})
+        yield pa.table(leading | dict(zip(found.column_names, found.columns, strict=True)))
+
+
+def _marked(found: pa.Table, errors: list[str | None]) -> pa.Table:
+    """A row with no prediction must not pass either safety flag."""
+    for index, name in enumerate(found.column_names):
+        if name in ("is_ood", "abstain"):
+            found = found.set_column(index, name, found[name].fill_null(True))
+    return found.append_column("error", pa.array([e and _text(e) for e in errors], pa.string()))
 
 
 def _copied(table: Table, column: str) -> Any:
@@ -92,7 +112,10 @@ def _csv(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
                 ]
                 writer.writerow(_cell(name) for each in names for name in each)
             for row in batch.to_pylist():
-                cells = [value if name == spread else [_cell(value)] for name, value in row.items()]
+                cells = [
+                    (value or [None] * len(labels)) if name == spread else [_cell(value)]
+                    for name, value in row.items()
+                ]
                 writer.writerow(cell for each in cells for cell in each)
 
 

@@ -16,13 +16,12 @@ from uqtool.backbones.extractor import Extractor, Variant, pinned
 from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
 from uqtool.backbones.sources import Precomputed
-from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
 from uqtool.checkpoint import Tensors
 from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
 from uqtool.errors import InputError
-from uqtool.files import surviving_folder
 from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
 from uqtool.models.base import Predictor
@@ -31,6 +30,7 @@ from uqtool.models.manifest import Manifest
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import ModelOptions
 from uqtool.options.declare import flag
+from uqtool.options.parse import warn_if_given
 from uqtool.tasks.base import HeadTask, refuse_options
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.text_layout import overridden
@@ -54,12 +54,20 @@ def open_backbone(model: str, options: ModelOptions, runtime: Runtime) -> Extrac
         model = canonical_name(model)
     else:
         settings["weights"] = str(Path(options.weights).expanduser().resolve())
-    return Extractor(*pinned(BackboneSpec(model=model, **settings), runtime), runtime)
+    if options.revision and (options.weights or Path(model).is_absolute()):
+        if options.weights or not Path(model, "adapter_config.json").exists():
+            raise InputError(f"--revision is for models on the Hub, not for {model}. Leave it out.")
+        settings |= {"revision": None, "base_revision": options.revision}
+    return Extractor(
+        *pinned(BackboneSpec(model=model, loader=LOADER, **settings), runtime), runtime
+    )
 
 
-def refuse_model_options(options: ModelOptions, spec: BackboneSpec | None) -> None:
+def refuse_model_options(options: Any, spec: BackboneSpec | None) -> None:
+    if spec is None:
+        warn_if_given(options, ["dtype", "compile", "batch_size"], "without a MODEL's files")
     for name in (each.name for each in fields(ModelOptions)):
-        if getattr(options, name) not in (None, getattr(spec, name, None)):
+        if getattr(options, name, None) not in (None, getattr(spec, name, None)):
             cause = (
                 "would change the checkpoint's features" if spec else "needs a MODEL to apply to"
             )
@@ -96,14 +104,14 @@ class Stored:
     def read(cls, path: str | os.PathLike[str]) -> "Stored":
         folder = Path(path).expanduser()
         manifest, files = checkpoint.read(folder)
-        return cls(surviving_folder(folder), Manifest.parse(manifest, folder), files)
+        return cls(folder, Manifest.parse(manifest, folder), files)
 
     def extractor(self, runtime: Runtime) -> Extractor | None:
         if (spec := self.manifest.backbone) is None:
             return None
         found = spec
         if self.manifest.bundled:
-            bundle = (self.folder / checkpoint.BUNDLE).resolve()
+            bundle = checkpoint.file_of(self.folder, checkpoint.BUNDLE).resolve()
             place = (
                 {"weights": str(bundle / Path(spec.weights).name)}
                 if spec.weights
@@ -118,6 +126,7 @@ class Stored:
         """Return the manifest as the options override it, and the model that it describes."""
         task, runtime = self.manifest.build_task(), runtime_of(options)
         refuse_options(type(task), options)
+        refuse_model_options(options, self.manifest.backbone)
         changes: dict[str, Any] = {"decisions": self.manifest.decisions.overridden(options)}
         plain = extractor = self.extractor(runtime)
         if extractor is not None and extractor.variant and self.manifest.method.name == "nvib":

@@ -20,9 +20,10 @@ from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items, digest_all
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
-from uqtool.messages import progress, status, warn
+from uqtool.messages import note, progress, status, warn
 from uqtool.metrics.estimates import Frame, Groups
 from uqtool.metrics.generation import token_scores
+from uqtool.metrics.scripts import bleu_tokeniser
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.text_layout import Generation
@@ -119,10 +120,15 @@ class TextPredictor:
         texts, frames, outputs = texts_of(rows.inputs), {}, {}
         pairs = zip(texts, texts if rows.targets is None else rows.targets, strict=True)
         digests = digest_all(repr(pair).encode() for pair in pairs)
+        tokeniser = bleu_tokeniser(() if rows.targets is None else rows.targets)
+        if self.task.primary == "bleu":
+            note(f"{rows.name}: BLEU uses sacreBLEU's {tokeniser} tokeniser, by the script.")
         for name, extractor in self.members.items():
-            identity = f"{extractor.key}/{self.task.name}/{self.generation.model_dump_json()}"
+            identity = (
+                f"{extractor.key}/{self.task.name}/{tokeniser}/{self.generation.model_dump_json()}"
+            )
             cache = FeatureCache(hashlib.sha256(identity.encode()).hexdigest()[:32])
-            columns = gather(digests, partial(self._score, name, rows, cache), cache)
+            columns = gather(digests, partial(self._score, name, rows, cache, tokeniser), cache)
             frames[name] = {key: columns[key].numpy() for key in sorted(columns)}
             if (shown := frames[name].pop("output", None)) is not None:
                 outputs[name] = [
@@ -148,7 +154,7 @@ class TextPredictor:
         return self.generator().network(*([] if first is None else [first]), **batch)
 
     def _score(
-        self, name: str, rows: Rows, cache: FeatureCache, wanted: Positions
+        self, name: str, rows: Rows, cache: FeatureCache, tokeniser: str, wanted: Positions
     ) -> Iterator[tuple[Positions, Columns]]:
         generator, rows = self.generator(name), rows.take(wanted)
         cache.write_card(Card(), self.members[name].spec.model)
@@ -156,12 +162,14 @@ class TextPredictor:
         with progress(f"Scoring {rows.name} ({name})", len(rows)) as advance:
             for batch in generator.batches(texts, generating=references is not None):
                 given = None if references is None else references[batch].tolist()
-                frame = self._score_batch(generator, [texts[row] for row in batch], given)
+                frame = self._score_batch(
+                    generator, [texts[row] for row in batch], given, tokeniser
+                )
                 advance(len(batch))
                 yield np.array(batch), {key: torch.tensor(each) for key, each in frame.items()}
 
     def _score_batch(
-        self, generator: Generator, texts: list[str], references: list[str] | None
+        self, generator: Generator, texts: list[str], references: list[str] | None, tokeniser: str
     ) -> Frame:
         generator.encoder_state = "unchanged"  # one encoder pass serves both steps
         tokens = [token_scores(*each) for each in generator.token_scores(texts, references)]
@@ -172,7 +180,7 @@ class TextPredictor:
             outputs = generator.generate(texts)
             shown = np.array([each.encode() for each in outputs], dtype=f"S{SHOWN_BYTES}")
             frame["output"] = shown.view(np.uint8).reshape(len(texts), -1)
-            frame |= self.task.text_scores(outputs, references)
+            frame |= self.task.text_scores(outputs, references, tokeniser)
         generator.encoder_state = None
         return frame
 

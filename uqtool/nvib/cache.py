@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from uqtool.errors import InputError
+from uqtool.versions import private
 
 
 def cached_key_bias(
@@ -25,7 +26,7 @@ def cached_key_bias(
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.cross_attention_cache if cross else cache.self_attention_cache
     own = cache.layers[index]
-    if not isinstance(own, DynamicLayer) or own.is_compileable:
+    if not isinstance(own, DynamicLayer) or private(own, "is_compileable"):
         raise InputError(
             f"NVIB cannot keep its key bias beside a {type(own).__name__}. "
             "Generate with cache_implementation='dynamic'."

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from uqtool.errors import InputError
+from uqtool.versions import private
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _obstacle(model: nn.Module, module: nn.Module) -> str | None:
             return f"is not part of a VisionTransformer. Use {_SUPPORTED}"
         if not isinstance(module.k_norm, nn.Identity):
             return "normalises its keys, so they are not linear in its input. Use a plain ViT"
-    elif (kernel := getattr(module.config, "_attn_implementation", None)) not in (
+    elif (kernel := private(module.config, "_attn_implementation")) not in (
         None,
         "sdpa",
         "eager",

@@ -23,6 +23,7 @@ from uqtool.nvib.families import Family
 from uqtool.nvib.fold import Folded, Projection, fold
 from uqtool.nvib.prior import Prior
 from uqtool.nvib.taus import Tau
+from uqtool.versions import private
 
 _IMPLEMENTATION = "uqtool_nvib"
 LAYER_ATTRIBUTE = "_nvib_layer"
@@ -41,8 +42,8 @@ class Layer:
         self.family = family
         self.group, self.index, self.depth = group, index, depth
         self.name = f"{group}.{index}"
-        self.scaling = float(getattr(module, family.scaling))
-        self.head_dim: int = getattr(module, family.head_dim)
+        self.scaling = float(private(module, family.scaling))
+        self.head_dim: int = private(module, family.head_dim)
         self.projections: list[Any] = [getattr(module, name) for name in family.projections]
         self.width = self._weights()[1].weight.shape[1]
         self.prior: Prior | None = None
@@ -84,6 +85,7 @@ class Layer:
             # Only this module sees the copy. The model's own configuration still names its
             # kernel, so it goes on making the masks for that kernel.
             config = copy.copy(module.config)
+            private(config, "_attn_implementation_internal")
             config._attn_implementation_internal = _IMPLEMENTATION
             _override(wiring, module, "config", config)
         self._stock_forward = module.forward

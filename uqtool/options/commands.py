@@ -75,6 +75,12 @@ class LabelOptions(InputOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
+    revision: str | None = option(
+        None,
+        "A Hub model's branch, tag or commit; for a local adapter, its base's.",
+        MODEL,
+        metavar="NAME",
+    )
     image_size: int | None = option(
         None, "Pixels a side; else the model's own.", MODEL, least=1, below=4097
     )
@@ -134,7 +140,9 @@ class ScoringOptions(RunOptions, ReportOptions, ModelOptions, LabelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FittingOptions(ScoringOptions):
-    data: Any = option(MISSING, "Labelled rows: a file, a folder, a Hub id or a short name.")
+    data: Any = option(
+        MISSING, "Labelled rows: a file, a folder, a Hub id or a short name. Repeatable."
+    )
     test_data: Any = option(None, "Rows to report on; else a split of --data.", metavar="DATA")
     time_column: str | None = option(
         None,
@@ -163,6 +171,10 @@ class FitHeadOptions(HeadSettings, FittingOptions):
     task: str | None = option(
         None, "classification or regression; else guessed from the labels.", INPUT, metavar="NAME"
     )
+    categorical_column: list[str] = option(
+        [], "Read a table's column as categories. Repeatable.", INPUT, metavar="NAME"
+    )
+    ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     calibration_rows: int | None = option(
         None, "Keep these many rows from the fit, for exact conformal coverage.", least=1
@@ -219,8 +231,10 @@ class EvaluateOptions(GenerationOptions, ScoringOptions):
     Example: uqtool evaluate --ood svhn --require 'ece<=0.05'
     """
 
-    checkpoint: str = _checkpoint("A checkpoint's folder, or a plain model.")
-    data: Any = option(None, "Labelled rows; else the test rows that the checkpoint remembers.")
+    checkpoint: Any = option(
+        DEFAULT_CHECKPOINT, "A checkpoint's folder, or a plain model.", argument=True
+    )
+    data: Any = option(None, "Labelled rows; else the checkpoint's own test rows. Repeatable.")
     out: str = option(DEFAULT_REPORT, "The report's folder.", metavar="FOLDER")
     require: list[str] = option(
         [], "A gate such as 'ood.svhn.auroc>=0.9'. Repeatable.", GATES, metavar="EXPR"
@@ -244,9 +258,12 @@ class PredictOptions(LoadOptions, InputOptions):
     Example: uqtool predict --data new-photos/ --out predictions.parquet
     """
 
-    data: Any = option(MISSING, "Rows to predict; they need no labels.")
+    data: Any = option(MISSING, "Rows to predict; they need no labels. Repeatable.")
     out: str = option(MISSING, "A .parquet, .csv or .jsonl file.", metavar="FILE")
     overwrite: bool = _overwrite()
+    skip_unreadable: bool = option(
+        False, "Mark a row that cannot be read in the column error, and go on.", INPUT
+    )
     keep_column: list[str] = option([], "Copy a column. Repeatable.", INPUT, metavar="NAME")
     json: bool = _json()
 

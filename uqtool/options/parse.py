@@ -2,14 +2,14 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, fields
 from typing import Any, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from uqtool.errors import InputError
-from uqtool.messages import listing
+from uqtool.messages import listing, warn
 from uqtool.options.commands import COMMANDS, LoadOptions
 from uqtool.options.declare import flag
 
@@ -33,6 +33,13 @@ def parse_options(command: str, given: Mapping[str, Any]) -> Any:
         if name not in values and each.default is MISSING and each.default_factory is MISSING:
             raise InputError(f"{command} needs {flag(name)}. {each.metadata['help']}")
     return kind(**values)
+
+
+def warn_if_given(options: Any, names: Collection[str], when: str) -> None:
+    """For options that scripts already pass, and that mislead no one by going unused."""
+    for each in fields(options):
+        if each.name in names and getattr(options, each.name) not in (each.default, []):
+            warn(f"{flag(each.name)} has no effect {when}. Leave it out.")
 
 
 def _value(option: Field[Any], given: Any) -> Any:

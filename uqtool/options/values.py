@@ -23,3 +23,8 @@ OodScore = Literal[
 
 DEFAULT_CHECKPOINT = "uq-checkpoint"
 DEFAULT_REPORT = "uq-report"
+DATA_OPTIONS = ("data", "test_data", "prior_data")  # which may be repeated
+
+
+class Several(tuple[str, ...]):
+    """The sources of a repeated --data, whose rows are joined."""

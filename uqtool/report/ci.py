@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from uqtool.messages import printable
 from uqtool.metrics.table import HEADLINE, METRICS
-from uqtool.report.words import GATE_WORDS, with_interval
+from uqtool.report.words import GATE_WORDS, model_name, with_interval
 
 
 def junit_xml(report: Mapping[str, Any]) -> str:
@@ -47,7 +47,8 @@ def markdown(report: Mapping[str, Any]) -> str:
     rows = (
         [name, *(with_interval(f) if f else "" for f in figures)] for name, figures in shown.items()
     )
-    blocks.append(_table([f"{report['rows']:,} rows, 95% intervals", *models], rows))
+    names = [model_name(report, each) for each in models]
+    blocks.append(_table([f"{report['rows']:,} rows, 95% intervals", *names], rows))
     for title, lines in (("Warnings", report["warnings"]), ("What to try next", verdict["next"])):
         blocks += [f"### {title}", _bullets(lines)] if lines else []
     return "\n\n".join(blocks) + "\n"

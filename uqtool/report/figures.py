@@ -6,7 +6,7 @@ from typing import Any
 
 from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import plots
-from uqtool.report.words import number
+from uqtool.report.words import model_name, number
 
 Data = Mapping[str, Any]
 MAIN_MODELS = ("fitted", "original", "temperature")
@@ -31,14 +31,17 @@ def figures(report: Data, curves: Data) -> list[Figure]:
         ]
 
 
+def _shown(report: Data, by_model: Data) -> dict[str, Any]:
+    return {model_name(report, m): each for m, each in by_model.items() if m in MAIN_MODELS}
+
+
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
     if "reliability" in curves:
+        figures = _shown(report, report["models"])
         panels = {
-            f"{model}: ECE {number(report['models'][model]['ece']['value'])}": plots.reliability(
-                points, model
-            )
-            for model, points in curves["reliability"].items()
-            if model in MAIN_MODELS and points["count"]
+            f"{name}: ECE {number(figures[name]['ece']['value'])}": plots.reliability(points, name)
+            for name, points in _shown(report, curves["reliability"]).items()
+            if points["count"]
         }
         title = "Reliability of the next token" if report["run"]["generation"] else "Reliability"
         reading = (
@@ -49,7 +52,10 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
     if "central_coverage" in curves:
         panels = {
             "Calibration": plots.lines(
-                curves["central_coverage"], "Stated coverage", "Observed coverage", diagonal=True
+                _shown(report, curves["central_coverage"]),
+                "Stated coverage",
+                "Observed coverage",
+                diagonal=True,
             )
         }
         panels |= {
@@ -62,9 +68,7 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
         )
         yield Figure("regression", "calibration", "Intervals against the truth", reading, panels)
     if "risk_coverage" in curves:
-        series = {
-            model: each for model, each in curves["risk_coverage"].items() if model in MAIN_MODELS
-        }
+        series = _shown(report, curves["risk_coverage"])
         reading = (
             "Moving left drops the least confident rows, so the lower curve answers more rows at "
             "a given error rate."
@@ -75,7 +79,7 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
 
 def _outliers(report: Data, curves: Data) -> Iterator[Figure]:
     for index, (name, points) in enumerate(curves.get("ood", {}).items()):
-        roc = {model: each for model, each in points["roc"].items() if model in MAIN_MODELS}
+        roc = _shown(report, points["roc"])
         panels = {
             "Scores": plots.histogram(points, report["decisions"]["ood_threshold"]),
             "ROC": plots.lines(roc, "Test rows flagged", "Outliers flagged", diagonal=True),
@@ -88,7 +92,7 @@ def _outliers(report: Data, curves: Data) -> Iterator[Figure]:
 
 
 def _stress(report: Data) -> Iterator[Figure]:
-    models, fitted = report["models"], report["models"]["fitted"]
+    models, fitted = _shown(report, report["models"]), report["models"]["fitted"]
     for name in fitted.get("corruption", ()):
         steps = {
             float(s): {m: each["corruption"][name][s] for m, each in models.items()}
@@ -122,7 +126,9 @@ def _stress(report: Data) -> Iterator[Figure]:
             _panels(steps, "Pixel levels of 255"),
         )
     if "learning_curve" in report:
-        steps = {point["rows"]: point["models"] for point in report["learning_curve"]}
+        steps = {
+            point["rows"]: _shown(report, point["models"]) for point in report["learning_curve"]
+        }
         reading = "If the curves still improve at the right edge, more labels would help."
         yield Figure(
             "learning-curve",
@@ -137,7 +143,7 @@ def _panels(steps: Mapping[float, Data], x_label: str, log: bool = False) -> dic
     """`steps` holds every model's metrics at each place on the x axis."""
     first = next(iter(steps.values()))
     panels = {}
-    for metric in [each for each in BRIEF if each in first["original"]][:3]:
+    for metric in [each for each in BRIEF if each in list(first.values())[-1]][:3]:
         series = {
             model: {"x": list(steps)}
             | {
@@ -145,7 +151,6 @@ def _panels(steps: Mapping[float, Data], x_label: str, log: bool = False) -> dic
                 for key, end in (("y", "value"), ("low", "low"), ("high", "high"))
             }
             for model in first
-            if model in MAIN_MODELS
         }
         panels[METRICS[metric].label] = plots.lines(
             series, x_label, METRICS[metric].label, ticks=list(steps), log=log

@@ -1,6 +1,7 @@
 """Writing a report's three files, and reading them back as a baseline."""
 
 import hashlib
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,6 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from uqtool.errors import InputError
-from uqtool.files import replacing_file
 from uqtool.report.page import render_page
 
 FORMAT = 1
@@ -33,18 +33,17 @@ class Bundle:
     examples: list[dict[str, Any]]
 
 
-def write_report(folder: Path, bundle: Bundle) -> None:
+def report_files(folder: Path, bundle: Bundle) -> dict[Path, bytes]:
     """`report.json` comes last, and names the `rows.parquet` that belongs to it."""
     page = render_page(bundle.report, bundle.curves, bundle.examples)
-    with replacing_file(folder / "rows.parquet") as draft:
-        pq.write_table(_to_table(bundle.row_scores), draft, compression="zstd")
-        bundle.report["rows_sha256"] = hashlib.sha256(draft.read_bytes()).hexdigest()
-    with replacing_file(folder / "report.html") as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
-    with replacing_file(folder / "report.json") as draft:
-        draft.write_text(
-            json.dumps(bundle.report, indent=1, allow_nan=False) + "\n", encoding="utf-8"
-        )
+    pq.write_table(_to_table(bundle.row_scores), rows := io.BytesIO(), compression="zstd")
+    bundle.report["rows_sha256"] = hashlib.sha256(rows.getbuffer()).hexdigest()
+    text = json.dumps(bundle.report, indent=1, allow_nan=False) + "\n"
+    return {
+        folder / "rows.parquet": rows.getvalue(),
+        folder / "report.html": page.encode(errors="replace"),
+        folder / "report.json": text.encode(),
+    }
 
 
 def read_report(path: Path) -> tuple[dict[str, Any], dict[str, RowScores]]:

@@ -18,10 +18,8 @@ INK, FAINT, BLUE, ORANGE = "#39424e", "#aab2bd", "#1f63d6", "#d9730d"
 LOOKS: dict[str, dict[str, Any]] = {
     "fitted": {"color": BLUE, "linestyle": "-", "zorder": 4},
     "original": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
+    "probe": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
     "temperature": {"color": ORANGE, "linestyle": "-.", "zorder": 3},
-    "nvib-alone": {"color": "#0f9488", "linestyle": ":", "zorder": 1},
-    "bfloat16": {"color": "#9b6bd3", "linestyle": ":", "zorder": 1},
-    "int8": {"color": "#c2457b", "linestyle": ":", "zorder": 1},
 }
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -142,8 +140,8 @@ def predicted_against_actual(points: Mapping[str, Any]) -> str:
         (points["covered"], "covered", BLUE),
         (~points["covered"], "missed", ORANGE),
     ):
-        actual, mean, reach = (points[key][inside] for key in ("actual", "mean", "reach"))
-        axes.vlines(actual, mean - reach, mean + reach, color=colour, alpha=0.2, linewidth=0.7)
+        actual, mean, low, high = (points[k][inside] for k in ("actual", "mean", "low", "high"))
+        axes.vlines(actual, low, high, color=colour, alpha=0.2, linewidth=0.7)
         axes.plot(actual, mean, "o", color=colour, markersize=2.2, label=label)
     axes.legend()
     return _address(axes)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uqtool.metrics.table import METRICS, OVERLAPS, loss_sign
-from uqtool.report.words import interval, number
+from uqtool.report.words import interval, model_name, number
 
 BASELINES = ("original", "temperature")
 FEW_TEST_ROWS = 300
@@ -84,7 +84,7 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
 
 def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
-    difference = report["differences"][name][metric]
+    difference, name = report["differences"][name][metric], model_name(report, name)
     values = f"{METRICS[metric].label} {number(ours)} against {name}'s {number(theirs)}"
     if _is_nil(difference):
         return f"{values}: the same."
@@ -199,7 +199,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
                 "rows like them."
             )
     for name, figures in fitted.get("ood", {}).items():
-        if (figures["auroc"]["value"] or 1) < WEAK_AUROC:
+        if (auroc := figures["auroc"]["value"]) is not None and auroc < WEAK_AUROC:
             yield (
                 f"{name} is hard to tell from the test rows. Compare the scores in the report, "
                 "and set `--ood-score`."

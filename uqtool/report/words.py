@@ -30,6 +30,11 @@ def with_interval(figure: Mapping[str, Any], signed: bool = False) -> str:
     return f"{number(figure['value'], signed)} ({interval(figure, signed)})"
 
 
+def model_name(report: Mapping[str, Any], model: str) -> str:
+    """The key `original` holds a new probe where the model has no head for these labels."""
+    return "probe" if model == "original" and report["original"] == "probe" else model
+
+
 def describe_model(report: Mapping[str, Any], model: str) -> str:
     method = report["method"]["name"]
     if model == "fitted":
@@ -37,14 +42,16 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
             scaled = "temperature" in report["method"]["details"]
             return "NVIB, then a temperature" if scaled else "NVIB"
         return "the model as it is" if method == "none" else f"the {method} head"
+    original = model_name(report, "original")
     if model == "original":
-        own = report["original"] == "checkpoint"
-        return "the model as it was" if own else "a cross-validated linear probe"
+        return (
+            "a new, cross-validated linear probe" if original == "probe" else "the model as it was"
+        )
     if model == "temperature":
         scaled_by = "noise" if "interval_width" in report["models"]["fitted"] else "temperature"
-        return f"original, with its {scaled_by} fitted on held-out rows"
+        return f"{original}, with its {scaled_by} fitted on held-out rows"
     return (
         "NVIB with no temperature"
         if model == "nvib-alone"
-        else f"original, weights rounded to {model}"
+        else f"{original}, weights rounded to {model}"
     )

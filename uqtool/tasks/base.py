@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
+from uqtool.data.matching import Classes
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
@@ -17,6 +18,7 @@ from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
 from uqtool.options.commands import GenerationOptions
 from uqtool.options.declare import flag
+from uqtool.options.parse import warn_if_given
 from uqtool.options.values import Modality, Problem
 from uqtool.tasks.scored import Scored
 
@@ -33,6 +35,8 @@ class Layout:
     inputs: list[str]
     targets: TargetSchema
     grouping: Grouping
+    categorical: Sequence[str] = ()  # inputs that the user calls so
+    classes: Classes | None = None  # of the checkpoint that is fitted again
 
     def label_columns(self, table: Table) -> list[str]:
         return self.targets.find_columns(table, [], self.inputs)
@@ -129,6 +133,7 @@ class HeadTask(Task, Protocol):
 
 
 def refuse_options(task: type[Task], options: object) -> None:
+    warn_if_given(options, getattr(task, "idle", ()), "on this task")
     for name, reason in task.refused.items():
         if getattr(options, name, None) not in (None, []):
             raise InputError(f"{flag(name)} {reason}. Leave it out.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.labels import Labels, distinct_names
-from uqtool.data.matching import choose_classes
+from uqtool.data.matching import choose_classes, with_new_classes
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
 from uqtool.data.splits import warn_of_absent_classes
@@ -50,7 +50,10 @@ class Classification:
         parts = [
             _labels(layout, table) for table in [*fitting, test][: None if is_one_file else -1]
         ]
-        classes = choose_classes(parts, names, own.synonyms if own and names else ())
+        if layout.classes is not None:
+            classes = with_new_classes(layout.classes, parts)
+        else:
+            classes = choose_classes(parts, names, own.synonyms if own and names else ())
         if len(classes.names) > MOST_CLASSES:
             raise InputError(
                 f"{parts[0].column!r} has {len(classes.names):,} classes, and the limit is "
@@ -64,10 +67,10 @@ class Classification:
         return [plain(each) for each in _labels(layout, table).complete()]
 
     def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        return self.schema.find_columns(table, given, inputs)
+        return _label_columns(self.schema, table, given, inputs)
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
-        return self.schema.read_classes(table, columns[0], self.labels, label_map)
+        return self.schema.read_classes(table, columns, self.labels, label_map)
 
     def strata(self, targets: Array) -> Array:
         return targets
@@ -108,7 +111,7 @@ class Classification:
             "prediction_set": [labels[each].tolist() for each in ranked],
         }
         if rules.abstain_below is not None:
-            columns["abstain"] = columns["confidence"] < rules.abstain_below
+            columns["abstain"] = ~(columns["confidence"] >= rules.abstain_below)
         return columns
 
     def outputs(self, prediction: ClassPrediction) -> dict[str, Tensor]:
@@ -152,10 +155,17 @@ class Classification:
 
 
 def _labels(layout: Layout, table: Table) -> Labels:
-    column, *others = layout.label_columns(table)
-    if others:
-        raise InputError("Classification takes one --label-column. Fit a head for each.")
-    return Labels.read(table, column, layout.targets.label_map)
+    columns = _label_columns(layout.targets, table, [], layout.inputs)
+    return Labels.of(table, columns, layout.targets.label_map)
+
+
+def _label_columns(
+    schema: TargetSchema, table: Table, given: Sequence[str], inputs: Sequence[str]
+) -> list[str]:
+    """One file may have a column for each class, and another one column of names."""
+    if given or any(map(table.find, schema.columns)):
+        return [table.require(name, "--label-column") for name in given or schema.columns]
+    return [schema.stand_in(table, inputs)]
 
 
 def _own_classifier(own: OwnHead | None) -> tuple[Linear | None, list[str] | None]:

@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.columns import guess_input_columns, guess_reference_column
+from uqtool.data.columns import possible_references, stand_in_columns
 from uqtool.data.inputs import read_texts
+from uqtool.data.names import REFERENCE_NAMES
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table
 from uqtool.errors import InputError
+from uqtool.messages import listing, warn
 from uqtool.metrics import generation
 from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
@@ -33,7 +35,8 @@ class TextGeneration:
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("ood", "ood_label", "ood_score"),
         "needs an outlier score, which written text lacks; --shift scores other data",
-    ) | dict.fromkeys(("coverage", "target_error"), "does not apply to written text")
+    ) | {"target_error": "does not apply to written text"}
+    idle: ClassVar[Sequence[str]] = ("coverage", "label_map")
 
     @classmethod
     def describe(
@@ -51,11 +54,20 @@ class TextGeneration:
 
     def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         if not self.schema.columns:
+            refuse_references(given)
             return []
         if given or all(map(table.find, self.schema.columns)):
             return self.schema.find_columns(table, given, inputs)
         taken = [column for name in inputs if (column := table.find(name))]
-        return [reference_column(table, taken or guess_input_columns(table, "text", []))]
+        taken = taken or stand_in_columns(
+            table, "text", inputs, list(filter(None, map(table.find, REFERENCE_NAMES)))
+        )
+        column, lacks = (
+            reference_column(table, taken),
+            f"{table.name} has no {self.schema.columns[0]!r}",
+        )
+        warn(f"{lacks}, so its references are read from {column!r} (--label-column).")
+        return [column]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         return np.array(read_texts(table, columns[0]), dtype=object)
@@ -66,9 +78,11 @@ class TextGeneration:
     def identify(self, targets: Array) -> list[str]:
         return targets.tolist()
 
-    def text_scores(self, outputs: Sequence[str], references: Sequence[str]) -> Frame:
+    def text_scores(
+        self, outputs: Sequence[str], references: Sequence[str], tokeniser: str
+    ) -> Frame:
         if self.primary == "bleu":
-            return {"bleu_counts": generation.bleu_counts(outputs, references)}
+            return {"bleu_counts": generation.bleu_counts(outputs, references, tokeniser)}
         return {"rouge_l": generation.rouge_l(outputs, references)}
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
@@ -108,6 +122,20 @@ class TextGeneration:
 
 
 def reference_column(table: Table, inputs: Sequence[str]) -> str:
-    if (column := guess_reference_column(table, inputs)) is None:
-        raise InputError(f"{table.name} has no reference texts. Name them with --label-column.")
-    return column
+    columns = possible_references(table, inputs)
+    if len(columns) != 1:
+        found = f"could have them in {listing(map(repr, columns))}" if columns else "has none"
+        raise InputError(
+            f"The model needs reference texts, and {table.name} {found}. Name them with "
+            "--label-column."
+        )
+    return columns[0]
+
+
+def refuse_references(given: object) -> None:
+    if given:
+        raise InputError(
+            "A language model is scored on its input's own tokens, so labels or answers would go "
+            "unread. Leave --label-column and --labels out; to score answers, join each to its "
+            "question in one column."
+        )

@@ -1,7 +1,6 @@
 """Tables read as a model reads them."""
 
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from uqtool.data.inputs import Inputs
 from uqtool.data.labels import parse_label_map
+from uqtool.data.places import NAMED
 from uqtool.data.rows import Rows, read_inputs
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader, Source
@@ -17,8 +17,6 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.options.commands import LabelOptions
 from uqtool.tasks.base import Task
-
-NAMED = re.compile(r"\s*([^=/\\]+?)\s*=\s*(.+)")
 
 
 def row_hashes(task: Task, rows: Rows) -> list[str]:

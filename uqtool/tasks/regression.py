@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
@@ -14,6 +15,7 @@ from uqtool.data.table import Table
 from uqtool.decisions.conformal import intervals
 from uqtool.heads.base import Linear
 from uqtool.heads.predictions import NumberPrediction
+from uqtool.messages import listing, note, warn
 from uqtool.metrics import regression
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
@@ -24,6 +26,8 @@ from uqtool.tasks.scored import Scored
 
 SCATTERED_ROWS = 400
 SCATTERED_TARGETS = 4
+FEWEST_AMOUNTS = 30  # rows, to show that a target is never negative
+OFTEN_ZERO = 0.1
 
 
 @dataclass
@@ -33,7 +37,6 @@ class Regression:
     schema: TargetSchema
 
     problem: ClassVar[Problem] = "regression"
-    primary: ClassVar[str] = "nll"
     refused: ClassVar[Mapping[str, str]] = NO_GENERATION | dict.fromkeys(
         ("label_map", "ood_label", "target_error"), "is for classifiers (--task classification)"
     )
@@ -42,10 +45,27 @@ class Regression:
     def describe(
         cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
-        task = cls(layout.task, layout.targets.columns, layout.targets)
-        if own and own.problem == "regression" and len(own.bias) == len(task.labels):
+        names = layout.targets.columns
+        seen = np.concatenate([read_targets(t, layout.label_columns(t)) for t in fitting or [test]])
+        amounts = (seen.min(axis=0) >= 0) & (len(seen) >= FEWEST_AMOUNTS)
+        found = {
+            "never_negative": np.array(names)[amounts].tolist(),
+            "often_zero": bool(((seen == 0).mean(axis=0) >= OFTEN_ZERO).any()),
+        }
+        task = cls(layout.task, names, layout.targets.model_copy(update=found))
+        if own and own.may_regress and len(own.bias) == len(names):
             return task, Linear(weight=own.weight, bias=own.bias)
+        if own:
+            (warn if own.may_regress or len(own.bias) == len(names) else note)(
+                f"The model's own head, of {len(own.bias)} outputs, is not used: it is no "
+                f"regression on {listing(names)}."
+            )
         return task, None
+
+    @property
+    def primary(self) -> str:
+        """A spike on a value that many rows share wins any contest of NLL."""
+        return "crps" if self.schema.often_zero else "nll"
 
     @staticmethod
     def table_strata(layout: Layout, table: Table) -> Array:
@@ -68,10 +88,11 @@ class Regression:
     ) -> dict[str, Tensor]:
         if targets is None:
             return {}
-        low, high = _interval(prediction, rules)
+        (low, high), mean = self._interval(prediction, rules), self._floored(prediction.mean)
         return {
-            "mean": prediction.mean,
-            "error": prediction.mean - targets,
+            "mean": mean,
+            "low": low,
+            "error": mean - targets,
             "nll": prediction.nll(targets),
             "crps": prediction.crps(targets),
             "cdf": prediction.cdf(targets),
@@ -83,7 +104,7 @@ class Regression:
         return {}
 
     def columns(self, prediction: NumberPrediction, rules: Rules, outliers: Frame) -> Frame:
-        low, high = _interval(prediction, rules)
+        low, high = self._interval(prediction, rules)
         doubts = {"aleatoric": prediction.aleatoric, "epistemic": prediction.epistemic}
         parts = {**self.outputs(prediction), "low": low, "high": high, **doubts}
         return {
@@ -93,7 +114,7 @@ class Regression:
         } | outliers
 
     def outputs(self, prediction: NumberPrediction) -> dict[str, Tensor]:
-        return {"mean": prediction.mean, "std": prediction.std}
+        return {"mean": self._floored(prediction.mean), "std": prediction.std}
 
     def attack_loss(self, prediction: NumberPrediction, targets: Tensor) -> Tensor:
         return (prediction.mean - targets).abs().sum()
@@ -120,7 +141,8 @@ class Regression:
                 target: {
                     "actual": (frame["mean"] - frame["error"])[rows, index],
                     "mean": frame["mean"][rows, index],
-                    "reach": frame["interval_width"][rows, index] / 2,
+                    "low": frame["low"][rows, index],
+                    "high": (frame["low"] + frame["interval_width"])[rows, index],
                     "covered": frame["covered"][rows, index],
                 }
                 for index, target in enumerate(self.labels[:SCATTERED_TARGETS])
@@ -135,11 +157,19 @@ class Regression:
             return []
         frame = scored.frames["fitted"]
         index = int(frame["nll"][row].argmax())
-        said = f"{frame['mean'][row, index]:.4g} ± {frame['interval_width'][row, index] / 2:.3g}"
+        mean, low, width = (frame[key][row, index] for key in ("mean", "low", "interval_width"))
+        said = f"{mean:.4g} ({low:.4g} to {low + width:.4g})"
         return [("said", said), (self.labels[index], f"{rows.targets[row, index]:.4g}")]
 
+    def _interval(self, prediction: NumberPrediction, rules: Rules) -> tuple[Tensor, Tensor]:
+        if rules.quantile is None:
+            low, high = prediction.interval(rules.coverage)
+        else:
+            low, high = intervals(prediction, rules.quantile)
+        if self.schema.often_zero:  # the zeros alone may meet the coverage, and leave no interval
+            high = torch.maximum(high, prediction.quantile(rules.coverage))
+        return self._floored(low), self._floored(high)
 
-def _interval(prediction: NumberPrediction, rules: Rules) -> tuple[Tensor, Tensor]:
-    if rules.quantile is None:
-        return prediction.interval(rules.coverage)
-    return intervals(prediction, rules.quantile)
+    def _floored(self, values: Tensor) -> Tensor:  # (rows, targets)
+        floors = [0 if name in self.schema.never_negative else -torch.inf for name in self.labels]
+        return torch.maximum(values, values.new_tensor(floors))

@@ -7,15 +7,16 @@ from pydantic import BaseModel
 
 from uqtool.backbones.generator import is_causal
 from uqtool.backbones.loading.locate import Located
-from uqtool.data.columns import guess_input_columns
+from uqtool.data.columns import guess_input_columns, possible_references
+from uqtool.data.other_tasks import refuse_choices
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
-from uqtool.messages import listing, note
+from uqtool.messages import listing, note, warn
 from uqtool.options.commands import GenerationOptions
 from uqtool.tasks.base import Layout
-from uqtool.tasks.generation import reference_column
+from uqtool.tasks.generation import reference_column, refuse_references
 
 LANGUAGE = re.compile(r"(?!id$)[a-z]{2}")
 TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
@@ -42,15 +43,20 @@ def find_text_layout(
         free = [column for column in languages if column not in references]
         inputs = sorted(free, key=lambda column: plain(column) != "en")[:1]
         note(f"{table.name}: input from {inputs[0]} (--input-column).")
+    if not inputs:
+        refuse_choices(table, references)
     inputs = inputs or guess_input_columns(table, "text", [*references, *grouping.columns])[:1]
 
     config = (located.base or located).json("config.json")
     if is_causal(located):
-        task, references = "language-modelling", []
+        refuse_references(references or options.labels)
+        task = "language-modelling"
     else:
         if not references:
-            references = [reference_column(table, [*inputs, *grouping.columns])]
-            note(f"Reference column: {references[0]} (--label-column).")
+            taken = [*inputs, *grouping.columns]
+            found = possible_references(table, taken) or [reference_column(table, taken)]
+            references, rivals = found[:1], f", not {listing(found[1:])}" * (len(found) > 1)
+            (warn if rivals else note)(f"Reference column: {found[0]}{rivals} (--label-column).")
         translates = {*inputs, *references} <= {*languages} or config.get(
             "model_type"
         ) in TRANSLATORS

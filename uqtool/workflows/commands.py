@@ -6,9 +6,9 @@ from typing import Any
 
 from uqtool.errors import InputError
 from uqtool.messages import recording
-from uqtool.options.commands import FitHeadOptions
+from uqtool.options.commands import FitHeadOptions, NvibOptions, ReportOptions
 from uqtool.options.heads import check_settings
-from uqtool.options.parse import parse_options
+from uqtool.options.parse import parse_options, warn_if_given
 from uqtool.options.values import Problem
 
 
@@ -22,6 +22,13 @@ def parse(command: str, given: Mapping[str, Any]) -> Any:
     return options
 
 
+def _warn_of_idle_options(options: Any) -> None:
+    if isinstance(options, ReportOptions) and not (options.corrupt or options.fgsm):
+        warn_if_given(options, ["stress_rows"], "without --corrupt or --fgsm")
+    if isinstance(options, NvibOptions) and (options.tau_alpha or options.tau_sigma):
+        warn_if_given(options, ["trials", "metric"], "when the taus are given")
+
+
 def _problem(task: str) -> Problem:
     from uqtool.tasks.table import find_head_task
 
@@ -32,4 +39,5 @@ def run(command: str, options: Any, **objects: Any) -> Any:
     name = command.replace("-", "_")
     workflow = getattr(importlib.import_module(f"uqtool.workflows.{name}"), name)
     with recording(getattr(options, "quiet", False)):
+        _warn_of_idle_options(options)
         return workflow(options, **objects)

@@ -17,11 +17,12 @@ from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.data.schema import InputSchema
 from uqtool.errors import InputError
-from uqtool.files import check_new_file, replacing_file
+from uqtool.files import replacing_file
 from uqtool.messages import status
 from uqtool.models.heads import HeadPredictor
 from uqtool.models.stored import Stored
 from uqtool.options.commands import ExportOptions
+from uqtool.workflows.outputs import check_new_file
 
 TOLERANCE = 2e-3
 LARGEST_GRAPH = 2**31 - 2**24  # bytes: one ONNX file holds 2 GiB
@@ -42,10 +43,8 @@ class _Graph(nn.Module):
             if self.backbone
             else Features(inputs[0])
         )
-        prediction = self.head(features.last)
-        score = self.predictor.outlier_scores(prediction, features)[
-            self.predictor.decisions.ood_score
-        ]
+        prediction, scores, _ = self.predictor.assessed(features)
+        score = scores[self.predictor.decisions.ood_score]
         outputs = self.predictor.task.outputs(prediction) | {"ood_score": score}
         return {name: each.float() for name, each in outputs.items()}
 
@@ -57,7 +56,7 @@ def export(options: ExportOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
     if out.suffix.lower() != ".onnx":
         raise InputError(f"--out {out} must end in .onnx.")
-    check_new_file(out, options.overwrite)
+    check_new_file(options)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("export needs the onnx extra: pip install onnx onnxruntime onnxscript.")
     stored = Stored.read(options.checkpoint)

@@ -1,17 +1,16 @@
 """`fit-head`: freeze a backbone, fit a last layer on its features, and report on it."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from uqtool import checkpoint
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.cross_validation import cross_validate, fold_splits
 from uqtool.fitting.heads import fit_heads
 from uqtool.fitting.learning_curve import learning_curve
+from uqtool.fitting.refit import inherited
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import open_inputs, set_up
 from uqtool.heads.table import find_fitter
@@ -22,15 +21,17 @@ from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import check_settings
 from uqtool.tasks.layout import find_layout
 from uqtool.tasks.table import find_head_task
+from uqtool.workflows.outputs import check_checkpoint_folder
 from uqtool.workflows.saving import manifest_of, save
 
 
 def fit_head(options: FitHeadOptions) -> dict[str, Any]:
-    checkpoint.check_target(Path(options.out).expanduser(), options.overwrite)
-    opened = open_inputs(options.model, options)
-    extractor, parent = opened.extractor, opened.parent
+    check_checkpoint_folder(options)
+    opened, classes = inherited(open_inputs(options.model, options))
+    options, extractor, parent = opened.options, opened.extractor, opened.parent
     modality = extractor.located.modality if extractor else None
-    layout = find_layout(opened.data, modality, options.task, options)
+    layout = find_layout(opened.data, modality, options.task, options, opened.own_head)
+    layout = replace(layout, classes=classes)
     problem = find_head_task(layout.task).problem
     check_settings(options.head, problem, options)
     fitter = find_fitter(options.head, problem)

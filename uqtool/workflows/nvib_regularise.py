@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from uqtool import checkpoint
 from uqtool.backbones.extractor import Extractor, Variant
 from uqtool.backbones.generator import generator_class
 from uqtool.backbones.rounding import round_weights
@@ -25,13 +23,14 @@ from uqtool.models.stored import NVIB_FILE, nvib_variant
 from uqtool.options.commands import NvibOptions
 from uqtool.tasks.layout import find_layout
 from uqtool.tasks.text_layout import find_text_layout
+from uqtool.workflows.outputs import check_checkpoint_folder
 from uqtool.workflows.saving import manifest_of, save
 
 PRECISIONS = ("bfloat16", "int8")
 
 
 def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
-    checkpoint.check_target(Path(options.out).expanduser(), options.overwrite)
+    check_checkpoint_folder(options)
     given, opened = given_taus(options), open_inputs(options.model, options)
     assert opened.extractor is not None
     plain = opened.extractor.changed(None)
@@ -68,7 +67,7 @@ def _set_up(opened: Opened, extractor: Extractor) -> Setup:
         raise InputError(
             f"{options.model} does not write text, so it cannot do --task {options.task}."
         )
-    layout = find_layout(opened.data, located.modality, options.task, options)
+    layout = find_layout(opened.data, located.modality, options.task, options, opened.own_head)
     if layout.task != "classification":
         raise InputError(
             f"nvib-regularise does no {layout.task}. Use fit-head, or pass --task classification."

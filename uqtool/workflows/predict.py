@@ -1,48 +1,65 @@
 """`predict`: one output row for each input row, in order."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from uqtool import distributed
+from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.data.sources import Reader
-from uqtool.errors import InputError
-from uqtool.files import check_new_file, replacing_file
+from uqtool.data.table import Table
+from uqtool.errors import InputError, UnreadableRowsError
+from uqtool.files import replacing_file
 from uqtool.messages import warn
 from uqtool.models.loaders import checked_module
 from uqtool.models.output import WRITERS, prediction_batches
 from uqtool.models.stored import Stored
 from uqtool.options.commands import PredictOptions
 from uqtool.sampling import sample
+from uqtool.workflows.outputs import check_new_file
 
 
 def predict(options: PredictOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
     if out.suffix.lower() not in WRITERS:
         raise InputError(f"--out {out} must end in one of: {', '.join(WRITERS)}.")
-    check_new_file(out, options.overwrite)
+    check_new_file(options)
     stored = Stored.read(options.checkpoint)
     manifest, model = stored.open(options)
     checked_module(manifest, None)
     source = Reader(encoding=options.encoding, decimal=options.decimal).open(options.data)
-    if source.address == str(out.resolve()):
-        raise InputError(f"--out {out} is the input. Write the predictions to another file.")
     table = source.scored_table()
+    if out.exists() and any(out.samefile(t.file) for t in table.parts or [table] if t.file):
+        raise InputError(f"--out {out} is the input. Write the predictions to another file.")
+    records = table.record_numbers()
+    if len(gaps := np.flatnonzero(records != np.arange(len(table)))):
+        warn(
+            f"{records[-1] + 1 - len(table)} empty records get no prediction, the first before "
+            f"{table.where(gaps[0])}. The column row counts them, so join on it, not by position."
+        )
     positions = sample(np.zeros(len(table)), options.max_rows, options.seed)
     table = table.take(positions)
     kept = list(dict.fromkeys(table.require(name, "--keep-column") for name in options.keep_column))
-    inputs = manifest.inputs.read(table, options.input_column, manifest.targets.columns)
+    read = partial(
+        manifest.inputs.read, given=options.input_column, labels=manifest.targets.columns
+    )
+    inputs, errors = _readable(table, read) if options.skip_unreadable else (read(table), None)
     if manifest.data and manifest.data.folds:  # no row of its data was kept from it
-        fitted_on = int(stored.seen().matches(Rows(source.name, (table,), inputs))[0].sum())
+        readable = table.take(np.setdiff1d(np.arange(len(table)), list(errors or ())))
+        fitted_on = int(stored.seen().matches(Rows(source.name, (readable,), inputs))[0].sum())
         if fitted_on:
             warn(
                 f"The head was fitted on {fitted_on} of these {len(table)} rows, so its "
                 "predictions for them are better than new rows will get. Do not measure it on them."
             )
 
-    batches = prediction_batches(model, inputs, source.name, positions, table, kept)
+    batches = prediction_batches(
+        model, inputs, source.name, records[positions], table, kept, errors=errors
+    )
     if distributed.is_first():
         with replacing_file(out) as draft:
             WRITERS[out.suffix.lower()](draft, batches, manifest.labels)
@@ -50,4 +67,28 @@ def predict(options: PredictOptions) -> dict[str, Any]:
         for _ in batches:
             pass
     distributed.wait_for_all()
-    return {"rows": len(table), "out": str(out)}
+    return {"rows": len(table), "out": str(out)} | (
+        {} if errors is None else {"unreadable": len(errors)}
+    )
+
+
+def _readable(table: Table, read: Callable[[Table], Inputs]) -> tuple[Inputs, dict[int, str]]:
+    """Return the rows that can be read and, by position, what is wrong with each of the others."""
+    errors: dict[int, str] = {}
+    inputs: Inputs | None
+    left = np.arange(len(table))
+    while len(left):
+        try:
+            inputs = read(table.take(left))
+            problems = inputs.unreadable() if isinstance(inputs, Items) else {}
+        except UnreadableRowsError as error:
+            inputs, problems = None, error.problems
+        errors |= {int(left[row]): problem for row, problem in problems.items()}
+        good = np.setdiff1d(np.arange(len(left)), list(problems))
+        if len(left := left[good]) and inputs is not None:
+            if errors:
+                warn(
+                    f"{len(errors)} of {len(table)} rows cannot be read. The column error says why."
+                )
+            return inputs.take(good) if problems else inputs, errors
+    raise UnreadableRowsError(dict(sorted(errors.items())))

@@ -8,6 +8,7 @@ import yaml
 
 from uqtool.errors import InputError
 from uqtool.options.commands import COMMANDS
+from uqtool.options.values import DATA_OPTIONS, Several
 from uqtool.workflows.commands import parse
 
 LARGEST_RECIPE = 2**20  # bytes
@@ -51,10 +52,12 @@ def _step(step: Any) -> tuple[str, Any]:
     for key, value in (given or {}).items():
         if (option := _key(key).replace("-", "_")) in options:
             raise InputError(f"{key!r} is given twice. Keep one.")
-        if option in ("data", "test_data", "prior_data", "model") and isinstance(
-            value, list | dict
-        ):
-            raise InputError(f"{key!r} takes one name or path.")
+        if option in DATA_OPTIONS and isinstance(value, list):
+            if not value or not all(isinstance(each, str) for each in value):
+                raise InputError(f"{key!r} takes a name or a path, or a list of them.")
+            value = Several(value)
+        if option in (*DATA_OPTIONS, "model", "checkpoint") and isinstance(value, list | dict):
+            raise InputError(f"{key!r} takes a name or a path.")
         options[option] = value
     return command, parse(command, options)
 

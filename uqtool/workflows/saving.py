@@ -9,11 +9,12 @@ from uqtool import checkpoint, distributed
 from uqtool.backbones.modules import weights_hash
 from uqtool.checkpoint import Tensors
 from uqtool.evaluation.assessment import Assessment
+from uqtool.files import write_files
 from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
 from uqtool.models.manifest import DataRecord, Decisions, Manifest, Method, ModuleRecord
 from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, STORED_MODELS, bundle, head_tensors
-from uqtool.report.files import write_report
+from uqtool.report.files import report_files
 from uqtool.tasks.reader import rows_digest
 
 
@@ -61,7 +62,7 @@ def save(
         with checkpoint.writing(out, stored, files, overwrite=options.overwrite) as draft:
             if manifest.bundled and extractor is not None:
                 bundle(extractor.located, draft / checkpoint.BUNDLE)
-            write_report(draft, finished)
+            write_files(report_files(draft, finished))
     distributed.wait_for_all()
     return finished.report
 

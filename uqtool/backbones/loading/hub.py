@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from uqtool.errors import InputError
+from uqtool.hub_errors import cause_of, known_fix
 
 FILES_AT_ONCE = 8
 
@@ -21,10 +22,13 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return _snapshot(model, revision, patterns)
     except Exception as error:  # the client has a different type for each way a request can fail
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        fix = known_fix(error) or (
+            "Check the name. For a private model run `hf auth login`; with no network, give a "
+            "folder."
+        )
         raise InputError(
-            f"{model} is no folder here, and could not be fetched from the Hub ({cause}). Check "
-            "the name. For a private model run `hf auth login`; with no network, give a folder."
+            f"{model} is no folder here, and could not be fetched from the Hub "
+            f"({cause_of(error)}). {fix}"
         ) from error
     finally:
         if silence:

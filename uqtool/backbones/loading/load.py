@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from typing import TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from uqtool.backbones.loading.examination import examine
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.spec import BackboneSpec, Card, Runtime
 from uqtool.errors import InputError
+from uqtool.versions import private
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -32,17 +34,27 @@ def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tup
 
 
 def narrow(network: Module, dtype: torch.dtype) -> Module:
-    """Cast a network, but not its rotary frequencies, whose rounding grows with the position."""
-    frequencies = [
-        (layer, name, buffer)
-        for layer in network.modules()
-        for name, buffer in layer.named_buffers(recurse=False)
-        if name.endswith("inv_freq")
-    ]
-    network.to(dtype)
-    for layer, name, buffer in frequencies:
-        setattr(layer, name, buffer)
+    """Cast a network, but not its rotary frequencies, whose rounding grows with the position.
+
+    Nor what `from_pretrained` would keep in float32, such as T5's layers that overflow float16.
+    """
+    if dtype == torch.float32:
+        return network.to(dtype)
+    kept = {id(each) for part in network.modules() for each in _kept_in_float32(part, dtype)}
+    for name, values in [*network.named_parameters(), *network.named_buffers()]:
+        if values.is_floating_point() and id(values) not in kept and not name.endswith("inv_freq"):
+            values.data = values.data.to(dtype)
     return network
+
+
+def _kept_in_float32(part: torch.nn.Module, dtype: torch.dtype) -> list[torch.Tensor]:
+    if not hasattr(part, "base_model_prefix"):  # it is no model of transformers
+        return []
+    patterns = list(private(part, "_keep_in_fp32_modules_strict") or ())
+    if dtype == torch.float16:
+        patterns += private(part, "_keep_in_fp32_modules") or ()
+    tensors = [*part.named_parameters(), *part.named_buffers()] if patterns else []
+    return [x for name, x in tensors if any(fnmatch(name, f"*{each}*") for each in patterns)]
 
 
 def refuse_idle_options(spec: BackboneSpec, located: Located) -> None:

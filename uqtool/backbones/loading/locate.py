@@ -20,9 +20,15 @@ SETTINGS_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.index.json"),
     *("vocab*", "merges.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"),
 )
+TOKENIZER_FILES = (  # the rest of those that any tokenizer of transformers reads
+    *("*_vocab.json", "dict.txt", "word_shape.json", "word_pronunciation.json", "emoji.json"),
+    *("byte_maps.json", "normalizer.json", "*.tokenizer", "tekken.json", "chat_template.*"),
+    "config_setfit.json",  # shows that a trained head is set aside
+)
 # Only names that the libraries load by themselves, so that the hashed file is the one they read.
 SAFE_WEIGHTS = ("model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors")
 PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "adapter_model.bin")
+TRAINING_SUFFIXES = (".ckpt", ".pth", ".pt", ".tar")
 MODULE_FOLDERS = "[0-9]_*"  # of a sentence-transformers model
 
 
@@ -67,7 +73,7 @@ def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if status.st_size > 2**24:
-        with replacing_file(memo) as draft:
+        with suppress(OSError), replacing_file(memo) as draft:
             draft.write_text(digest)
     return digest
 
@@ -126,7 +132,7 @@ def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
 
 
 def _fetch(spec: BackboneSpec, runtime: Runtime) -> Located:
-    safe = _everywhere(*SETTINGS_FILES, *SAFE_WEIGHTS)
+    safe = _everywhere(*_settings_files(spec), *SAFE_WEIGHTS)
     folder = download(spec.model, spec.revision, safe)
     if runtime.allow_pickle:
         patterns = _everywhere(*PICKLED_WEIGHTS)
@@ -141,6 +147,12 @@ def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
     if not isinstance(config, dict) or not isinstance(adapter, dict):
         raise InputError(f"The configuration in {folder} is no JSON object. Save the model again.")
     if not config and not adapter:
+        saved = [each for each in sorted(folder.glob("*")) if each.suffix in TRAINING_SUFFIXES]
+        if saved and Path(spec.model).is_absolute():
+            raise InputError(
+                f"{spec.model} has no config.json. If {saved[0].name} holds timm weights, give "
+                f"the architecture as MODEL and add --weights {saved[0]}."
+            )
         raise InputError(
             f"{spec.model} has no config.json, so it is no transformers or timm model. Give the "
             "folder that `save_pretrained` or `timm.models.save_for_hf` wrote."
@@ -154,7 +166,7 @@ def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
             f"{spec.model} keeps its weights in {config['transformers_weights']}. Load it in "
             "transformers, and save it again with `save_pretrained`."
         )
-    base = _adapter_base(folder, adapter, runtime) if adapter else None
+    base = _adapter_base(folder, adapter, spec, runtime) if adapter else None
     is_timm = "architecture" in config and "model_type" not in config
     return Located(
         folder=folder,
@@ -162,9 +174,13 @@ def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
         modality="image" if is_timm else base.modality if base else _modality(folder),
         revision=None if Path(spec.model).is_absolute() else folder.name,
         weights=weights,
-        settings=_files(folder, SETTINGS_FILES),
+        settings=_files(folder, _settings_files(spec)),
         base=base,
     )
+
+
+def _settings_files(spec: BackboneSpec) -> tuple[str, ...]:
+    return SETTINGS_FILES if spec.loader == 1 else (*SETTINGS_FILES, *TOKENIZER_FILES)
 
 
 def _weights(folder: Path, is_adapter: bool, model: str, runtime: Runtime) -> list[Path]:
@@ -194,13 +210,18 @@ def _weights_file(path: Path, runtime: Runtime) -> Located:
     )
 
 
-def _adapter_base(folder: Path, adapter: dict[str, Any], runtime: Runtime) -> Located:
+def _adapter_base(
+    folder: Path, adapter: dict[str, Any], spec: BackboneSpec, runtime: Runtime
+) -> Located:
     if (folder / "base").is_dir():  # as --bundle lays it out
-        return locate(BackboneSpec(model=str(folder / "base")), runtime)
+        return locate(BackboneSpec(model=str(folder / "base"), loader=spec.loader), runtime)
     if not (name := adapter.get("base_model_name_or_path")):
         raise InputError(f"{folder}: set base_model_name_or_path in adapter_config.json.")
-    spec = BackboneSpec(model=canonical_name(name), revision=adapter.get("revision"))
-    return locate(spec, runtime)
+    revision = spec.base_revision or adapter.get("revision")
+    base = BackboneSpec(model=canonical_name(name), revision=revision, loader=spec.loader)
+    if spec.base_revision and Path(base.model).is_absolute():
+        raise InputError(f"--revision is for a base on the Hub, not for {name}. Leave it out.")
+    return locate(base, runtime)
 
 
 def _everywhere(*patterns: str) -> list[str]:
@@ -223,7 +244,7 @@ def _modality(folder: Path) -> Modality:
     classifies_text = "ForSequenceClassification" in str(config.get("architectures"))
     if (settings and not classifies_text) or config.get("model_type") == "timm_wrapper":
         return "image"
-    if not _files(folder, ("tokenizer*", "vocab*", "*.model", "*.spm")):
+    if not _files(folder, ("tokenizer*", "vocab*", "*.model", "*.spm", "*.tokenizer")):
         raise InputError(
             f"{folder} has neither a tokenizer nor preprocessor_config.json, so its inputs cannot "
             "be prepared. Call `save_pretrained` on its tokenizer or processor, with this folder."

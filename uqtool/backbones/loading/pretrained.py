@@ -17,6 +17,7 @@ from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 
 FALLBACK_LENGTH = 512  # tokens, for a model that states no limit
+FEWEST_WORDS = 4  # as DNA has
 UNSET_LENGTH = 10**6  # tokenizers write 1e30 for no limit
 
 
@@ -56,6 +57,7 @@ def read_network(
         **({"trust_remote_code": runtime.trust_remote_code} if is_auto else {}),
     )
     missing = {*information["missing_keys"], *(key for key, *_ in information["mismatched_keys"])}
+    network.unused_weights = sorted(information["unexpected_keys"])
     if located.base is not None:
         from uqtool.backbones.loading.adapters import merge_adapter
 
@@ -77,6 +79,12 @@ def read_preprocessor(
             transformers.AutoFeatureExtractor.from_pretrained(folder, **trust)
         )
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+    # With no vocabulary file, transformers builds a tokenizer of the special tokens alone.
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < FEWEST_WORDS:
+        raise InputError(
+            f"{folder} has no vocabulary for its tokenizer, so every word would be unknown. Copy "
+            "in tokenizer.json or the vocabulary's files, or `save_pretrained` the tokenizer there."
+        )
     return text_preprocessor(tokenizer, network, spec.max_length)
 
 

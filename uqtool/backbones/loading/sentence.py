@@ -1,6 +1,9 @@
 """sentence-transformers folders: the pooling, dense and normalising steps that they list."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial, reduce
+from operator import getitem
+from typing import Any, NoReturn
 
 import torch
 from safetensors.torch import load_file
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.pooling import pool_tokens
 from uqtool.backbones.preprocessing import TextPreprocessor
+from uqtool.backbones.spec import BackboneSpec
 from uqtool.errors import InputError
 
 # In the order in which the library joins them: its flag, its newer name, and ours.
@@ -20,6 +24,7 @@ POOLING_MODES = (
     ("pooling_mode_weightedmean_tokens", "weightedmean", "weighted-mean"),
     ("pooling_mode_lasttoken", "lasttoken", "last"),
 )
+OUTPUTS = ("last_hidden_state", "hidden_states", "pooler_output")
 ACTIVATIONS = {each.__name__: each for each in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid)}
 
 
@@ -29,10 +34,15 @@ class Normalise(nn.Module):
 
 
 class SentencePooling(nn.Module):
-    def __init__(self, located: Located) -> None:
+    def __init__(self, located: Located, loader: int) -> None:
         super().__init__()
         self.modes: list[str] = []
         self.steps = nn.Sequential()
+        self.path, self.width = ["last_hidden_state"], None
+        if loader > 1:
+            self.path = _output_path(located)
+            self.width = located.json("config_sentence_transformers.json").get("truncate_dim")
+        self.arguments = {"output_hidden_states": True} if "hidden_states" in self.path else {}
         for module in located.json("modules.json"):
             kind = module["type"].rpartition(".")[2]
             config = located.json(f"{module['path'] or '.'}/config.json")
@@ -43,18 +53,17 @@ class SentencePooling(nn.Module):
             elif kind == "Normalize":
                 self.steps.append(Normalise())
             elif kind != "Transformer" or module["path"]:
-                raise InputError(
-                    f"{located.folder} lists a step that uqtool cannot follow: {module['type']}. "
-                    "Compute its embeddings with sentence-transformers, and give those as --data."
-                )
+                _cannot_follow(located, module["type"])
 
-    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        pooled = torch.cat([pool_tokens(tokens, mask, mode) for mode in self.modes], dim=1)
-        return self.steps(pooled.to(tokens.dtype))
+    def forward(self, output: Any, mask: Tensor) -> Tensor:
+        tokens = reduce(getitem, self.path, output)
+        pooled = [pool_tokens(tokens, mask, mode) for mode in self.modes] or [tokens]
+        return self.steps(torch.cat(pooled, dim=1).to(tokens.dtype))[:, : self.width]
 
     def __str__(self) -> str:
         steps = [type(step).__name__.lower() for step in self.steps]
-        return ", ".join([f"{' and '.join(self.modes)} pooling", *steps])
+        first = f"{' and '.join(self.modes)} pooling" if self.modes else self.path[0]
+        return ", ".join([first, *steps, *[f"cut to {self.width}"] * bool(self.width)])
 
 
 def prompt(located: Located) -> str:
@@ -63,13 +72,57 @@ def prompt(located: Located) -> str:
 
 
 def follow_text_settings(
-    located: Located, preprocessor: TextPreprocessor, keep_length: bool
+    spec: BackboneSpec, located: Located, preprocessor: TextPreprocessor
 ) -> None:
     config = located.json("sentence_bert_config.json")
     preprocessor.prefix = prompt(located)
     preprocessor.lower_case = config.get("do_lower_case", False)
-    if config.get("max_seq_length") and not keep_length:
-        preprocessor.max_length = preprocessor.settings["max_length"] = config["max_seq_length"]
+    length = config.get("max_seq_length")
+    if spec.loader > 1:
+        given = config.get("processing_kwargs") or {}
+        text = given.get("common", {}) | given.get("text", {})
+        length = text.pop("max_length", length)
+        if others := [*text.keys() - {"padding", "truncation"}, *given.get("chat_template", ())]:
+            _cannot_follow(located, f"processing_kwargs with {others[0]}")
+        if message := config.get("modality_config", {}).get("message"):
+            preprocessor.template = partial(_as_chat, preprocessor, message.get("format"))
+    if length and spec.max_length is None:
+        preprocessor.max_length = preprocessor.settings["max_length"] = length
+
+
+def _output_path(located: Located) -> list[Any]:
+    modalities = located.json("sentence_bert_config.json").get("modality_config") or {}
+    if not (entry := modalities.get("message") or modalities.get("text")):
+        return ["last_hidden_state"]
+    path = entry["method_output_name"]
+    path = [path] if isinstance(path, str) else path
+    if entry["method"] != "forward" or not path or path[0] not in OUTPUTS:
+        _cannot_follow(located, f"a modality_config of {entry['method']} and {path}")
+    return path
+
+
+def _as_chat(preprocessor: TextPreprocessor, form: str | None, texts: Sequence[str]) -> str:
+    """The prompt is a system message, and a pair is a query and a document."""
+    roles = ["user"] if len(texts) == 1 else ["query", "document"]
+    said = [
+        *[("system", preprocessor.prefix)] * bool(preprocessor.prefix),
+        *zip(roles, texts, strict=True),
+    ]
+    messages = [
+        {
+            "role": role,
+            "content": [{"type": "text", "text": text}] if form == "structured" else text,
+        }
+        for role, text in said
+    ]
+    return preprocessor.tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def _cannot_follow(located: Located, what: str) -> NoReturn:
+    raise InputError(
+        f"{located.folder} lists a step that uqtool cannot follow: {what}. Compute its embeddings "
+        "with sentence-transformers, and give those as --data."
+    )
 
 
 def _modes(config: dict[str, Any]) -> list[str]:
@@ -92,7 +145,9 @@ def _dense(located: Located, path: str, config: dict[str, Any]) -> nn.Sequential
             "you trust their source, pass --allow-pickle."
         )
     state = (
-        load_file(file) if file.suffix == ".safetensors" else torch.load(file, weights_only=True)
+        load_file(file)
+        if file.suffix == ".safetensors"
+        else torch.load(file, map_location="cpu", weights_only=True)
     )
     linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
     linear.load_state_dict({name.removeprefix("linear."): value for name, value in state.items()})

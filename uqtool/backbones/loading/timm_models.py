@@ -16,6 +16,7 @@ from timm.data import (
 
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.loading.timm_weights import build
 from uqtool.backbones.preprocessing import ImagePreprocessor
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.errors import InputError
@@ -23,14 +24,24 @@ from uqtool.errors import InputError
 
 def load_timm(spec: BackboneSpec, located: Located) -> Backbone:
     if spec.weights is not None:
-        return _from_file(spec.model, spec.weights, spec.image_size)
+        return _from_file(spec)
     create = partial(timm.create_model, f"local-dir:{located.folder}", pretrained=True)
     return from_timm(_at_size(create, spec.image_size), spec.image_size)
 
 
-def from_timm(network: Any, image_size: int | None = None) -> Backbone:
-    settings = resolve_model_data_config(network)
+def from_timm(
+    network: Any, image_size: int | None = None, stored: dict[str, Any] | None = None
+) -> Backbone:
+    settings = resolve_model_data_config(network) | (stored or {})
     channels, *size = settings["input_size"]
+    if channels not in (1, 3):
+        raise InputError(
+            f"This model takes images of {channels} channels, and uqtool reads files as grey or "
+            "RGB. Pass the network and a DataLoader to uqtool.fit_head in Python."
+        )
+    for name in ("mean", "std"):
+        if len(values := settings[name]) not in (1, channels):  # those of RGB, for other channels
+            settings[name] = (sum(values) / len(values),) * channels
     settings["input_size"] = (channels, *([image_size] * 2 if image_size else size))
     transform = create_transform(**settings)
     preprocessor = ImagePreprocessor(
@@ -56,38 +67,15 @@ def _at_size(create: Callable[..., Any], image_size: int | None) -> Any:
     return create()
 
 
-def _from_file(architecture: str, file: str, image_size: int | None) -> Backbone:
-    if not timm.is_model(architecture):
-        raise InputError(
-            f"--weights needs a timm architecture as MODEL, such as resnet18, not {architecture}."
-        )
-    state = timm.models.load_state_dict(file)
-    known = timm.models.get_pretrained_cfg(architecture)
-    heads = (known.classifier if known else None) or ()
-    head = state.get(f"{heads if isinstance(heads, str) else next(iter(heads), '')}.weight")
-    classes = 0 if head is None else len(head)
-    overlay = {"file": file, "num_classes": classes, "custom_load": False, "label_offset": 0}
-    create = partial(
-        timm.create_model,
-        architecture,
-        pretrained=True,
-        pretrained_cfg_overlay=overlay,
-        num_classes=classes,
-    )
-    network = _at_size(create, image_size)
-    built = network.state_dict()
-    resampled = [k for k in built.keys() & state.keys() if built[k].numel() != state[k].numel()]
-    if resampled and image_size is None:
-        raise InputError(
-            f"{file} was not trained at the usual image size of {architecture}: its "
-            f"{min(resampled)} has another shape. Pass the size it was trained at as --image-size."
-        )
-    backbone = from_timm(network, image_size)
-    if "." not in architecture:
-        used = backbone.preprocessor.settings
+def _from_file(spec: BackboneSpec) -> Backbone:
+    network, stored, warnings = build(spec, _at_size)
+    backbone = from_timm(network, spec.image_size, stored)
+    backbone.warnings += warnings
+    used = backbone.preprocessor.settings
+    if "mean" not in stored and ("." not in spec.model or used["input_size"][0] != 3):
         backbone.warnings.append(
-            f"A file of weights does not say how to prepare images, so timm's default for "
-            f"{architecture} is used: mean {used['mean']}, {used['interpolation']} resizing, crop "
+            "The file of weights does not say how to prepare images, so timm's default for "
+            f"{spec.model} is used: mean {used['mean']}, {used['interpolation']} resizing, crop "
             f"{used['crop_pct']}. For another, give MODEL with its tag, as in resnet50.tv_in1k."
         )
     return backbone

@@ -12,6 +12,7 @@ from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.loading.sentence import SentencePooling, follow_text_settings
+from uqtool.backbones.loading.unused import unused_weights
 from uqtool.backbones.pooling import pool_tokens
 from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
@@ -40,7 +41,7 @@ def load_transformers(spec: BackboneSpec, located: Located, runtime: Runtime) ->
         network, missing = read_network(kind, located, runtime, config)
         if not missing:
             backbone = classifier(network, _classifier_inputs(spec, located, runtime, network))
-            backbone.warnings += warnings
+            backbone.warnings += warnings + unused_weights(network, located)
             return backbone
         warnings.append(
             f"The model's files lack {listing(sorted(missing), 4)}, so it has no trained head. "
@@ -54,11 +55,11 @@ def load_transformers(spec: BackboneSpec, located: Located, runtime: Runtime) ->
     preprocessor = read_preprocessor(spec, located, runtime, network)
     sentence = None
     if located.json("modules.json") and isinstance(preprocessor, TextPreprocessor):
-        follow_text_settings(located, preprocessor, keep_length=spec.max_length is not None)
-        sentence = SentencePooling(located) if spec.pooling is None else None
+        follow_text_settings(spec, located, preprocessor)
+        sentence = SentencePooling(located, spec.loader) if spec.pooling is None else None
     backbone = headless(network, preprocessor, located.modality, spec.pooling, sentence)
     _refuse_random_features(backbone, network, missing)
-    backbone.warnings += warnings
+    backbone.warnings += warnings + ([] if spec.pooling else unused_weights(network, located))
     return backbone
 
 
@@ -99,12 +100,12 @@ def headless(
     contrastive = pooling is None and (has_text_side or network.config.model_type in IMAGE_TOWERS)
 
     def run(batch: Batch) -> Tensor:
-        output = call(batch)
+        output = call(batch, **(sentence.arguments if sentence else {}))
         if contrastive:
             return projection(output.pooler_output)
-        hidden = output.last_hidden_state
         if sentence is not None:
-            return sentence(hidden, batch["attention_mask"])
+            return sentence(output, batch["attention_mask"])
+        hidden = output.last_hidden_state
         if hidden.dim() == 4:
             pooled = getattr(output, "pooler_output", None)
             if pooled is not None and pooling is None:
@@ -171,7 +172,7 @@ def _tower(network: Any, modality: Modality) -> tuple[Any, nn.Module]:
     return body if isinstance(body, transformers.PreTrainedModel) else network, nn.Identity()
 
 
-def _caller(network: Any) -> Callable[[Batch], Any]:
+def _caller(network: Any) -> Callable[..., Any]:
     accepted = inspect.signature(network.forward).parameters
     wanted = {"interpolate_pos_encoding": True, "use_cache": False}
     extra = {name: value for name, value in wanted.items() if name in accepted}
@@ -179,11 +180,11 @@ def _caller(network: Any) -> Callable[[Batch], Any]:
     # After one short text, BigBird gives up its sparse attention for good.
     sparse = [each for each in network.modules() if hasattr(each, "set_attention_type")][:1]
 
-    def call(batch: Batch) -> Any:
+    def call(batch: Batch, **more: Any) -> Any:
         for body in sparse:
             body.set_attention_type(network.config.attention_type)
         inputs = {k: v for k, v in batch.items() if k in accepted or k not in optional}
-        return network(**inputs, **extra)
+        return network(**inputs, **extra, **more)
 
     return call
 

@@ -1,7 +1,6 @@
 """Parquet files, arrays and `datasets` objects."""
 
 import json
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.files import cache_folder
+from uqtool.files import scratch_file
 from uqtool.options.values import Modality
 
 SPILL_BYTES = 2**24  # unpacked at a time
@@ -26,7 +25,7 @@ def read_parquet(paths: list[Path], **details: Any) -> Table:
     name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     try:
         schema = pq.read_schema(paths[0])
-        with tempfile.TemporaryFile(dir=cache_folder("scratch")) as scratch:
+        with scratch_file() as scratch:
             with pa.ipc.new_stream(scratch, schema) as writer:
                 for path in paths:
                     for batch in _batches(path, schema):

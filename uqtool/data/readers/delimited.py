@@ -85,7 +85,8 @@ def _one_text_a_line(path: Path, text: str) -> Table:
     note(f"{path} has no header, so each line is one text.")
     lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
     arrow = pa.table({"text": list(lines.values())})
-    return Table.of(str(path), arrow, lines=np.array(list(lines)), folder=path.parent)
+    numbers = np.array(list(lines))
+    return Table.of(str(path), arrow, lines=numbers, records=numbers - 1, folder=path.parent)
 
 
 def _quoted_lines(path: Path, text: str, separator: str) -> list[Line]:

@@ -1,30 +1,37 @@
 """Folders of images, sound or text: loose, or with one subfolder for each class."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
+from uqtool.data.inputs import media_items
 from uqtool.data.media import modality_of
+from uqtool.data.named_files import NamedFiles
+from uqtool.data.names import LABEL_NAMES, is_hidden
 from uqtool.data.readers.delimited import read_text
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.messages import listing, warn
+from uqtool.messages import listing, note, warn
+from uqtool.options.values import Modality
+from uqtool.own_files import REPORT_FILES, is_output_folder, is_predictions, is_report_file
 
-SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
-LISTS_OF_FILES = (".csv", ".tsv", ".jsonl", ".xlsx")
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in SYSTEM_FILES
+LISTS_OF_FILES = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
+ANNOTATIONS = "annotations.txt"  # Tiny ImageNet's: a file's name, a tab and its class
+CONTAINERS = {"images", "image", "imgs", "img", "photos", "audio", "clips", "wavs", "files", "data"}
 
 
 def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    """List a folder, without what the system or uqtool put there."""
+    own = REPORT_FILES if is_report_file(folder / "report.json") else ()
+    entries = (each for each in folder.iterdir() if not (is_hidden(each.name) or each.name in own))
+    return sorted(each for each in entries if not (each.is_dir() and is_output_folder(each)))
 
 
-def read_folder(folder: Path, encoding: str | None) -> Table:
+def read_folder(folder: Path, encoding: str | None, read: Callable[[Path], Table]) -> Table:
+    """`read` opens a table that may lie beside the files, and say what each is."""
     files = list(_walk(folder, ()))
     kinds = Counter(kind for file in files if (kind := modality_of(file.name)))
     if len(kinds) > 1:
@@ -37,13 +44,73 @@ def read_folder(folder: Path, encoding: str | None) -> Table:
         )
     modality = kinds.most_common(1)[0][0]
     kept = [file for file in files if modality_of(file.name) == modality]
-    if skipped := [file for file in files if modality_of(file.name) != modality]:
-        tables = [file for file in skipped if file.suffix.lower() in LISTS_OF_FILES]
+    skipped = [file for file in files if modality_of(file.name) != modality]
+    table = table_of_files(folder, kept, encoding)
+    lists = [f for f in skipped if f.suffix.lower() in LISTS_OF_FILES or _is_annotations(f)]
+    used = _metadata_file(folder, lists, has_labels="label" in table.columns)
+    if used and modality != "text" and (described := _described(table, used, read, modality)):
+        table, skipped = described, [file for file in skipped if file != used]
+    if skipped:
+        lists = [file for file in lists if file in skipped]
         warn(
             f"{folder}: skipped, as not {modality} files: {listing(skipped, 4)}."
-            + (f" If {tables[0]} holds the paths and labels, pass it instead." if tables else "")
+            + (f" If {lists[0]} holds the paths and labels, pass it instead." if lists else "")
         )
-    return table_of_files(folder, kept, encoding)
+    return table
+
+
+def _is_annotations(file: Path) -> bool:
+    return file.name.lower().endswith(ANNOTATIONS)
+
+
+def _metadata_file(folder: Path, lists: list[Path], *, has_labels: bool) -> Path | None:
+    lists = [file for file in lists if file.parent == folder and not is_predictions(file)]
+    named = [file for file in lists if file.stem.lower() == "metadata"]
+    found = named or ([] if has_labels else lists)
+    return found[0] if len(found) == 1 else None
+
+
+def _described(
+    files: Table, file: Path, read: Callable[[Path], Table], modality: Modality
+) -> Table | None:
+    """Return the files that `file` lists, with its columns, if it does list them."""
+    try:
+        table = _read_annotations(file) if _is_annotations(file) else read(file)
+    except InputError:
+        if file.stem.lower() == "metadata":
+            raise
+        return None  # it may be anything
+    finder = NamedFiles(table, modality)
+    if (column := next(filter(finder.named_by, table.columns), None)) is None:
+        return None
+    items = media_items(table, column, modality)
+    paths = [str(items.raw(row)) for row in range(len(table))]
+    folders = dict(zip(files.arrow["path"].to_pylist(), _labels_of(files), strict=True))
+    if unlisted := sorted(folders.keys() - set(paths)):
+        warn(f"Left out, as {file} does not list them: {listing(unlisted, 3)}.")
+    note(f"{files.name}: reading the files that {file.name} lists.")
+    others = table.arrow.drop_columns([c for c in table.columns if c in (column, "path")])
+    columns = {"path": pa.array(paths), **{name: others[name] for name in others.column_names}}
+    if "label" in files.columns and not any(map(table.find, LABEL_NAMES)):
+        columns["label"] = pa.array(list(map(folders.get, paths)), pa.string())
+    return replace(
+        table,
+        name=files.name,
+        arrow=pa.table(columns),
+        media=files.media,
+        is_listing=True,
+        records=None,
+    )
+
+
+def _labels_of(files: Table) -> list[str | None]:
+    return files.arrow["label"].to_pylist() if "label" in files.columns else [None] * len(files)
+
+
+def _read_annotations(file: Path) -> Table:
+    rows = [line.split("\t") for line in read_text(file, None).splitlines() if "\t" in line]
+    columns = {"path": [row[0] for row in rows], "label": [row[1] for row in rows]}
+    return Table.of(str(file), pa.table(columns), folder=file.parent, file=file)
 
 
 def table_of_files(folder: Path, files: list[Path], encoding: str | None) -> Table:
@@ -52,7 +119,8 @@ def table_of_files(folder: Path, files: list[Path], encoding: str | None) -> Tab
     if modality == "text":
         columns["text"] = [read_text(file, encoding) for file in files]
     parts = [file.relative_to(folder).parts for file in files]
-    if any(len(each) > 1 for each in parts):
+    tops = {each[0].lower() for each in parts if len(each) > 1}
+    if tops and not (len(tops) == 1 and tops <= CONTAINERS):
         columns["label"] = [each[0] if len(each) > 1 else None for each in parts]
     media = {} if modality == "text" else {"path": modality}
     try:

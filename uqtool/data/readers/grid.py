@@ -21,6 +21,7 @@ FEWEST_SUMMED_ROWS = 4
 
 def table_from_grid(name: str, lines: list[Line], *, ragged: bool, **details: Any) -> Table:
     """`ragged` says that a row may stop before the header does, as a sheet's rows do."""
+    empty = [line for line in lines if not any(map(str.strip, line.cells))]
     lines = [line for line in lines if any(map(str.strip, line.cells))]
     if not lines:
         raise InputError(f"{name} is empty. Check that it is the right file.")
@@ -41,7 +42,11 @@ def table_from_grid(name: str, lines: list[Line], *, ragged: bool, **details: An
         if column or any(cells):
             columns[column or f"Unnamed: {index}"] = pa.array(cells, pa.string())
     numbers = np.array([line.number for line in body])
-    return Table.of(name, pa.table(columns), lines=numbers, **details)
+    # A blank line is no record to any reader of CSV, but a line of bare separators is.
+    gaps = [n for n, cells in empty if n > header.number and len(cells) >= min(2, len(names))]
+    records = np.arange(len(body)) + np.searchsorted(gaps, numbers)
+    records = numbers - header.number - 1 if ragged else records
+    return Table.of(name, pa.table(columns), lines=numbers, records=records, **details)
 
 
 def _column(lines: list[Line], index: int) -> list[str]:

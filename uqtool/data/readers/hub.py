@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from uqtool.data.names import split_name
 from uqtool.data.readers.arrow import from_dataset, read_parquet
 from uqtool.data.table import Table
 from uqtool.errors import InputError
+from uqtool.hub_errors import cause_of, known_fix
+from uqtool.messages import listing
 
 ANSWER_SECONDS = 10
 
@@ -38,8 +42,13 @@ SHORT_NAMES = {
 }
 
 
-def hub_splits(name: str, **details: Any) -> dict[str, Callable[[], Table]]:
-    """`name` is a short name, `owner/name` or `owner/name/configuration`."""
+def hub_splits(
+    name: str, only: str | None = None, **details: Any
+) -> dict[str, Callable[[], Table]]:
+    """`name` is a short name, `owner/name` or `owner/name/configuration`.
+
+    If the split `only` is there, the others are not fetched.
+    """
     parts = name.split("/")
     wanted = SHORT_NAMES.get(name) or HubDataset("/".join(parts[:2]), *parts[2:3])
     if wanted.split_file is not None:
@@ -47,7 +56,8 @@ def hub_splits(name: str, **details: Any) -> dict[str, Callable[[], Table]]:
             each: partial(_read_file, name, wanted, each, **details) for each in ("train", "test")
         }
     with _fetching(name, wanted) as is_online:
-        splits = _load_dataset(wanted, is_online)
+        only = only and ("test" if only == wanted.ood_label else split_name(only))
+        splits = _load_dataset(wanted, only, is_online)
 
     tables: dict[str, Callable[[], Table]] = {
         split: partial(from_dataset, f"{name}:{split}", rows, **details)
@@ -56,18 +66,46 @@ def hub_splits(name: str, **details: Any) -> dict[str, Callable[[], Table]]:
     if (label := wanted.ood_label) is None:
         return tables
     known = {split: partial(_with_label, read, label, False) for split, read in tables.items()}
-    return {**known, label: partial(_with_label, tables["test"], label, True)}
+    outliers = (
+        {label: partial(_with_label, tables["test"], label, True)} if "test" in tables else {}
+    )
+    return {**known, **outliers}
 
 
-def _load_dataset(wanted: HubDataset, is_online: bool) -> Any:
+def _load_dataset(wanted: HubDataset, only: str | None, is_online: bool) -> Any:
     import datasets
 
     was_offline = datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = was_offline or not is_online  # no argument says this
     try:
-        return datasets.load_dataset(wanted.id, wanted.configuration)
+        one = only and _one_split(wanted, only)
+        return one or datasets.load_dataset(wanted.id, wanted.configuration)
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def _one_split(wanted: HubDataset, split: str) -> Any:
+    """`load_dataset` prepares every split. One alone needs a cache that nothing takes for all."""
+    import datasets
+
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "uqtool-splits", quote(split, safe=""))
+    try:
+        builder = datasets.load_dataset_builder(
+            wanted.id, wanted.configuration, cache_dir=str(folder)
+        )
+    except Exception:
+        if datasets.config.HF_HUB_OFFLINE:
+            return None  # the whole set may be in the cache
+        raise
+    if files := builder.config.data_files:  # a builder from the cache has none
+        kept = {name: each for name, each in files.items() if split_name(name) == split}
+        if not kept:
+            raise InputError(
+                f"{wanted.id} has no split {split!r}. Its splits are {listing(files)}."
+            )
+        builder.config.data_files = type(files)(kept)
+    builder.download_and_prepare(verification_mode="no_checks")
+    return builder.as_dataset()
 
 
 def _read_file(name: str, wanted: HubDataset, split: str, **details: Any) -> Table:
@@ -85,9 +123,11 @@ def _fetching(name: str, wanted: HubDataset) -> Iterator[bool]:
     silence = _why_silent(wanted)
     try:
         yield silence is None
+    except InputError:
+        raise
     except Exception as error:  # the client has a different type for each way a request can fail
-        cause = silence or _first_line(error)
-        fix = (
+        cause = f"the Hub does not answer: {cause_of(silence)}" if silence else cause_of(error)
+        fix = known_fix(silence or error) or (
             f"Put its files in $UQTOOL_DATA/{name}/ (such as test.parquet), or run where the Hub "
             "can be reached."
             if name in SHORT_NAMES
@@ -100,7 +140,7 @@ def _fetching(name: str, wanted: HubDataset) -> Iterator[bool]:
         ) from error
 
 
-def _why_silent(wanted: HubDataset) -> str | None:
+def _why_silent(wanted: HubDataset) -> Exception | None:
     """Ask the Hub once: a download would retry for a minute, even with the data in the cache."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -108,15 +148,12 @@ def _why_silent(wanted: HubDataset) -> str | None:
     try:
         card = hf_hub_url(wanted.id, "README.md", repo_type="dataset")
         get_hf_file_metadata(card, timeout=ANSWER_SECONDS)
-    except (HfHubHTTPError, HFValidationError):
-        pass  # loading will say what is wrong, if anything is
+    except HFValidationError:
+        pass  # loading will say what is wrong
     except Exception as error:
-        return f"the Hub does not answer: {_first_line(error)}"
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else 500
+        return error if status == 429 or status >= 500 else None
     return None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _with_label(read: Callable[[], Table], label: str, wanted: bool) -> Table:

@@ -1,13 +1,12 @@
 """Excel workbooks."""
 
-import re
 import zipfile
 import zlib
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from uqtool.data.numbers import POINT_OR_THOUSANDS
+from uqtool.data.numbers import unambiguous
 from uqtool.data.readers.grid import table_from_grid
 from uqtool.data.readers.header import Line
 from uqtool.data.table import Table
@@ -51,11 +50,8 @@ def table_from_sheet(path: Path, title: str, lines: list[Line], **details: Any) 
 def _lines(sheet: Any) -> list[Line]:
     sheet.reset_dimensions()  # some writers declare a wrong size, which would cut rows off
     rows = enumerate(sheet.iter_rows(values_only=True), start=1)
-    lines = (Line(number, [_text(cell) for cell in row]) for number, row in rows)
+    lines = (
+        Line(number, ["" if cell is None else unambiguous(cell) for cell in row])
+        for number, row in rows
+    )
     return [line for line in lines if line.filled]
-
-
-def _text(cell: object) -> str:
-    text = "" if cell is None else str(cell)
-    # A fourth decimal keeps the number 1.234 from reading as a thousand and more.
-    return text + "0" if isinstance(cell, float) and re.match(POINT_OR_THOUSANDS, text) else text

@@ -25,6 +25,22 @@ def column_moments(parts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:  # (column
     return scatter / count, mean
 
 
+def column_ranges(rows: Tensor) -> tuple[Tensor, Tensor]:  # (columns,) each, float64
+    lows, highs = zip(*(each.aminmax(dim=0) for each in chunks(rows)), strict=True)
+    return torch.stack(lows).amin(dim=0).double(), torch.stack(highs).amax(dim=0).double()
+
+
+def varies(rows: Tensor) -> Tensor:  # (columns,), boolean
+    """A constant column's deviation is rounding error, which must not be magnified."""
+    low, high = column_ranges(rows)
+    return high - low > 1e-15 * high.abs()
+
+
+def indicators(rows: Tensor) -> Tensor:  # (columns,), boolean
+    """Mark the columns that hold only 0 and 1."""
+    return torch.stack([((x == 0) | (x == 1)).all(dim=0) for x in chunks(rows)]).all(dim=0)
+
+
 def gram(parts: Iterable[Tensor]) -> Tensor:  # (columns, columns), float64
     """Return XᵀX. Each product has the precision of its part, and their sum has float64's."""
     products = ((part.T @ part).double() for part in parts)

@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core.chunks import chunks, column_moments, gram
+from uqtool.heads.core.chunks import chunks, column_moments, gram, indicators, varies
 from uqtool.heads.frozen import Frozen
 
 NEGLIGIBLE_EIGENVALUE = 1e-6  # of the largest
+LEAST_INDICATOR_DEVIATION = 0.25  # or one rare category would outweigh every measurement
 
 
 class Standardiser(Frozen):
@@ -20,10 +21,8 @@ class Standardiser(Frozen):
     @classmethod
     def fit(cls, columns: Tensor) -> "Standardiser":
         variance, mean = column_moments(chunks(columns))
-        deviation = variance.sqrt()
-        # A constant column's deviation is rounding error, which must not be magnified.
-        varies = deviation > 1e-12 * mean.abs()
-        return cls(mean=mean, deviation=deviation.where(varies, 1.0))
+        deviation = variance.sqrt().maximum(LEAST_INDICATOR_DEVIATION * indicators(columns))
+        return cls(mean=mean, deviation=deviation.where(varies(columns), 1.0))
 
     def forward(self, columns: Tensor) -> Tensor:
         return (columns.double() - self.mean) / self.deviation

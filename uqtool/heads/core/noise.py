@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,18 @@ from uqtool.heads.predictions import (
 DOFS = (2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 11.0, 16.0, 25.0, 50.0, 100.0)
 SCALE_STEPS = 30
 MOST_NUMBERS_UNASKED = 30_000_000  # rows × width × targets, past which Student-t takes minutes
+MOST_TIED = 0.5  # the share of rows
+NOTABLE_BIAS, TAIL = 0.25, 4.0  # in median errors
+CLEAR = 2.8  # standard errors
+
+TOO_LARGE = (
+    "The errors have heavy tails, but the noise is Gaussian because the data are large. "
+    "--noise student-t would suit them better, and take much longer."
+)
+ONE_SIDED = (
+    "The largest errors lie on one side. They are taken for real, so that `mean` estimates the "
+    "mean. If they are wrong labels, pass --noise student-t, which predicts the typical value."
+)
 
 
 class Noise(Frozen):
@@ -72,19 +85,66 @@ def in_units(standardised: GaussianPrediction, targets: Standardiser) -> Gaussia
 
 
 def choose_noise(data: FitData, fit: Callable[[bool], Fit]) -> Fit:  # fit(student)
-    """Fit Gaussian noise, then Student-t if held-out errors call for it, and keep the better."""
+    """Fit Gaussian noise, then Student-t if held-out errors call for it, and keep the better.
+
+    Student-t finds the typical value, which is the mean only if its two tails balance.
+    """
     if data.settings.noise != "auto":
-        return fit(data.settings.noise == "student-t")
+        return _saying_bias(data, fit(True)) if data.settings.noise == "student-t" else fit(False)
     gaussian = fit(False)
-    if not _has_heavy_tails(data, gaussian):
+    if _has_ties(data) or not _has_heavy_tails(data, gaussian):
         return gaussian
     if data.features.numel() * data.targets.shape[1] > MOST_NUMBERS_UNASKED:
-        advice = (
-            "The errors have heavy tails, but the noise is Gaussian because the data are large. "
-            "--noise student-t would suit them better, and take much longer."
-        )
-        return replace(gaussian, warnings=(*gaussian.warnings, advice))
-    return simplest_best(data, [gaussian, fit(True)])
+        return _warned(gaussian, TOO_LARGE)
+    if (student := fit(True)) is not simplest_best(data, [gaussian, student]):
+        return gaussian
+    return (
+        _warned(gaussian, ONE_SIDED)
+        if _is_one_sided(data, student)
+        else _saying_bias(data, student)
+    )
+
+
+def _warned(fit: Fit, warning: str) -> Fit:
+    return replace(fit, warnings=(*fit.warnings, warning))
+
+
+def _has_ties(data: FitData) -> bool:
+    """Student-t would shrink onto a value that many rows share, and call the rest outliers."""
+    shared = (data.targets == data.targets.mode(dim=0).values).double().mean(dim=0)
+    return bool((shared > MOST_TIED).any())
+
+
+def _errors(data: FitData, fit: Fit) -> Tensor:  # (held-out rows, targets)
+    assert isinstance(fit.held_out, NumberPrediction)
+    return data.targets[fit.held_out_rows] - fit.held_out.mean
+
+
+def _is_biased(errors: Tensor) -> Tensor:  # (targets,), boolean
+    return errors.mean(dim=0).abs() > NOTABLE_BIAS * errors.abs().median(dim=0).values
+
+
+def _is_one_sided(data: FitData, student: Fit) -> bool:
+    """Count the tails' rows, as a few huge errors leave the mean's own test no power."""
+    groups = data.groups()[student.held_out_rows]  # related rows err together, and count once
+    errors = _errors(data, student)[np.unique(groups.cpu().numpy(), return_index=True)[1]]
+    in_tail = errors.abs() > TAIL * errors.abs().median(dim=0).values
+    by_count = (errors.sign() * in_tail).sum(dim=0).abs() > CLEAR * in_tail.sum(dim=0).sqrt()
+    by_mean = errors.sum(dim=0).abs() > CLEAR * errors.norm(dim=0)
+    return bool((_is_biased(errors) & (by_count | by_mean)).any())
+
+
+def _saying_bias(data: FitData, student: Fit) -> Fit:
+    errors = _errors(data, student)
+    if not (is_biased := _is_biased(errors)).any():
+        return student
+    gap = float(errors.mean(dim=0)[is_biased][0])
+    return _warned(
+        student,
+        "The noise is Student-t, so `mean` is the typical value and gives outlying targets little "
+        f"weight: held-out targets average {abs(gap):.3g} {'more' if gap > 0 else 'less'}. If "
+        "those are real, pass --noise gaussian.",
+    )
 
 
 def _has_heavy_tails(data: FitData, fit: Fit) -> bool:

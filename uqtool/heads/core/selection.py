@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData
+from uqtool.heads.predictions import NumberPrediction
 from uqtool.metrics.estimates import design_effect
 
 SMALLEST_GAIN = 0.005  # in NLL; anything less is a tie, however many rows agree
+NOTABLE_LOSS = 0.1  # as a share of the squared error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,18 @@ def simplest_best(data: FitData, fits: Sequence[Fit]) -> Fit:
     """Return the first fit that ties with the best. List the simpler ones first."""
     ranked = zip(fits, standings(data, fits), strict=True)
     return next(fit for fit, standing in ranked if standing.ties_with_best)
+
+
+def has_worse_means(data: FitData, fit: Fit, other: Fit, errors: float = 0) -> bool:
+    """NLL can gain by the spread alone. The loss must also exceed so many standard errors."""
+    squares = data.targets.new_full((2, len(data.targets)), torch.nan)
+    for row, each in zip(squares, (fit, other), strict=True):
+        assert isinstance(each.held_out, NumberPrediction)
+        misses = (data.targets[each.held_out_rows] - each.held_out.mean) / data.targets.std(dim=0)
+        row[each.held_out_rows] = misses.square().mean(dim=1)
+    ours, theirs = squares[:, squares.isfinite().all(dim=0)]
+    error = (ours - theirs).std() / len(ours) ** 0.5
+    return bool((ours - theirs).mean() > max(errors * error, NOTABLE_LOSS * theirs.mean()))
 
 
 def _row_losses(data: FitData, fit: Fit) -> Tensor:  # (rows,), zero where none was held out

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from uqtool.heads.base import Fit, FitData
-from uqtool.heads.core.selection import simplest_best
+from uqtool.heads.core.selection import has_worse_means, simplest_best
+from uqtool.heads.predictions import GaussianPrediction
+from uqtool.heads.vbll.amounts import with_amounts
 from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.heads.vbll.hidden.classifier import fit_layered_classifier
 from uqtool.heads.vbll.hidden.regression import fit_layered_regression
@@ -16,6 +18,11 @@ MOST_COLUMNS_FOR_A_LAYER = 256  # random units cannot cover more
 
 
 def fit_vbll(data: FitData) -> Fit:
+    plain = _fit_layers(data)
+    return plain if data.classifies else with_amounts(data, plain, _fit_layers)
+
+
+def _fit_layers(data: FitData) -> Fit:
     fit: Callable[[FitData, str], Fit] = (
         _fit_classifier if data.classifies else fit_layered_regression
     )
@@ -24,6 +31,9 @@ def fit_vbll(data: FitData) -> Fit:
         if fits and simplest_best(data, fits) is not fits[-1]:
             break  # the last layer did not help, and the next costs more
         result = fit(data, hidden)
+        is_gaussian = isinstance(result.held_out, GaussianPrediction)
+        if fits and is_gaussian and has_worse_means(data, result, fits[-1]):
+            break
         fits.append(replace(result, details={"hidden": hidden, **result.details}))
     return simplest_best(data, fits)
 

@@ -1,0 +1,114 @@
+"""The rows of several files as one table, in the columns of the first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from uqtool.data.labels import cell_text, distinct_names
+from uqtool.data.numbers import numeric_share, read_numbers, unambiguous
+from uqtool.data.table import Table, is_list, is_text
+from uqtool.errors import InputError
+from uqtool.messages import listing, warn
+
+IN_DOUBT = r"\d[.,]\d{3}\D*$"  # a decimal mark, or a mark of thousands
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    first, *others = tables
+    if not others:
+        return first
+    for table in others:
+        _compare_columns(first, table)
+    columns: dict[str, pa.ChunkedArray] = {}
+    class_names: dict[str, list[str]] = {}
+    for name in first.columns:
+        found = [(table, column) for table in tables if (column := table.find(name))]
+        names = [table.class_names.get(column) for table, column in found]
+        if share_names := all(each == names[0] for each in names):
+            class_names |= {name: names[0]} if names[0] else {}
+        cells = _alike(name, found, by_name=not share_names)
+        remaining = iter(cells)
+        columns[name] = pa.chunked_array(
+            [
+                chunk
+                for table in tables
+                for chunk in (
+                    next(remaining).chunks
+                    if table.find(name)
+                    else [pa.nulls(len(table), cells[0].type)]
+                )
+            ],
+            cells[0].type,
+        )
+    return Table.of(
+        " + ".join(table.name for table in tables),
+        pa.table(columns),
+        class_names=class_names,
+        media=first.media,
+        decimal=first.decimal,
+        parts=tuple(tables),
+    )
+
+
+def _compare_columns(first: Table, table: Table) -> None:
+    lacking = [column for column in first.columns if not table.find(column)]
+    if 2 * len(lacking) >= len(first.columns):
+        raise InputError(
+            f"{table.name} has no {listing(map(repr, lacking))}, so its rows cannot join those of "
+            f"{first.name}. Give the files the same columns."
+        )
+    if lacking:
+        warn(f"{table.name} has no {listing(map(repr, lacking))}, so those cells count as empty.")
+    if extra := [column for column in table.columns if not first.find(column)]:
+        warn(f"{table.name}: left out, as {first.name} lacks them: {listing(map(repr, extra))}.")
+
+
+def _alike(name: str, found: list[tuple[Table, str]], *, by_name: bool) -> list[pa.ChunkedArray]:
+    """Return each file's cells under one type. Only its own file says what a cell means."""
+    declared = next((t.class_names[c] for t, c in found if c in t.class_names), None)
+    cells = [
+        _named(table, column, declared) if by_name else _settled(table, column)
+        for table, column in found
+    ]
+    kinds = {each.type for each in cells}
+    if len(kinds) == 1:
+        return cells
+    if all(map(is_list, kinds)):
+        return [each.cast(pa.large_list(pa.float32()), safe=False) for each in cells]
+    if any(kind.num_fields or pa.types.is_binary(kind) for kind in kinds):
+        raise InputError(
+            f"{name!r} holds {listing(sorted(map(str, kinds)))} in different files, so they cannot "
+            "be joined. Save them alike."
+        )
+    return [_texts(each.to_pylist()) for each in cells]
+
+
+def _named(table: Table, column: str, declared: list[str] | None) -> pa.ChunkedArray:
+    """Spell class ids as names. A file with no names of its own has those of the one with some."""
+    names = distinct_names(table.class_names.get(column) or declared or [])
+    by_id: dict[str | None, str | None] = {str(at): each for at, each in enumerate(names)}
+    if column in table.class_names:
+        by_id["-1"] = None
+    else:
+        by_id = {key: each for key, each in by_id.items() if key not in names}
+    texts = map(cell_text, table.column(column).to_pylist())
+    return _texts([by_id.get(text, text) for text in texts])
+
+
+def _settled(table: Table, column: str) -> pa.ChunkedArray:
+    cells = table.column(column)
+    if not is_text(cells.type) or not pc.any(pc.match_substring_regex(cells, IN_DOUBT)).as_py():
+        return cells
+    if numeric_share(table, column) < 1:
+        return cells
+    return _texts([int(x) if x.is_integer() else x for x in read_numbers(table, column).tolist()])
+
+
+def _texts(cells: list[object]) -> pa.ChunkedArray:
+    texts = [
+        None if cell is None or (isinstance(cell, float) and np.isnan(cell)) else unambiguous(cell)
+        for cell in cells
+    ]
+    return pa.chunked_array([texts], pa.string())

@@ -1,0 +1,201 @@
+"""Naming data for a task that uqtool does not do, which would else be fitted as something else."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from uqtool.data.labels import cell_text
+from uqtool.data.names import LABEL_NAMES
+from uqtool.data.numbers import is_number, numeric_share, read_numbers
+from uqtool.data.table import Table, is_list, is_text, plain
+from uqtool.data.tabular import read_vectors
+from uqtool.errors import InputError
+from uqtool.messages import listing, warn
+
+SAMPLE_ROWS = 2000
+TAG = re.compile(r"O|[BIESLU]-\S+")
+TAG_NAME = re.compile(r"(.* )?(tags|labels)")
+CHOICES = re.compile(r"(answer )?(choices|options|endings|candidates)|mc\d targets")
+CHOICE = re.compile(r"((answer|choice|option|ending|op|sol) ?[a-e0-4]|[a-e])")
+SCORE_NAME = re.compile(
+    r"(.*[ .-])?(prob|probs|proba|probability|probabilities|softmax|logits?|confidence)([ .\d-].*)?"
+)
+WEAK_SCORE_NAME = re.compile(r"(p|score|pred|y pred|y score|model score|prediction)([ .\d-].*)?")
+SEVERAL_LABELS = (
+    "several labels a row. uqtool fits one class a row, not multi-label data: make a 0/1 column "
+    "for each label, and fit a head on each with --label-column."
+)
+TAG_SEQUENCES = (
+    "a sequence of tags, one for each word. uqtool fits one class a row, and does no token "
+    "classification."
+)
+
+
+def refuse_label_lists(table: Table, columns: Sequence[str]) -> None:
+    for column in filter(lambda column: is_list(table.type(column)), columns):
+        has_tokens = any(table.find(name) for name in ("tokens", "words"))
+        if not has_tokens and _sums_to_one(_vectors(table, column)):
+            raise InputError(
+                f"{table.name}: {column!r} holds several values a row, a share for each class. "
+                "Give each row one class."
+            )
+        kind = TAG_SEQUENCES if has_tokens else SEVERAL_LABELS
+        raise InputError(f"{table.name}: {column!r} holds {kind}")
+
+
+def listed_label_columns(table: Table) -> list[str]:
+    """Return the columns of lists that look like labels, where no plain column does."""
+    return [c for c in table.columns if is_list(table.type(c)) and TAG_NAME.fullmatch(plain(c))]
+
+
+def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
+    """`is_asked` says that the user has called the cells classes."""
+    if not is_text(table.type(column)):
+        return
+    cells = Counter(filter(None, map(cell_text, _sample(table).column(column).to_pylist())))
+    if (found := _what_else(cells, table.decimal == "comma")) is None:
+        return
+    kind, example = found
+    if is_asked:
+        warn(f"{column!r} seems to hold lists ({listing([example])}). Each counts as one class.")
+    else:
+        raise InputError(
+            f"{table.name}: {column!r}, as in {listing([repr(example)])}, holds {kind} If each "
+            "cell is one class or one number, pass --task."
+        )
+
+
+def _what_else(cells: Counter[str], has_decimal_commas: bool) -> tuple[str, str] | None:
+    lists = {cell: re.findall(r"[^\s,;|'\"\[\](){}]+", cell) for cell in cells}
+    if long := [cell for cell, parts in lists.items() if len(parts) > 1]:
+        if all(TAG.fullmatch(part) for cell in long for part in lists[cell]):
+            return TAG_SEQUENCES, long[0]
+        if all(re.fullmatch(r"\[.*\]|\{.*\}", cell) for cell in cells) and any(
+            "," in c for c in long
+        ):
+            return SEVERAL_LABELS, long[0]
+    for separator in ";|," if not has_decimal_commas else ";|":
+        if example := _joined_labels(cells, separator):
+            return SEVERAL_LABELS, example
+    # Names of classes have spaces too, but not only those of other classes.
+    if example := _joined_labels(cells, " "):
+        return SEVERAL_LABELS, example
+    return None
+
+
+def _joined_labels(cells: Counter[str], separator: str) -> str | None:
+    """Labels recur in other company, or alone. The words of one class's name do not."""
+    lists = {
+        cell: [part.strip() for part in cell.split(separator) if part.strip()] for cell in cells
+    }
+    long = {cell: parts for cell, parts in lists.items() if len(parts) > 1}
+    alone = {parts[0] for parts in lists.values() if len(parts) == 1}
+    first = alone | {parts[0] for parts in long.values()}
+    later = alone | {part for parts in long.values() for part in parts[1:]}
+    free = [cell for cell, parts in long.items() if set(parts[:-1]) <= later or parts[-1] in first]
+    whole = [cell for cell, parts in long.items() if set(parts) <= first & later]
+    if not whole or 2 * len(whole) < len(long) * (1 if separator == " " else 0.5):
+        return None
+    if 2 * len(free) < len(long) or (separator == " " and len(whole) < 3):
+        return None
+    if all(map(is_number, cells)) and not _are_ids(long, cells):
+        return None
+    return whole[0]
+
+
+def _are_ids(pairs: dict[str, list[str]], cells: Counter[str]) -> bool:
+    """Tell 4,27 as two ids from a decimal: ids come in order, or often alone, and never twice."""
+    parts = list(pairs.values())
+    if not all(re.fullmatch(r"0|[1-9]\d*", part) for each in parts for part in each):
+        return False
+    if any(len(set(each)) < len(each) for each in parts) or {p[-1] for p in parts} <= {
+        "5",
+        "25",
+        "75",
+    }:
+        return False
+    in_order = len(parts) >= 5 and all(each == sorted(each, key=int) for each in parts)
+    return in_order or sum(cells[cell] for cell in pairs) < 0.7 * cells.total()
+
+
+def refuse_choices(table: Table, taken: Sequence[str]) -> None:
+    free = [column for column in table.columns if column not in taken]
+    each = [c for c in free if CHOICE.fullmatch(plain(c)) and is_text(table.type(c))]
+    each = each if any(numeric_share(table, c) < 1 for c in each) and len(each) > 1 else []
+    if found := [column for column in free if CHOICES.fullmatch(plain(column))] or each:
+        raise InputError(
+            f"{table.name} has multiple-choice options in {listing(map(repr, found))}, which "
+            "uqtool does not read. Write them into the question's text, and name that with "
+            "--input-column."
+        )
+
+
+def check_not_scores(
+    table: Table, inputs: Sequence[str], labels: Sequence[str], *, is_asked: bool
+) -> None:
+    """As features, a model's outputs give a report on a new probe, and none on that model."""
+    scores, is_sure = _logged_scores(_sample(table), inputs, labels)
+    what = f"{listing(map(repr, scores))} may hold a model's logged probabilities or logits"
+    if scores and is_sure and not is_asked:
+        raise InputError(
+            f"{table.name}: {what}, which uqtool cannot score as they are. To fit a new model "
+            "with them as features, name each feature with --input-column."
+        )
+    if scores:
+        warn(f"{what}. They serve as features (--input-column), so no figure here is that model's.")
+
+
+def _logged_scores(
+    table: Table, inputs: Sequence[str], labels: Sequence[str]
+) -> tuple[list[str], bool]:
+    """Return such columns, and whether they could hardly be anything else."""
+    if is_list(table.type(inputs[0])):
+        name, vectors = plain(inputs[0]), _vectors(table, inputs[0])
+        is_named = bool(SCORE_NAME.fullmatch(name)) or name == "scores"
+        fits = _sums_to_one(vectors) and vectors.shape[1] == len(table.column(labels[0]).unique())
+        return list(inputs[:1]) * (is_named or fits), True
+    numbers = {c: read_numbers(table, c) for c in inputs if numeric_share(table, c) == 1}
+    fine = [c for c, x in numbers.items() if len(np.unique(x[~np.isnan(x)])) > 2]
+    unit = [c for c in fine if np.nanmin(numbers[c]) >= 0 and np.nanmax(numbers[c]) <= 1]
+    named = [
+        c
+        for c in fine
+        if SCORE_NAME.fullmatch(plain(c))
+        and (c in unit or "logit" in plain(c) or "prob" in plain(c))
+    ]
+    hinted = [c for c in unit if c in named or WEAK_SCORE_NAME.fullmatch(plain(c))]
+    classes = {
+        plain(cell_text(each) or "") for each in table.column(labels[0]).unique().to_pylist()
+    }
+    by_class = [c for c in fine if {plain(c), plain(c).rpartition(" ")[2]} & classes]
+    for group in (named, hinted, by_class):
+        if len(group) > 1 and _sums_to_one(np.column_stack([numbers[c] for c in group])):
+            return group, True
+    guesses = (*LABEL_NAMES, "pred", "prediction", "predicted", "y pred", "predicted label")
+    others = [c for c in inputs if c not in {*named, *hinted} and plain(c) not in guesses]
+    if not others:
+        return list(dict.fromkeys([*named, *hinted])), True
+    is_whole = len(unit) == len(classes) > 1 and _sums_to_one(
+        np.column_stack([numbers[c] for c in unit])
+    )
+    return named or unit * is_whole, sum("logit" in plain(c) for c in named) > 1
+
+
+def _sums_to_one(shares: np.ndarray) -> bool:  # (rows, classes), perhaps rounded or in percent
+    totals = shares.sum(axis=1)
+    near = any((np.abs(totals / whole - 1) < 0.03).mean() > 0.95 for whole in (1, 100))
+    is_fractional = bool((shares != shares.round()).any()) or shares.max() > 1
+    return shares.shape[1] > 1 and near and is_fractional and not (shares < 0).any()
+
+
+def _vectors(table: Table, column: str) -> np.ndarray:
+    try:
+        return read_vectors(_sample(table), column, None)
+    except InputError:  # they are no vectors, or reading them in earnest will say why not
+        return np.zeros((1, 1))
+
+
+def _sample(table: Table) -> Table:
+    return table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))

@@ -1,0 +1,94 @@
+"""Rows so far from the fitting rows that nothing a head says of them can be trusted."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from uqtool.decisions.ood_geometry import Geometry
+from uqtool.heads.base import FitData, Head
+from uqtool.heads.core.chunks import chunks, column_moments, column_ranges
+from uqtool.heads.frozen import Frozen
+from uqtool.heads.predictions import Prediction
+
+DEVIATIONS = 5.0  # past a column's furthest fitting row
+TAIL, TAIL_FACTOR = 0.05, 3.0  # a long tail moves the fence out by this many of its lengths
+TAIL_ROWS = 20_000
+LEAST_SHARE_OF_LENGTH = 0.01
+FAMILIAR_ROWS = 20  # with most measurements empty, from which a head can learn such rows
+ABSURD = 1e4  # deviations, or lengths
+
+
+class Fences(Frozen):
+    """A box around a table's rows, or a ball around embeddings."""
+
+    low: Tensor  # (width,)
+    high: Tensor  # (width,)
+    radius: Tensor | None  # around the middle of the box
+    shortest: Tensor | None  # an embedding of zeros is a failure upstream
+    gaps: Tensor | None  # (width,): weighs the features that mark an empty cell, to 1 if too many
+    spread: Tensor | None  # (targets,): the range of a regression's targets
+
+    @classmethod
+    def fit(cls, data: FitData, gaps: Sequence[float] = ()) -> "Fences":
+        variance, mean = column_moments(chunks(data.features))
+        spread = None if data.classifies else data.targets.amax(dim=0) - data.targets.amin(dim=0)
+        if not data.tabular:
+            parts = chunks(data.features)
+            furthest = torch.stack([(each.double() - mean).norm(dim=1).max() for each in parts])
+            shortest = torch.stack([each.double().norm(dim=1).min() for each in parts]).min()
+            radius = torch.maximum(DEVIATIONS * variance.sum().sqrt(), 2 * furthest.max())
+            return cls._ball(mean, radius, LEAST_SHARE_OF_LENGTH * shortest, spread)
+
+        low, high = column_ranges(data.features)
+        some = data.features[:: -(-len(data.features) // TAIL_ROWS)].double().sort(dim=0).values
+        inner = int(TAIL * len(some))
+        # A column of 0 and 1 may take either value, and a constant one says nothing of its scale.
+        least = (DEVIATIONS * variance.sqrt()).where(low < high, 10 * high.abs().clamp_min(1))
+        weights = mean.new_tensor(gaps) if any(gaps) else None
+        if weights is not None:
+            emptied = sum(
+                int((each.double() @ weights >= 1).sum()) for each in chunks(data.features)
+            )
+            weights = weights if emptied < FAMILIAR_ROWS else None
+        return cls(
+            low=low - torch.maximum(least, TAIL_FACTOR * (some[inner] - low)),
+            high=high + torch.maximum(least, TAIL_FACTOR * (high - some[-1 - inner])),
+            radius=None,
+            shortest=None,
+            gaps=weights,
+            spread=spread,
+        )
+
+    @classmethod
+    def widest(cls, geometry: Geometry) -> "Fences":
+        """For a checkpoint that stored none, and whose other predictions must not change."""
+        reach = geometry.deviation * ABSURD + geometry.centre.abs()
+        if geometry.radius is not None:  # it knows only directions
+            reach = torch.full_like(reach, ABSURD**3)
+        low, high = geometry.centre - reach, geometry.centre + reach
+        return cls(low=low, high=high, radius=None, shortest=None, gaps=None, spread=None)
+
+    @classmethod
+    def _ball(
+        cls, centre: Tensor, radius: Tensor, shortest: Tensor, spread: Tensor | None
+    ) -> "Fences":
+        low, high = centre - radius, centre + radius
+        return cls(low=low, high=high, radius=radius, shortest=shortest, gaps=None, spread=spread)
+
+    def predict(self, head: Head, features: Tensor) -> Prediction:
+        features, far = self(features)
+        return head(features).doubted(far, self.spread)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows, width), (rows,)
+        """Return features on which a head stays finite, and mark the rows beyond the fences."""
+        x, middle = features.double(), (self.low + self.high) / 2
+        inside = (self.low <= x) & (x <= self.high)  # NaN is not
+        x = torch.minimum(torch.maximum(x.where(x == x, middle), self.low), self.high)
+        far = (~inside).double().sum(dim=1) > 0
+        if self.radius is not None and self.shortest is not None:
+            far = far | ((x - middle).square().sum(dim=1) > self.radius.square())
+            far = far | (x.square().sum(dim=1) < self.shortest.square())
+        if self.gaps is not None:
+            far = far | ((x * self.gaps).sum(dim=1) >= 1)
+        return x.to(features.dtype), far

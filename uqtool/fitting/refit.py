@@ -1,0 +1,82 @@
+"""A checkpoint given as the model: what its fit settled holds, unless an option says otherwise."""
+
+from dataclasses import replace
+from typing import Any
+
+from uqtool.data.columns import first_named
+from uqtool.data.labels import ClassFinder, Labels, parse_label_map
+from uqtool.data.matching import Classes
+from uqtool.data.names import LABEL_NAMES
+from uqtool.data.splits import first_table
+from uqtool.data.table import Table
+from uqtool.fitting.setup import Opened
+from uqtool.messages import listing, warn
+from uqtool.models.manifest import Manifest
+from uqtool.options.declare import flag
+
+
+def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
+    """Return the options with the checkpoint's filled in, and its classes if they still apply."""
+    if opened.parent is None or (manifest := opened.parent.manifest).generation:
+        return opened, None
+    options, table = opened.options, first_table(opened.data)
+    rows = f"{manifest.data.fit_rows:,} rows of {manifest.data.name}" if manifest.data else "rows"
+    afresh = f"This fit starts afresh: it learns nothing from the {rows} behind {options.model}."
+    if (labels := _same_labels(manifest, table, options)) is None:
+        warn(
+            f"{afresh} Its labels differ, so that checkpoint's classes and decisions are not kept."
+        )
+        return opened, None
+
+    stored: dict[str, Any] = {"task": manifest.task, "label_column": labels}
+    stored["label_map"] = [f"{a}={b}" for a, b in manifest.targets.label_map.items()]
+    if not options.ignore_column:
+        stored["input_column"] = _inputs(manifest, table, options, labels)
+    if not (options.input_column or options.ignore_column):
+        stored["categorical_column"] = [c.name for c in manifest.inputs.encoding if c.categories]
+    if manifest.data is not None:
+        grouping = manifest.data.grouping
+        stored["split_by"] = (grouping.split_by or ["none"]) * grouping.is_named
+        stored["time_column"] = grouping.time_column
+        if (outlier := manifest.data.ood_label) and outlier in Labels.of(table, labels, {}).values:
+            stored["ood_label"] = outlier
+    decisions = manifest.decisions.model_dump(exclude_defaults=True)
+    kept = {k: v for k, v in (stored | decisions).items() if getattr(options, k) in (None, [])}
+    if manifest.method.name != "nvib":
+        same = ["its classes"] * (manifest.task == "classification")
+        same += [f"{flag(name)} {kept[name]}" for name in decisions if name in kept]
+        warn(
+            f"{afresh} To learn from old and new rows, give --data once for each."
+            + (f" It keeps {listing(same)}." if same else "")
+        )
+    classes = None
+    if manifest.task == "classification":
+        own = manifest.original == "checkpoint"
+        classes = Classes(manifest.labels, dict(manifest.targets.aliases), own)
+    return replace(opened, options=replace(options, **kept)), classes
+
+
+def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | None:
+    """Return the columns that hold the checkpoint's targets, unless these rows have other ones."""
+    names = options.label_column or manifest.targets.columns
+    columns = [column for name in names if (column := table.find(name))]
+    if options.task not in (None, manifest.task):
+        return None
+    if manifest.task != "classification":
+        return columns if len(columns) == len(names) and names == manifest.targets.columns else None
+    if len(columns) < len(names):
+        columns = [column] if (column := first_named(table, LABEL_NAMES)) else []
+    if not columns:
+        return None
+    label_map = parse_label_map(options.label_map) or manifest.targets.label_map
+    labels = [each for each in Labels.of(table, columns, label_map).values if each]
+    find = ClassFinder(manifest.labels, manifest.targets.aliases)
+    known = {label for label in set(labels) if find(label) is not None}
+    return columns if 2 * sum(label in known for label in labels) >= len(labels) else None
+
+
+def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -> list[str]:
+    schema = manifest.inputs
+    if options.input_column or schema.modality == "table":
+        return schema.columns
+    return schema.find_columns(table, (), labels)

@@ -1,0 +1,36 @@
+"""What a failed request to the Hub means, and what the user can do about it."""
+
+import re
+from collections.abc import Iterator
+
+LONGEST_CAUSE = 600  # characters
+
+
+def cause_of(error: BaseException) -> str:
+    """Return the whole message, whose later lines often hold the reason."""
+    text = re.sub(r"\(Request ID: [^)]*\)", "", str(error))
+    return " ".join(text.split())[:LONGEST_CAUSE] or type(error).__name__
+
+
+def known_fix(error: BaseException) -> str | None:
+    """Return the fix for a failure that is not a wrong name. The clients wrap their errors."""
+    for each in _chain(error):
+        status = getattr(getattr(each, "response", None), "status_code", 0)
+        kind = type(each).__name__
+        if kind == "GatedRepoError" or "is a gated dataset" in str(each):
+            return "It is gated: accept its terms on its Hub page, then run `hf auth login`."
+        if kind == "RevisionNotFoundError":
+            return "It has no such branch, tag or commit. Check --revision."
+        if status == 429:
+            return "The Hub limits your requests (429). Wait, or run `hf auth login` for more."
+        if status >= 500:
+            return f"The Hub or its mirror is failing ({status}). Try again later."
+        if isinstance(each, OSError) and each.filename and not isinstance(each, FileNotFoundError):
+            return "The download cannot be stored. Set HF_HOME to a writable folder with room."
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

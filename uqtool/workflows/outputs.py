@@ -1,0 +1,89 @@
+"""Checking every place that a command will write to, before any slow work."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from uqtool import checkpoint
+from uqtool.data.places import input_paths
+from uqtool.errors import InputError
+from uqtool.files import check_writable, is_stream, standard_stream
+from uqtool.options.commands import EvaluateOptions, FittingOptions
+from uqtool.options.declare import flag
+from uqtool.own_files import REPORT_FILES, is_junit, is_predictions, is_report_file, is_summary
+
+
+def check_checkpoint_folder(options: FittingOptions) -> None:
+    out = Path(options.out).expanduser()
+    checkpoint.check_target(out, options.overwrite, bundles=options.bundle)
+    for name in REPORT_FILES:
+        _check_replaceable(out / name, "--out", is_report_file, options)
+    bundle = (out / checkpoint.BUNDLE).resolve()
+    for name, path in input_paths(options) if checkpoint.is_bundle(bundle) else ():
+        if path.resolve().is_relative_to(bundle):
+            raise InputError(
+                f"--out {out} would replace the input {_input(name, path)}. Change --out."
+            )
+
+
+def check_report_places(options: EvaluateOptions) -> None:
+    out = Path(options.out).expanduser()
+    if checkpoint.is_checkpoint(out):
+        raise InputError(
+            f"--out {out} is a checkpoint, which evaluate never changes. Name another."
+        )
+    baseline = options.baseline and Path(options.baseline).expanduser().resolve()
+    if baseline in (out.resolve(), out.resolve() / "report.json"):
+        raise InputError(f"The new report would replace the --baseline in {out}. Change --out.")
+    places = [("--out", out / name, is_report_file) for name in REPORT_FILES]
+    for option, file, is_own in (
+        ("--junit", options.junit, is_junit),
+        ("--markdown", options.markdown, is_summary),
+    ):
+        places += [(option, Path(file).expanduser(), is_own)] if file else []
+    taken = {out.resolve(): "--out"}
+    for option, path, is_own in places:
+        _check_replaceable(path, option, is_own, options)
+        if path.resolve() in taken and not is_stream(path):
+            raise InputError(f"{taken[path.resolve()]} and {option} both write {path}. Change one.")
+        taken[path.resolve()] = option
+
+
+def check_new_file(options: Any) -> None:
+    """For an --out that is one file, which --overwrite may replace unless it is an input."""
+    out = Path(options.out).expanduser()
+    _check_replaceable(out, "--out", lambda _: True, options)
+    if not out.exists() or is_stream(out):
+        return
+    for name, path in input_paths(options):
+        is_inside = out.resolve().is_relative_to(path.resolve())
+        if is_inside and out.suffix.lower() != ".onnx" and not is_predictions(out):
+            raise InputError(
+                f"--out {out} is part of the input {_input(name, path)}. Change --out."
+            )
+    if not options.overwrite:
+        raise InputError(f"{out} exists. Pass --overwrite, or another --out.")
+
+
+def _check_replaceable(
+    path: Path, option: str, is_own: Callable[[Path], bool], options: Any
+) -> None:
+    check_writable(path, option)
+    if options.json and standard_stream(path) == 1 and not path.is_char_device():
+        raise InputError(f"{option} {path} and --json would share stdout. Leave one out.")
+    if not path.exists() or is_stream(path):
+        return
+    for name, given in input_paths(options):
+        if given.samefile(path):
+            raise InputError(
+                f"{option} {path} is the input {_input(name, given)}. Change {option}."
+            )
+    if path.stat().st_size and not is_own(path):
+        raise InputError(
+            f"{option} would replace {path}, which uqtool did not write. Move that file, or "
+            f"change {option}."
+        )
+
+
+def _input(name: str, path: Path) -> str:
+    return f"{name if name in ('model', 'checkpoint') else flag(name)} {path}"
