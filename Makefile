@@ -19,7 +19,9 @@ test-floors:
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/pip install -q uv
 	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct \
-		-e ".[onnx,peft]" "pytest>=8" "pytest-xdist>=3.5" "torchmetrics>=1.4"
+		-e ".[onnx,peft]"
+	.venv-floors/bin/uv pip install -q --python .venv-floors \
+		pytest pytest-xdist mapie pytorch-ood sentence-transformers torchmetrics
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4
 
 lint: .venv/installed-dev

@@ -73,6 +73,8 @@ def test_a_model_of_one_channel_gets_grey_images(folder):
     network = tiny.save_timm(folder, in_chans=1)
     grey = [image.convert("L") for image in IMAGES]
     recipe = timm.data.resolve_model_data_config(timm.create_model(f"local-dir:{folder}"))
+    # Older versions of timm keep the three means of RGB.
+    recipe |= {name: (sum(recipe[name]) / len(recipe[name]),) for name in ("mean", "std")}
     expected = network(torch.stack([*map(timm.data.create_transform(**recipe), grey)]))
     assert_same(tiny.logits(tiny.extractor(folder), IMAGES), expected)
 

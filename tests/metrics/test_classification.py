@@ -22,7 +22,8 @@ def test_scores_agree_with_scikit_learn_and_torchmetrics():
     found = {name: each.value for name, each in classification.statistics(frame).items()}
 
     assert found["nll"] == pytest.approx(log_loss(labels, probabilities))
-    assert found["brier"] == pytest.approx(brier_score_loss(labels, probabilities))
+    by_class = (brier_score_loss(labels == k, probabilities[:, k]) for k in range(10))
+    assert found["brier"] == pytest.approx(sum(by_class))
     ece = multiclass_calibration_error(probabilities, labels, 10, n_bins=15)
     assert found["ece"] == pytest.approx(float(ece), abs=1e-6)
     by_class = classification.per_class(frame, list("abcdefghij")).values()

@@ -92,6 +92,7 @@ def descent(
         for each, gradient, first, second, peak in zip(
             parameters, gradients, firsts, seconds, peaks, strict=True
         ):
+            gradient = gradient.detach()  # torch 2.9 tracks the zeros of an unused parameter
             first.lerp_(gradient, 0.1)
             second.mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
             each.requires_grad_(False)
