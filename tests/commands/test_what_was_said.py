@@ -200,3 +200,9 @@ def test_a_module_is_evaluated_as_it_is(cli):
 
     expected = torch.nn.functional.cross_entropy(network(inputs), labels).item()
     assert report["models"]["fitted"]["nll"]["value"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_answers_that_a_language_model_does_not_read_are_named(cli, given):
+    rows = write(samples.texts(30).rename(columns={"label": "answer"}), "r.csv")
+
+    assert "'answer' is not read" in cli("evaluate", given.gpt2, "--data", rows, "--quiet").err

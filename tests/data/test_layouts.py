@@ -244,3 +244,10 @@ def test_a_column_can_be_categorical_or_left_out():
     }
     with refused("--categorical-column or --ignore-column children"):
         encodings(rows.replace("3+", "many"))
+
+
+def test_long_texts_are_not_taken_for_labels():
+    with refused("holds long texts"):
+        laid_out(
+            texts(["a long text " * 20, "and more " * 20]).rename(columns={"label": "x"}), "text"
+        )

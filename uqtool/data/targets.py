@@ -5,19 +5,21 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from uqtool.data.columns import first_named, media_kind
 from uqtool.data.labels import is_one_hot, read_marks
 from uqtool.data.names import CLASS_NAMES, INPUT_NAMES, LABEL_NAMES, is_identifier
 from uqtool.data.numbers import has_units, numeric_share, read_numbers
 from uqtool.data.other_tasks import SEVERAL_LABELS, listed_label_columns, refuse_label_lists
-from uqtool.data.table import Table, is_list, plain
+from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import is_categorical
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.options.values import Problem
 
 MOST_UNNAMED_CLASSES = 20
+LONGEST_LABEL = 100  # characters, on average
 SAMPLE_ROWS = 5000
 
 Outputs = Callable[[], tuple[int, str | None]]  # of the model's own head: their number and purpose
@@ -70,6 +72,14 @@ def _unnamed_labels(table: Table, candidates: list[str], has_model: bool) -> lis
     if has_model and len(runs) > 1:
         raise InputError(f"{table.name}: {listing(map(repr, names))} hold {SEVERAL_LABELS}")
     *others, last = candidates
+    if (
+        is_text(table.type(last))
+        and (pc.mean(pc.utf8_length(some.column(last))).as_py() or 0) > LONGEST_LABEL
+    ):
+        raise InputError(
+            f"{table.name} has no labels: its last column, {last!r}, holds long texts. Name the "
+            "column of classes or numbers with --label-column."
+        )
     classes = [c for c in others if numeric_share(table, c) < 1 and is_categorical(table, c)]
     if classes or any(numeric_share(table, c) == 1 for c in others):
         hint = f", perhaps --label-column {classes[0]}" if classes else " with --label-column"

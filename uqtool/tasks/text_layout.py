@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from uqtool.backbones.generator import is_causal
 from uqtool.backbones.loading.locate import Located
-from uqtool.data.columns import guess_input_columns, possible_references
+from uqtool.data.columns import first_named, guess_input_columns, possible_references
 from uqtool.data.other_tasks import refuse_choices
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
@@ -19,6 +19,7 @@ from uqtool.tasks.base import Layout
 from uqtool.tasks.generation import reference_column, refuse_references
 
 LANGUAGE = re.compile(r"(?!id$)[a-z]{2}")
+ANSWER_NAMES = ("answer", "answers", "target", "targets", "completion", "response", "output")
 TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
 
 
@@ -51,6 +52,8 @@ def find_text_layout(
     if is_causal(located):
         refuse_references(references or options.labels)
         task = "language-modelling"
+        if answers := first_named(table, ANSWER_NAMES, inputs):
+            warn(f"A language model is scored on {inputs[0]!r} alone, so {answers!r} is not read.")
     else:
         if not references:
             taken = [*inputs, *grouping.columns]
