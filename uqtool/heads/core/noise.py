@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData
+from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.coordinates import Standardiser
 from uqtool.heads.core.selection import SMALLEST_GAIN, simplest_best
 from uqtool.heads.frozen import Frozen
@@ -24,7 +24,7 @@ SCALE_STEPS = 30
 MOST_NUMBERS_UNASKED = 30_000_000  # rows × width × targets, past which Student-t takes minutes
 MOST_TIED = 0.5  # the share of rows
 NOTABLE_BIAS, TAIL = 0.25, 4.0  # in median errors
-CLEAR = 2.8  # standard errors
+CLEAR = 3.0  # standard errors
 
 TOO_LARGE = (
     "The errors have heavy tails, but the noise is Gaussian because the data are large. "
@@ -85,24 +85,29 @@ def in_units(standardised: GaussianPrediction, targets: Standardiser) -> Gaussia
 
 
 def choose_noise(data: FitData, fit: Callable[[bool], Fit]) -> Fit:  # fit(student)
-    """Fit Gaussian noise, then Student-t if held-out errors call for it, and keep the better.
-
-    Student-t finds the typical value, which is the mean only if its two tails balance.
-    """
+    """Fit Gaussian noise, then Student-t if held-out errors call for it, and keep the better."""
     if data.settings.noise != "auto":
-        return _saying_bias(data, fit(True)) if data.settings.noise == "student-t" else fit(False)
+        return fit(data.settings.noise == "student-t")
     gaussian = fit(False)
     if _has_ties(data) or not _has_heavy_tails(data, gaussian):
         return gaussian
     if data.features.numel() * data.targets.shape[1] > MOST_NUMBERS_UNASKED:
         return _warned(gaussian, TOO_LARGE)
-    if (student := fit(True)) is not simplest_best(data, [gaussian, student]):
-        return gaussian
-    return (
-        _warned(gaussian, ONE_SIDED)
-        if _is_one_sided(data, student)
-        else _saying_bias(data, student)
-    )
+    return simplest_best(data, [gaussian, fit(True)])
+
+
+def estimating_the_mean(data: FitData, fitter: Fitter) -> Fit:
+    """Student-t finds the typical value, which is the mean only if its two tails balance.
+
+    Only the best fit is judged, as a poor one's errors are lopsided for reasons of its own.
+    """
+    fit = fitter(data)
+    if not isinstance(fit.held_out, StudentPrediction):
+        return fit
+    if data.settings.noise == "auto" and _is_one_sided(data, fit):
+        gaussian = replace(data, settings=replace(data.settings, noise="gaussian"))
+        return _warned(fitter(gaussian), ONE_SIDED)
+    return _saying_bias(data, fit)
 
 
 def _warned(fit: Fit, warning: str) -> Fit:

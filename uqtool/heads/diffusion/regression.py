@@ -15,7 +15,7 @@ from uqtool.heads.core.coordinates import Standardiser, input_standardiser
 from uqtool.heads.core.descent import Draws, descend, step_limit
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
 from uqtool.heads.core.memory import check_linear_fit, require_memory
-from uqtool.heads.core.noise import Noise, choose_noise, in_units
+from uqtool.heads.core.noise import Noise, choose_noise, estimating_the_mean, in_units
 from uqtool.heads.core.ridge import RidgePath
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.frozen import Frozen
@@ -140,7 +140,7 @@ def fit_diffusion_regression(data: FitData) -> Fit:
     paths = 6 * data.targets.shape[1] * settings.guides * (settings.weight_samples or SAMPLES)
     needed = 32 * rows * width + 16 * paths * (rows + width * (settings.guides + 8))
     require_memory(data, "A diffusion head", needed, "Use --head vbll, or --max-rows.")
-    return choose_noise(data, _Problem(data).fit)
+    return estimating_the_mean(data, lambda each: choose_noise(each, _Problem(each).fit))
 
 
 class _Problem:

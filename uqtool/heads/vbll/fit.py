@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from uqtool.heads.base import Fit, FitData
+from uqtool.heads.core.noise import estimating_the_mean
 from uqtool.heads.core.selection import has_worse_means, simplest_best
 from uqtool.heads.predictions import GaussianPrediction
 from uqtool.heads.vbll.amounts import with_amounts
@@ -18,8 +19,9 @@ MOST_COLUMNS_FOR_A_LAYER = 256  # random units cannot cover more
 
 
 def fit_vbll(data: FitData) -> Fit:
-    plain = _fit_layers(data)
-    return plain if data.classifies else with_amounts(data, plain, _fit_layers)
+    if data.classifies:
+        return _fit_layers(data)
+    return with_amounts(data, estimating_the_mean(data, _fit_layers), _fit_layers)
 
 
 def _fit_layers(data: FitData) -> Fit:
