@@ -113,7 +113,7 @@ def timm_model(name, **options):
 
 def save_timm(folder, name="test_resnet", **options):
     network = timm_model(name, **options)
-    timm.models.save_for_hf(network, folder, safe_serialization=True)
+    timm.models.save_for_hf(network, folder, model_args=options, safe_serialization=True)
     return network
 
 

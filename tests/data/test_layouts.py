@@ -251,3 +251,13 @@ def test_long_texts_are_not_taken_for_labels():
         laid_out(
             texts(["a long text " * 20, "and more " * 20]).rename(columns={"label": "x"}), "text"
         )
+
+
+def test_a_stray_cell_among_one_hot_columns_is_named():
+    rows = pd.get_dummies(samples.texts(), columns=["label"], prefix="is", dtype=int)
+    rows = rows.astype(str).replace("1", "1.0E+00")
+    rows.iloc[4, 1] = "n/a"
+    layout, table, _ = laid_out(rows, "text")
+
+    with refused("line 6: exactly one of is_barn"):
+        Labels.of(table, layout.targets.columns, {})

@@ -11,11 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from uqtool.data.names import LABEL_NAMES
+from uqtool.data.numbers import parse
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
 
-MARKS = {"0": 0, "1": 1, "false": 0, "true": 1, "": np.nan}
+MOST_SPELLINGS = 20  # of 0 and 1 in one column, stray cells included
 
 
 def cell_text(cell: object) -> str | None:
@@ -164,10 +165,17 @@ class Labels:
 def read_marks(table: Table, column: str) -> NDArray[np.float64]:
     """Return 0 or 1 for each cell, NaN for an empty one, and 2 for anything else."""
     cells = table.column(column)
-    if cells.type.num_fields or len(cells.unique()) > 2 * len(MARKS):
+    if cells.type.num_fields or len(cells.unique()) > MOST_SPELLINGS:
         return np.full(len(table), 2.0)
-    marks = {c: MARKS.get((cell_text(c) or "").lower(), 2) for c in cells.unique().to_pylist()}
+    marks = {cell: _mark(cell_text(cell)) for cell in cells.unique().to_pylist()}
     return np.array([marks.get(cell, np.nan) for cell in cells.to_pylist()], dtype=np.float64)
+
+
+def _mark(text: str | None) -> float:
+    if text is None:
+        return np.nan
+    value = {"false": 0.0, "true": 1.0}.get(text.lower(), parse(text, "point"))
+    return value if value in (0, 1) else 2.0
 
 
 def is_one_hot(marks: NDArray[np.float64]) -> NDArray[np.bool_]:  # (rows, columns) -> (rows,)

@@ -20,6 +20,7 @@ from uqtool.options.values import Problem
 
 MOST_UNNAMED_CLASSES = 20
 LONGEST_LABEL = 100  # characters, on average
+MOSTLY = 0.9  # of the rows
 SAMPLE_ROWS = 5000
 
 Outputs = Callable[[], tuple[int, str | None]]  # of the model's own head: their number and purpose
@@ -61,11 +62,12 @@ def guess_label_columns(
 
 def _unnamed_labels(table: Table, candidates: list[str], has_model: bool) -> list[str]:
     some = table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))
-    marks = {c: m for c in candidates if np.nanmax(m := read_marks(some, c), initial=0) <= 1}
+    # A stray cell is a mistake for the reading to name.
+    marks = {c: m for c in candidates if ((m := read_marks(some, c)) > 1).mean() < 1 - MOSTLY}
     names = list(marks)
     runs = [names[start:] for start in range(len(names) - 1)] if candidates[-1] in marks else []
     for run in [names, *runs] if has_model and len(names) > 1 else runs:
-        if is_one_hot(np.column_stack([marks[c] for c in run])).mean() > 0.95:
+        if is_one_hot(np.column_stack([marks[c] for c in run])).mean() > MOSTLY:
             say = note if has_model else warn  # a table's last feature may be spread out so too
             say(f"Label columns, one for each class: {listing(run)} (--label-column).")
             return run
@@ -101,9 +103,9 @@ def guess_task(table: Table, columns: list[str], outputs: Outputs = lambda: (0, 
 
 def _task_of_several(table: Table, columns: list[str]) -> Problem:
     marks = np.column_stack([read_marks(table, column) for column in columns])
-    if (marks > 1).any():
+    if (marks > 1).mean(axis=0).max() >= 1 - MOSTLY:
         return "regression"
-    if is_one_hot(marks).mean() > 0.95:
+    if is_one_hot(marks).mean() > MOSTLY:
         return "classification"
     raise InputError(
         f"{table.name}: {listing(map(repr, columns))} hold {SEVERAL_LABELS} If they are numbers, "
