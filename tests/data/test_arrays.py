@@ -89,6 +89,8 @@ def test_a_damaged_file_is_named(suffix, content):
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view(), "category"])
 def test_parquet_text_of_every_type(kind):
+    if kind == pa.string_view() and int(pa.__version__.partition(".")[0]) < 21:
+        pytest.skip("this pyarrow cannot write the file")
     cells = pa.array(["good", "dull"])
     cells = cells.dictionary_encode() if kind == "category" else pa.array(["good", "dull"], kind)
     pq.write_table(pa.table({"body": cells, "label": cells}), "x.parquet", row_group_size=1)
