@@ -93,7 +93,7 @@ def probe_with_temperature(data: FitData) -> Peer:
         model = LogisticRegression(warm_start=True, max_iter=1000)
         for index, c in enumerate(PROBE_CS):
             model.set_params(C=c).fit(x[train], y[train])
-            logits[index, held_out] = model.decision_function(x[held_out])
+            logits[index, held_out] = x[held_out] @ _weights(model)[0].T + _weights(model)[1]
 
     def nll(log_scale: float, each: np.ndarray) -> float:
         return float(cross_entropy(torch.from_numpy(each) * math.exp(log_scale), rows.y))
@@ -292,11 +292,18 @@ def _hidden_layers(data: FitData) -> list[nn.Module]:
 
 def _probe(x: Tensor, y: Tensor, c: float) -> nn.Linear:
     model = LogisticRegression(C=c, max_iter=1000).fit(x.numpy(), y.numpy())
-    layer = nn.Linear(*model.coef_.shape[::-1])
-    layer.load_state_dict(
-        {"weight": torch.tensor(model.coef_), "bias": torch.tensor(model.intercept_)}
-    )
+    weight, bias = map(torch.tensor, _weights(model))
+    layer = nn.Linear(*weight.shape[::-1])
+    layer.load_state_dict({"weight": weight, "bias": bias})
     return layer
+
+
+def _weights(model: LogisticRegression) -> tuple[np.ndarray, np.ndarray]:
+    """For two classes, scikit-learn keeps only the difference of their logits."""
+    if len(model.coef_) > 1:
+        return model.coef_, model.intercept_
+    halves = np.array([-0.5, 0.5])
+    return halves[:, None] * model.coef_, halves * model.intercept_
 
 
 def _laplace(model: nn.Module, likelihood: str, structure: str, x: Tensor, y: Tensor) -> Any:

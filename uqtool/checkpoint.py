@@ -149,3 +149,8 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:
 def _checksum(manifest: Mapping[str, Any]) -> str:
     """Of the content, so that an editor's line endings and indentation do not count."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def tensors_digest(tensors: Tensors) -> str:
+    parts = (name.encode() + tensors[name].cpu().numpy().tobytes() for name in sorted(tensors))
+    return hashlib.sha256(b"".join(parts)).hexdigest()

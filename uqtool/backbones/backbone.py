@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from uqtool.backbones.depths import Tap, station_of, tapping
 from uqtool.backbones.early_layer import pool_early
 from uqtool.backbones.last_layer import LastLayer, find_last_layer, watching
 from uqtool.backbones.preprocessing import Batch, Preprocessor
 from uqtool.backbones.spec import Features, OwnHead
+from uqtool.backbones.trunk import Station
 from uqtool.errors import InputError
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -35,6 +37,8 @@ class Backbone(nn.Module):
         self.architecture, self.pooled = architecture, pooled
         self.last_layer: LastLayer | None = None
         self.early_layer: str | None = None
+        self.trunk: Sequence[Station] = ()
+        self.taps: Sequence[Tap] = ()
         self.own_head: OwnHead | None = None
         self.warnings: list[str] = []
         # BART and T5 classifiers refuse a batch whose rows differ in their number of `</s>`.
@@ -56,8 +60,7 @@ class Backbone(nn.Module):
         counts = (batch["input_ids"] == self.counted_token).sum(dim=1)
         sizes = counts.unique_consecutive(return_counts=True)[1].tolist()
         parts = zip(*(each.split(sizes) for each in batch.values()), strict=True)
-        runs = [self._watch(dict(zip(batch, part, strict=True)))[0].last for part in parts]
-        return Features(torch.cat(runs))
+        return Features.join([self._watch(dict(zip(batch, x, strict=True)))[0] for x in parts])
 
     def prepare(self, items: Sequence[Any]) -> Batch:
         return self.place(self.preprocessor(items))
@@ -72,10 +75,12 @@ class Backbone(nn.Module):
 
     def compile_blocks(self) -> None:
         """Compile the repeated blocks alone: they share one graph, so compiling is quick."""
-        watched = {self.network.get_submodule(name) for name in self._watched()}
+        names = [*self._watched(), *(station_of(tap, self.trunk).module for tap in self.taps)]
+        watched = {self.network.get_submodule(name) for name in names}
         for block in _repeated_blocks(self.network):
-            if watched.isdisjoint(block.modules()):  # new hooks would recompile it at each batch
-                block.compile(dynamic=True)
+            # New hooks inside would recompile it at each batch. Its own run around `forward`.
+            if (watched - {block}).isdisjoint(block.modules()):
+                block.forward = torch.compile(block.forward, dynamic=True)
 
     @torch.no_grad()
     def find_head(
@@ -139,13 +144,18 @@ class Backbone(nn.Module):
         return [*last] if self.early_layer is None else [*last, self.early_layer]
 
     def _watch(self, batch: Batch) -> tuple[Features, Tensor]:
-        with watching(self.network, self._watched()) as inputs:
+        with (
+            watching(self.network, self._watched()) as inputs,
+            tapping(self.network, self.taps, self.trunk, batch.get("attention_mask")) as tapped,
+        ):
             output = self.run(batch)
         last = self.last_layer.features(self.network, inputs, batch) if self.last_layer else output
-        if self.early_layer is None:
-            return Features(last.float()), output
-        early = pool_early(self.network.get_submodule(self.early_layer), inputs[self.early_layer])
-        return Features(last.float(), {"early": early}), output
+        layers = {}
+        if (early := self.early_layer) is not None:
+            layers["early"] = pool_early(self.network.get_submodule(early), inputs[early])
+        if self.taps:
+            layers["depths"] = torch.cat([tapped[at] for at in range(len(self.taps))], dim=1)
+        return Features(last.float(), layers), output
 
     def _precision(self) -> torch.dtype:
         like = self._parameter()

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from uqtool.backbones.spec import Card, OwnHead
+from uqtool.backbones.trunk import Station
 from uqtool.files import cache_folder, replacing_file
 from uqtool.messages import warn
 
@@ -29,8 +30,9 @@ Columns = dict[str, Tensor]  # each with one entry a row
 
 
 class FeatureCache:
-    def __init__(self, key: str) -> None:
-        self.folder = cache_folder("features") / key
+    def __init__(self, key: str, extra: str | None = None) -> None:
+        """`extra` is a column that only some shards have, as NAME/what its values depend on."""
+        self.folder, self._extra = cache_folder("features") / key, extra
         self._keys: list[NDArray[np.bytes_]] = []
         self._pending: dict[str, list[Tensor]] = defaultdict(list)
         self._last_write = time.monotonic()
@@ -40,12 +42,17 @@ class FeatureCache:
         for path in sorted(self.folder.glob("*.shard")):
             try:
                 with safe_open(path, "pt") as shard:
+                    names = {name for name in list(shard.keys()) if "/" not in name} - {"keys"}
+                    if self._extra and self._extra not in list(shard.keys()):
+                        continue
                     keys = shard.get_tensor("keys").numpy().view("S16")[:, 0]
                     positions = np.searchsorted(digests, keys).clip(max=len(digests) - 1)
                     if not (found := digests[positions] == keys).any():
                         continue
-                    names = set(shard.keys()) - {"keys"}
-                    columns = {name: shard.get_tensor(name)[found] for name in names}
+                    columns = {
+                        name.partition("/")[0]: shard.get_tensor(name)[found]
+                        for name in filter(None, [*names, self._extra])
+                    }
             except (SafetensorError, FileNotFoundError):  # damaged, or cleared by another job
                 path.unlink(missing_ok=True)
                 continue
@@ -54,7 +61,8 @@ class FeatureCache:
     def add(self, digests: NDArray[np.bytes_], columns: Columns) -> None:
         self._keys.append(digests)
         for name, values in columns.items():
-            self._pending[name].append(values)
+            is_extra = self._extra and self._extra.startswith(f"{name}/")
+            self._pending[str(self._extra) if is_extra else name].append(values)
         size = sum(each.nbytes for parts in self._pending.values() for each in parts)
         if size > SHARD_BYTES or time.monotonic() - self._last_write > SHARD_SECONDS:
             self.flush()
@@ -75,7 +83,9 @@ class FeatureCache:
         except (SafetensorError, FileNotFoundError):
             return None
         head = fields["own_head"] and OwnHead(**fields["own_head"] | tensors)
-        return replace(Card(**fields), own_head=head, warnings=tuple(fields["warnings"]))
+        trunk = tuple(Station._make([*place, tuple(shape)]) for *place, shape in fields["trunk"])
+        fields |= {"own_head": head, "warnings": tuple(fields["warnings"]), "trunk": trunk}
+        return Card(**fields)
 
     def write_card(self, card: Card, model: str) -> None:
         fields = asdict(card)
@@ -92,10 +102,11 @@ def cached_models() -> list[tuple[str, int, int]]:
             with safe_open(card, "np") as file:
                 model = file.metadata()["model"]
             shards = list(card.parent.glob("*.shard"))
-            rows = 0
+            keys = []
             for path in shards:
                 with safe_open(path, "np") as shard:
-                    rows += shard.get_slice("keys").get_shape()[0]
+                    keys.append(shard.get_tensor("keys").view("S16")[:, 0])
+            rows = len(np.unique(np.concatenate(keys))) if keys else 0
             entries.append((model, rows, sum(path.stat().st_size for path in [card, *shards])))
         except (SafetensorError, FileNotFoundError):
             continue

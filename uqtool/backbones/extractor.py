@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -21,6 +21,7 @@ from uqtool.backbones.batching import (
     token_counts,
 )
 from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.depths import Tap
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.locate import Located, locate
@@ -30,7 +31,7 @@ from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
 
-FEATURES_VERSION = 2  # raise it with any change to how inputs become features
+FEATURES_VERSION = 3  # raise it with any change to how inputs become features
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Variant:
 
     key: str  # must differ wherever the features would
     apply: Callable[[nn.Module], object]
+
+
+@dataclass(frozen=True)
+class Condenser:
+    """Stands in for the depths of many rows, which would be too much to keep."""
+
+    key: str  # must differ wherever the result would
+    apply: Callable[[Tensor, Tensor], Tensor]  # to the last layer and the depths
 
 
 def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, Located]:
@@ -76,11 +85,17 @@ class Extractor:
         )
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         self._cache = FeatureCache(self.key)
-        self._logits_checked = False
+        self.taps: list[Tap] = []
+        self._logits_checked = self._is_compiled = False
         self._lengths_checked = np.zeros(2, dtype=np.int64)
 
     def changed(self, variant: Variant | None) -> "Extractor":
         return Extractor(self.spec, self.located, self.runtime, variant)
+
+    def tap(self, taps: Sequence[Tap]) -> None:
+        """From now on, give these taps' values side by side as the layer `depths`."""
+        self.taps = list(taps)
+        self._lengths_checked[:] = 0
 
     @cached_property
     def card(self) -> Card:
@@ -88,7 +103,12 @@ class Extractor:
 
     @property
     def backbone(self) -> Backbone:
-        return self._loaded[0]
+        backbone = self._loaded[0]
+        backbone.taps = self.taps
+        if self.runtime.compile and not self._is_compiled:  # only now are the taps known
+            backbone.compile_blocks()
+            self._is_compiled = True
+        return backbone
 
     @cached_property
     def _loaded(self) -> tuple[Backbone, Card]:
@@ -96,16 +116,19 @@ class Extractor:
             backbone, card = load_backbone(self.spec, self.located, self.runtime)
         if self.variant is not None:
             self.variant.apply(backbone.network)
-        if self.runtime.compile:
-            backbone.compile_blocks()
         self._cache.write_card(card, self.spec.model)
         return backbone, card
 
-    def features(self, items: Items, name: str, *, cached: bool = True) -> Features:
+    def features(
+        self, items: Items, name: str, *, cached: bool = True, condenser: Condenser | None = None
+    ) -> Features:
         if not len(items):
             return Features(torch.empty(0, self.card.width))
-        compute = partial(self._compute, items, name)
-        columns = gather(items.digests, compute, self._cache if cached else None)
+        compute, extra = partial(self._compute, items, name, condenser), None
+        if self.taps:
+            identity = hashlib.sha256(repr((self.taps, condenser and condenser.key)).encode())
+            extra = f"{'condensed' if condenser else 'depths'}/{identity.hexdigest()[:32]}"
+        columns = gather(items.digests, compute, FeatureCache(self.key, extra) if cached else None)
         if cut := int(columns.pop("cut").sum()):
             limit = self.card.preprocessing.get("max_length")
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
@@ -113,7 +136,7 @@ class Extractor:
         return Features(columns.pop("last"), columns)
 
     def _compute(
-        self, items: Items, name: str, rows: Positions
+        self, items: Items, name: str, condenser: Condenser | None, rows: Positions
     ) -> Iterator[tuple[Positions, Columns]]:
         backbone, lengths = self.backbone, None
         if isinstance(backbone.preprocessor, TextPreprocessor):
@@ -122,6 +145,8 @@ class Extractor:
         with progress(f"Reading {name}", len(rows)) as advance:
             for positions, columns in run_backbone(backbone, items, rows, self.runtime, lengths):
                 advance(len(positions))
+                if condenser is not None:
+                    columns["condensed"] = condenser.apply(columns["last"], columns.pop("depths"))
                 yield positions, columns
 
     def _check(self, items: Items, rows: Positions, lengths: Positions | None) -> None:
@@ -174,10 +199,8 @@ def run_backbone(
     back_off = BackOff()
     batches = plan_batches(len(rows), lengths, preprocessor, runtime)
     for positions, batch, cut in prefetched(prepare, batches, workers):
-        parts = back_off(partial(forward, batch), len(positions))
-        columns = {"last": torch.cat([part.last for part in parts]), "cut": cut}
-        for layer in parts[0].layers:
-            columns[layer] = torch.cat([part.layers[layer] for part in parts])
+        features = Features.join(back_off(partial(forward, batch), len(positions)))
+        columns = {"last": features.last, "cut": cut, **features.layers}
         if len(broken := (~columns["last"].isfinite().all(dim=1)).nonzero()):
             raise InputError(
                 f"{items.where(rows[positions[int(broken[0])]])}: the model's features are not "

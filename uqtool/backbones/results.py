@@ -63,15 +63,15 @@ class Results:
         rows = self._order[self._starts[distinct][source] + within]
         for name, values in columns.items():
             if name not in self.columns:
-                self.columns[name] = _allocate(len(self._order), values)
+                self.columns[name] = allocate(len(self._order), values)
             self.columns[name][rows] = values[source]
 
     def get(self, rows: Positions) -> Columns:
         return {name: values[rows] for name, values in self.columns.items()}
 
 
-def _allocate(rows: int, like: Tensor) -> Tensor:
+def allocate(rows: int, like: Tensor) -> Tensor:
     shape = (rows, *like.shape[1:])
-    if rows * like[0].nbytes <= LARGEST_IN_MEMORY:
+    if rows * like[0].nbytes <= LARGEST_IN_MEMORY or like.is_cuda:
         return like.new_empty(shape)
     return torch.from_numpy(scratch_array(shape, like.numpy().dtype))

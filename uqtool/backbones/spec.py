@@ -1,11 +1,13 @@
 """What identifies a backbone, and what is known of it once it has been loaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Tensor, cat
 
+from uqtool.backbones.trunk import Station
 from uqtool.options.values import Dtype, Pooling
 
 LOADER = 2
@@ -64,12 +66,18 @@ class Card:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     own_head: OwnHead | None = None
     warnings: tuple[str, ...] = ()
+    trunk: tuple[Station, ...] = ()
 
 
 @dataclass(frozen=True)
 class Features:
     last: Tensor  # (rows, width), what the model's own head reads
     layers: dict[str, Tensor] = field(default_factory=dict)  # pooled from earlier ones, by name
+
+    @classmethod
+    def join(cls, parts: Sequence["Features"]) -> "Features":
+        layers = {name: cat([each.layers[name] for each in parts]) for name in parts[0].layers}
+        return cls(cat([each.last for each in parts]), layers)
 
     def take(self, rows: Any) -> "Features":
         return Features(self.last[rows], {name: x[rows] for name, x in self.layers.items()})

@@ -5,6 +5,7 @@ Intervals use the error over the row's own deviation (Lei and others, arXiv 1604
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -66,7 +67,10 @@ class ConformalScores(Frozen):
         if lone.any() and data.relations.times is None:
             assert isinstance(prediction, ClassPrediction)
             added = lone.nonzero()[:, 0][:: max(1, int((~lone).sum()) // len(rows))]
-            log_probs = fit.head(data.features[added]).log_probs
+            alone = data.take(added)
+            predicted = fit.head.read(alone.features, alone.layers)
+            assert isinstance(predicted, ClassPrediction)
+            log_probs = predicted.log_probs
             unseen = log_probs.scatter(1, data.targets[added, None], -torch.inf).log_softmax(dim=1)
             rows, prediction = (
                 torch.cat([rows, added]),
@@ -80,7 +84,8 @@ class ConformalScores(Frozen):
         cls, data: FitData, fit: Fit, new: FitData, fences: Fences | None = None
     ) -> "ConformalScores":
         groups = None if new.relations.groups is None else new.groups()
-        prediction = fences.predict(fit.head, new.features) if fences else fit.head(new.features)
+        predict = partial(fences.predict, fit.head) if fences else fit.head.read
+        prediction = predict(new.features, new.layers)
         return cls.of(prediction, new.targets, groups, _known_classes(data))
 
     def quantile(self, coverage: float) -> Tensor:  # (targets,)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uqtool.decisions.ood_geometry import Geometry
-from uqtool.heads.base import FitData, Head
+from uqtool.heads.base import FitData, Head, Layers
 from uqtool.heads.core.chunks import chunks, column_moments, column_ranges
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import Prediction
@@ -76,9 +76,9 @@ class Fences(Frozen):
         low, high = centre - radius, centre + radius
         return cls(low=low, high=high, radius=radius, shortest=shortest, gaps=None, spread=spread)
 
-    def predict(self, head: Head, features: Tensor) -> Prediction:
+    def predict(self, head: Head, features: Tensor, layers: Layers | None = None) -> Prediction:
         features, far = self(features)
-        return head(features).doubted(far, self.spread)
+        return head.read(features, layers or {}).doubted(far, self.spread)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows, width), (rows,)
         """Return features on which a head stays finite, and mark the rows beyond the fences."""

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from uqtool.decisions.fences import Fences
 from uqtool.decisions.ood_geometry import ROWS_AT_ONCE, Geometry
-from uqtool.heads.base import Fit, FitData
+from uqtool.heads.base import Fit, FitData, Layers
 from uqtool.heads.core.folds import make_folds
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
@@ -40,7 +40,6 @@ EARLY_HANDICAP = 2.0
 LENGTH_HANDICAP = 3.0
 LEAST_LENGTH_SPREAD = 0.01  # of its logarithm; normalised embeddings differ by rounding alone
 
-Layers = Mapping[str, Tensor]
 Scores = dict[str, Tensor]  # (rows,) each, float64
 
 

@@ -16,6 +16,7 @@ from uqtool.data.splits import warn_of_absent_classes
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import fit_detector
 from uqtool.errors import InputError
+from uqtool.fitting.depths import with_depths
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter, Head
 from uqtool.heads.baselines import fit_baselines, unscaled
@@ -103,7 +104,8 @@ def fit_heads(
             _check_classes(setup, plain)
         with status(f"Fitting {getattr(options, 'head', 'the calibration')}") as step:
             data = replace(data, progress=step)
-            fit = None if isinstance(fitter, str) else fitter(data)  # first, as it may be refused
+            # First, as it may be refused.
+            fit = None if isinstance(fitter, str) else with_depths(setup, rows, fitter)(data)
             baselines = own = Baselines.fit(replace(plain, progress=step))
             if source is not setup.source:
                 own = Baselines.fit(data)

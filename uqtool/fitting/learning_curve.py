@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from uqtool.fitting.cross_validation import fold_splits, in_fold
+from uqtool.fitting.depths import with_depths
 from uqtool.fitting.heads import Baselines, fit_data
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fitter
@@ -57,7 +58,8 @@ def _curve(
     for size in (size for power in range(1, HALVINGS + 1) if (size := total >> power) >= smallest):
         step(f"{size} rows")
         subset = data.take(order[:size])
-        members = {"fitted": Member(source, fitter(subset).head)}
+        fit = with_depths(setup, rows.take(order[:size]), fitter)(subset)
+        members = {"fitted": Member(source, fit.head)}
         members |= Baselines.fit(subset).members(source)
         curve.append((size, replace(bare, members=members).score(part.rows)))
     return curve

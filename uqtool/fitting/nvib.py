@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from uqtool.backbones.extractor import Extractor
-from uqtool.checkpoint import Tensors
+from uqtool.checkpoint import Tensors, tensors_digest
 from uqtool.data.overlap import Seen
 from uqtool.data.rows import Rows
 from uqtool.data.splits import first_table
@@ -19,7 +19,6 @@ from uqtool.fitting.setup import Setup, text_predictor
 from uqtool.messages import note
 from uqtool.metrics.scripts import bleu_tokeniser
 from uqtool.models.manifest import Decisions, Method, NvibRecord
-from uqtool.models.stored import tensors_digest
 from uqtool.nvib import attach
 from uqtool.nvib.search import FEWEST_ROWS
 from uqtool.sampling import split

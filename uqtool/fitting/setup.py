@@ -115,7 +115,7 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     if model is None or module is not None:
         refuse_model_options(options, None)
         if module is None:
-            warn_if_given(options, ["no_own_head"], "without a MODEL")
+            warn_if_given(options, ["no_own_head", "last_layer"], "without a MODEL")
         if getattr(options, "bundle", False):
             raise InputError("--bundle copies a MODEL's files, and there are none. Leave it out.")
         return Opened(given, data, module=module)

@@ -1,6 +1,6 @@
 """What every head is given, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from uqtool.heads.predictions import Prediction
 from uqtool.options.heads import HeadSettings
 from uqtool.options.values import Problem
 from uqtool.sampling import INDEPENDENT, Relations, numbered
+
+Layers = Mapping[str, Tensor]  # pooled from before the last one, by name
 
 
 class Linear(Frozen):
@@ -41,7 +43,11 @@ class Head(Frozen):
     def forward(self, features: Tensor) -> Prediction:  # (rows, width)
         raise NotImplementedError
 
-    def latent_space(self, features: Tensor) -> LatentSpace | None:
+    def read(self, features: Tensor, layers: Layers) -> Prediction:
+        """Predict from all that a pass gave. Most heads need only the last layer."""
+        return self(features)
+
+    def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace | None:
         """Return what a report can draw of these rows, if the head has a latent space."""
         return None
 
@@ -55,7 +61,9 @@ class FitData:
     classes: int = 0  # a class may have no rows
     own_head: Linear | None = None  # the checkpoint's, where it predicts these targets
     tabular: bool = False  # the columns have unrelated units
+    is_fused: bool = False  # from several depths, and scaled already
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
+    anchors: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
     seed: int = 0
     settings: HeadSettings = field(default_factory=HeadSettings)
     progress: Callable[[str], None] = lambda step: None
@@ -73,6 +81,10 @@ class FitData:
             targets=self.targets[rows],
             relations=self.relations.take(torch.as_tensor(rows).cpu().numpy()),
         )
+
+    def observed(self) -> "FitData":
+        rows = slice(len(self.targets) - self.anchors)
+        return replace(self, features=self.features[rows], targets=self.targets[rows], anchors=0)
 
     def groups(self) -> Tensor:  # (rows,), numbered from 0
         rows = range(len(self.targets)) if self.relations.groups is None else self.relations.groups
@@ -103,6 +115,7 @@ class Fit:
     held_out: Prediction  # for those rows, in that order
     details: dict[str, Any] = field(default_factory=dict)  # what was chosen; strict JSON
     warnings: tuple[str, ...] = ()
+    fold_heads: tuple[Head, ...] = ()  # if it has them: one without each of `make_folds`
 
 
 Fitter = Callable[[FitData], Fit]

@@ -4,6 +4,7 @@ from uqtool.errors import InputError
 from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
 from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperature
+from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
 from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
@@ -13,6 +14,7 @@ from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
 from uqtool.heads.vbll.hidden.classifier import LayeredClassifierHead
 from uqtool.heads.vbll.hidden.regression import LayeredRegressionHead
+from uqtool.heads.vbll.pooled import PooledHead
 from uqtool.heads.vbll.regression import RegressionHead
 from uqtool.heads.vc.head import VcHead, fit_vc
 from uqtool.options.values import Problem
@@ -35,6 +37,7 @@ KINDS: dict[str, type[Head]] = {
     for head in (
         AmountHead,
         ConstantNoiseHead,
+        DepthHead,
         DiffusionClassifierHead,
         DiffusionRegressionHead,
         DiscriminativeHead,
@@ -42,6 +45,7 @@ KINDS: dict[str, type[Head]] = {
         LaplaceHead,
         LayeredClassifierHead,
         LayeredRegressionHead,
+        PooledHead,
         RegressionHead,
         SoftmaxHead,
         VcHead,

@@ -4,23 +4,27 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.depths import MOST_NUMBERS
+from uqtool.backbones.extractor import Condenser, Extractor
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features
+from uqtool.checkpoint import tensors_digest
 from uqtool.data.copies import find_groups
-from uqtool.data.inputs import Inputs
+from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
+from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import ClassPrediction, Prediction
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array, Frame, Groups
@@ -46,6 +50,20 @@ class Member:
     @property
     def backbone(self) -> Backbone | None:
         return self.source.backbone if isinstance(self.source, Extractor) else None
+
+    def features(self, inputs: Inputs, name: str, cached: bool = True) -> Features:
+        source, head = self.source, self.head
+        if not (isinstance(source, Extractor) and isinstance(head, DepthHead)):
+            return source.features(inputs, name, cached=cached)
+        assert isinstance(inputs, Items)
+        if len(inputs) * sum(tap.width for tap in source.taps) <= MOST_NUMBERS:
+            return source.features(inputs, name, cached=cached)
+        device = head.layout.widths.device
+        condenser = Condenser(
+            tensors_digest(head.state_dict()),
+            lambda last, depths: head.condense(last.to(device), depths.to(device)).cpu(),
+        )
+        return source.features(inputs, name, cached=cached, condenser=condenser)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,16 +103,19 @@ class HeadPredictor:
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         fitted = self.members["fitted"]
-        if (backbone := fitted.backbone) is not None:
+        if (backbone := fitted.backbone) is None:
+            assert first is not None
+            features = Features(first)
+        else:
             name = (
                 "input_ids"
                 if isinstance(backbone.preprocessor, TextPreprocessor)
                 else "pixel_values"
             )
-            first = backbone(
+            features = backbone(
                 backbone.place({**batch, **({} if first is None else {name: first})})
-            ).last
-        only, *others = self.task.outputs(self._predict(fitted.head, first)).values()
+            )
+        only, *others = self.task.outputs(self._predict(fitted.head, features)).values()
         return (only, *others) if others else only
 
     def assessed(self, features: Features) -> tuple[Prediction, Scores, Tensor]:
@@ -102,18 +123,20 @@ class HeadPredictor:
         head = self.members["fitted"].head
         if self.detector is None or (fences := self.detector.fences) is None:
             prediction, far = (
-                head(features.last),
+                head.read(features.last, features.layers),
                 features.last.new_zeros(len(features.last)).bool(),
             )
             return prediction, self._outlier_scores(prediction, features), far
         last, far = fences(features.last)
-        prediction = head(last)
+        prediction = head.read(last, features.layers)
         scores = self._outlier_scores(prediction, replace(features, last=last))
         return prediction.doubted(far, fences.spread), self.detector.beyond(scores, far), far
 
-    def _predict(self, head: Head, features: Any) -> Prediction:
+    def _predict(self, head: Head, features: Features) -> Prediction:
         fences = self.detector.fences if self.detector else None
-        return fences.predict(head, features) if fences else head(features)
+        return (partial(fences.predict, head) if fences else head.read)(
+            features.last, features.layers
+        )
 
     def _outlier_scores(self, prediction: Prediction, features: Features) -> Scores:
         logits = None
@@ -130,7 +153,7 @@ class HeadPredictor:
         self, inputs: Inputs, name: str, cached: bool = True
     ) -> Iterator[dict[str, Any]]:
         fitted, rules = self.members["fitted"], self._rules()
-        for _, features in self._batches(fitted.source.features(inputs, name, cached=cached)):
+        for _, features in self._batches(fitted.features(inputs, name, cached)):
             prediction, scores, far = self.assessed(features)
             score = as_array(scores[self.decisions.ood_score])
             outliers = {"ood_score": score, "is_ood": ~(score <= self.ood_threshold)}  # NaN too
@@ -142,8 +165,8 @@ class HeadPredictor:
             yield columns
 
     def score(self, rows: Rows) -> Scored:
-        sources = dict.fromkeys(each.source for each in self.members.values())
-        found = {source: source.features(rows.inputs, rows.name) for source in sources}
+        readers = {each.source: each for each in reversed(self.members.values())}
+        found = {source: each.features(rows.inputs, rows.name) for source, each in readers.items()}
         features = {name: found[each.source] for name, each in self.members.items()}
         return self.score_features(features, rows.targets)
 
@@ -162,7 +185,7 @@ class HeadPredictor:
                     score = every_score.get(self.decisions.ood_score)
                 else:
                     # The baselines get the same fences, so that they stay finite and comparable.
-                    prediction = self._predict(member.head, batch.last)
+                    prediction = self._predict(member.head, batch)
                     score = head_scores(prediction).get("entropy")
                 wanted = (
                     None if targets is None else torch.tensor(targets[rows], device=self.device)
@@ -186,14 +209,16 @@ class HeadPredictor:
         return found
 
     def groups(self, rows: Rows) -> Groups:
-        features = self.members["original"].source.features(rows.inputs, rows.name).last
+        fitted, original = self.members["fitted"], self.members["original"]
+        reader = fitted if fitted.source is original.source else original
+        features = reader.features(rows.inputs, rows.name).last
         classes = self.task.problem == "classification" and rows.targets is not None
         return find_groups([rows], [features], tabular=self.tabular, classes=classes).groups
 
     def latent_space(self, rows: Rows) -> dict[str, Any] | None:
         fitted, shown = self.members["fitted"], sample(rows.strata(), LATENT_ROWS, 0)
-        features = fitted.source.features(rows.inputs, rows.name).last[shown]
-        space = fitted.head.latent_space(features.to(self.device))
+        features = fitted.features(rows.inputs, rows.name).take(shown).to(self.device)
+        space = fitted.head.latent_space(features.last, features.layers)
         if space is None or rows.targets is None:
             return None
         return {name: as_array(x) for name, x in vars(space).items()} | {

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from uqtool import __version__
+from uqtool.backbones.depths import Tap
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.data.relations import Grouping
 from uqtool.data.schema import InputSchema, TargetSchema
@@ -70,6 +71,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     heads: dict[str, str] = {}  # the kind of each model's head
     original: Literal["checkpoint", "probe"] = "checkpoint"
     backbone: BackboneSpec | None = None
+    taps: list[Tap] = []  # where the fitted head reads the backbone, besides its last layer
     bundled: bool = False
     module: ModuleRecord | None = None  # a plain torch module, which the caller supplies
     preprocessing: dict[str, Any] = {}

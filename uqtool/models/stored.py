@@ -1,6 +1,5 @@
 """From options to a running model, and between a model and its checkpoint folder."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -17,7 +16,7 @@ from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
 from uqtool.backbones.sources import Precomputed
 from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
-from uqtool.checkpoint import Tensors
+from uqtool.checkpoint import Tensors, tensors_digest
 from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
@@ -87,11 +86,6 @@ def nvib_variant(taus: dict[str, Any], prior: Tensors) -> Variant | None:
     return Variant(f"nvib/{json.dumps(taus, sort_keys=True)}/{tensors_digest(prior)}", apply)
 
 
-def tensors_digest(tensors: Tensors) -> str:
-    parts = (name.encode() + tensors[name].cpu().numpy().tobytes() for name in sorted(tensors))
-    return hashlib.sha256(b"".join(parts)).hexdigest()
-
-
 @dataclass
 class Stored:
     """A checkpoint, read and verified. Its backbone is found only when asked for."""
@@ -131,6 +125,8 @@ class Stored:
         plain = extractor = self.extractor(runtime)
         if extractor is not None and extractor.variant and self.manifest.method.name == "nvib":
             plain = extractor.changed(None)
+        if extractor is not None:
+            extractor.tap(self.manifest.taps)
         predictor: Predictor
         if isinstance(task, TextGeneration):
             assert extractor and plain and self.manifest.generation

@@ -176,6 +176,7 @@ class FitHeadOptions(HeadSettings, FittingOptions):
     )
     ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
+    last_layer: bool = option(False, "Read the last layer alone, with one temperature.", MODEL)
     calibration_rows: int | None = option(
         None, "Keep these many rows from the fit, for exact conformal coverage.", least=1
     )

@@ -8,6 +8,7 @@ import numpy as np
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.cross_validation import cross_validate, fold_splits
+from uqtool.fitting.depths import tap_depths
 from uqtool.fitting.heads import fit_heads
 from uqtool.fitting.learning_curve import learning_curve
 from uqtool.fitting.refit import inherited
@@ -41,6 +42,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
             f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
         )
 
+    tap_depths(setup)
     setup = keep_related_together(setup)
     if options.folds:
         fold_splits(setup)  # refuses too many folds before any fit

@@ -12,6 +12,7 @@ from uqtool.evaluation.assessment import Assessment
 from uqtool.files import write_files
 from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
+from uqtool.heads.depth.head import DepthHead
 from uqtool.models.manifest import DataRecord, Decisions, Manifest, Method, ModuleRecord
 from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, STORED_MODELS, bundle, head_tensors
 from uqtool.report.files import report_files
@@ -29,6 +30,8 @@ def manifest_of(
     if fitted is not None:
         more["heads"] = {name: fitted.predictor.members[name].head.kind for name in STORED_MODELS}
         more["warnings"] = [*setup.warnings, *fitted.warnings]
+        if extractor is not None and more["heads"]["fitted"] == DepthHead.kind:
+            more["taps"] = extractor.taps
     if method.name != "none":
         more["data"] = _data_record(setup)
     return Manifest(

@@ -6,19 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from uqtool.backbones.backbone import Backbone
+from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.early_layer import find_early_layer
 from uqtool.backbones.preprocessing import Batch, ImagePreprocessor, TextPreprocessor
-from uqtool.backbones.spec import Card
+from uqtool.backbones.spec import Card, Features
+from uqtool.backbones.trunk import Station, find_trunk
 from uqtool.errors import InputError
 
 SHAPE_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
 
 
 @torch.no_grad()
-def examine(backbone: Backbone) -> Card:
-    """Settle the padding and the early layer on made-up inputs, and describe the model."""
+def examine(backbone: Backbone, modality: str = "image") -> Card:
+    """Settle the padding and the layers to read on made-up inputs, and describe the model."""
     preprocessor = backbone.preprocessor
     probes = preprocessor.probes()
     alone = _run_singly(backbone, probes)
@@ -37,6 +40,7 @@ def examine(backbone: Backbone) -> Card:
         _choose_padding(backbone, ("right",), probes, alone)
         batch = backbone.prepare(probes[:1] * 3)
         backbone.early_layer = find_early_layer(backbone.network, backbone.run, batch)
+    backbone.trunk = _usable_trunk(backbone, modality)
     return Card(
         architecture=backbone.architecture,
         features=str(backbone.last_layer or backbone.pooled),
@@ -44,7 +48,29 @@ def examine(backbone: Backbone) -> Card:
         preprocessing=preprocessor.settings,
         own_head=backbone.own_head,
         warnings=tuple(backbone.warnings),
+        trunk=tuple(backbone.trunk),
     )
+
+
+def _usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
+    """Return none unless every tap pools, and gives a row the same values in any batch."""
+    probes = backbone.preprocessor.probes()
+    rows = 1 if modality == "audio" else 3
+    batch = backbone.prepare(probes[:1] * rows)
+    try:
+        trunk = find_trunk(backbone.network, lambda: backbone(batch).last, rows)
+        if modality == "text":  # where tokens are merged, the mask no longer applies
+            tokens = batch["input_ids"].shape[1]
+            trunk = [each for each in trunk if len(each.shape) == 2 and each.shape[0] >= tokens]
+        backbone.trunk, backbone.taps = trunk, plan_taps(trunk, modality)
+        alone = _run_singly(backbone, probes)
+        is_padded = backbone.preprocessor.padding != "none"
+        together = _everything(backbone(backbone.prepare(probes))) if is_padded else alone
+        return trunk if _agree(backbone, together, alone) else []
+    except (*SHAPE_ERRORS, KeyError):
+        return []
+    finally:
+        backbone.taps = ()
 
 
 @torch.no_grad()
@@ -60,7 +86,14 @@ def examine_long_text(backbone: Backbone, longest: Any, shorter: Any) -> None:
 
 
 def _run_singly(backbone: Backbone, items: Sequence[Any]) -> Tensor:  # (rows, width)
-    return torch.cat([backbone(backbone.prepare([item])).last for item in items])
+    return torch.cat([_everything(backbone(backbone.prepare([item]))) for item in items])
+
+
+def _everything(features: Features) -> Tensor:
+    """Join the last layer and the depths, on one scale so that neither hides the other."""
+    if (depths := features.layers.get("depths")) is None:
+        return features.last
+    return torch.cat([normalize(features.last), normalize(depths)], dim=1)
 
 
 def _require_repeatable(backbone: Backbone, item: Any, features: Tensor) -> None:
@@ -87,7 +120,7 @@ def _choose_padding(
     for side in sides:
         backbone.preprocessor.padding = side
         with suppress(*SHAPE_ERRORS):  # rows of different sizes may not stack
-            if _agree(backbone, backbone(backbone.prepare(items)).last, alone):
+            if _agree(backbone, _everything(backbone(backbone.prepare(items))), alone):
                 return
     backbone.preprocessor.padding = "none"
 

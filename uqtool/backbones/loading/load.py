@@ -29,7 +29,7 @@ def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tup
             from uqtool.backbones.loading.transformers_models import load_transformers
 
             backbone = load_transformers(spec, located, runtime)
-        card = examine(backbone.requires_grad_(False))
+        card = examine(backbone.requires_grad_(False), located.modality)
     return narrow(backbone, getattr(torch, runtime.dtype)).to(runtime.device), card
 
 

@@ -1,4 +1,4 @@
-"""The coordinates that heads work in. None of them uses labels, so all folds share them."""
+"""The coordinates that heads work in. None of them uses labels."""
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ def candidate_scalers(data: FitData) -> list[Scaler]:
     """Return the scalers for the folds to try. In a table, a row's length may carry signal."""
     return [
         Scaler.fit(data.features, tabular=data.tabular, unit_length=unit_length)
-        for unit_length in ((False, True) if data.tabular else (True,))
+        for unit_length in ((False, True) if data.tabular else (not data.is_fused,))
     ]
 
 

@@ -12,6 +12,7 @@ from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.coordinates import Coordinates
 from uqtool.heads.core.memory import KEPT_BYTES
 
+ROWS_THAT_SPAN = 1.25  # for each feature
 SMALL_BYTES = 2**27  # blocks this small in all are gathered once, not on every pass
 
 
@@ -37,6 +38,15 @@ class Design:
         self.unseen = self.z.new_empty(len(kept))
         for features, z, unseen in zip(*map(chunks, (kept, self.z, self.unseen)), strict=True):
             z[:], unseen[:] = coordinates(features)
+
+    def for_fold(self, rows: Tensor) -> "Design":
+        """Give few training rows a basis of their own.
+
+        In one that held-out rows helped to span, those would seem less strange than new rows do.
+        """
+        if len(rows) >= ROWS_THAT_SPAN * self.data.features.shape[1]:
+            return self
+        return Design(self.data, Coordinates.fit(self.data.features[rows], self.coordinates.scaler))
 
     def project(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `Coordinates` gives for these fitting rows."""

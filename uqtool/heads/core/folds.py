@@ -26,6 +26,10 @@ class Fold:
 def make_folds(data: FitData) -> list[Fold]:
     """Return five folds for few rows, three for more, and one of a fifth at most for many."""
     rows, device = len(data.targets), data.targets.device
+    if data.anchors:
+        anchors = torch.arange(rows - data.anchors, rows, device=device)
+        plain = make_folds(data.observed())
+        return [Fold(torch.cat([each.train, anchors]), each.held_out) for each in plain]
     count = 3 if FEW_ROWS <= rows <= MANY_ROWS else 5
     wanted = (min(rows // 5, MOST_HELD_OUT_ROWS), 1) if rows > MANY_ROWS else (rows // 2, count)
     if later := sampling.later_folds(data.relations, *wanted):
@@ -65,7 +69,7 @@ def scored_rows(data: FitData) -> Tensor:
     """Return the rows to score a head on if it needs no folds: all, unless very many or related."""
     if len(data.targets) > MOST_SCORED_ROWS or data.relations:
         return held_out_rows(make_folds(data))
-    return torch.arange(len(data.targets), device=data.targets.device)
+    return torch.arange(len(data.targets) - data.anchors, device=data.targets.device)
 
 
 def search_rows(data: FitData, fold: Fold) -> Tensor:

@@ -30,7 +30,7 @@ def standings(data: FitData, fits: Sequence[Fit]) -> list[Standing]:
     votes = torch.cat([fit.held_out_rows for fit in fits]).bincount(minlength=len(data.targets))
     losses = torch.stack([_row_losses(data, fit)[votes == len(fits)] for fit in fits])
     gaps = losses - losses[losses.mean(dim=1).argmin()]
-    groups = data.relations.take((votes == len(fits)).cpu().numpy()).groups
+    groups = data.relations.take((votes == len(fits)).nonzero()[:, 0].cpu().numpy()).groups
     inflation = gaps.new_tensor([design_effect(each, groups) for each in gaps.cpu().numpy()])
     errors = gaps.std(dim=1) * (inflation / losses.shape[1]).sqrt()
     return [

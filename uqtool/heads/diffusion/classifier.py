@@ -6,6 +6,7 @@ The likelihood is the exact softmax. The prior's scale and the start are the VBL
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core.calibration import Calibration, fit_calibration
@@ -16,6 +17,7 @@ from uqtool.heads.core.memory import TooLargeError, check_linear_fit, require_me
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
+from uqtool.heads.vbll.bound import Posterior
 from uqtool.heads.vbll.discriminative import choose_linear, refit_linear
 from uqtool.heads.vbll.prior_search import fold_growth
 
@@ -58,6 +60,14 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
     count, folds = _sample_count(data), make_folds(data)
     linear = choose_linear(data, folds, [None])
     posteriors = [*linear.prior.posteriors, refit_linear(data, folds, linear)]
+    designs = [*linear.fold_designs, linear.design]
+    columns = max(each.mean.shape[1] for each in posteriors)
+    posteriors = [_widened(each, columns) for each in posteriors]
+
+    def project(fit: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        z, unseen = designs[fit].project(rows)
+        return pad(z, (columns - z.shape[1], 0)), unseen
+
     scales = torch.stack([each.prior_variance for each in posteriors]).sqrt()[:, None, None, None]
     draws, masks = Draws(data.seed, scales.device), training_masks(folds, len(data.targets))
     sampler = Sampler(
@@ -74,7 +84,11 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
     def loss(step: int) -> Tensor:
         rows = all_rows[draws.rows(len(all_rows), BATCH_ROWS)]
         latents, kl = sampler.sample(paths)
-        logits = scales * prior_network(latents[:, 0]) @ linear.design.project(rows)[0].T
+        if all(each is linear.design for each in designs):
+            z = linear.design.project(rows)[0]
+        else:
+            z = torch.stack([project(fit, rows)[0] for fit in range(len(masks))])[:, None]
+        logits = scales * prior_network(latents[:, 0]) @ z.mT
         labels = data.targets[rows].expand(len(masks), paths, 1, -1)
         nll = -logits.log_softmax(dim=2).gather(2, labels).mean(dim=(1, 2))  # (fits, rows)
         return (nll * masks[:, rows]).sum() * len(all_rows) / len(rows) + sampler.average(kl).sum()
@@ -92,10 +106,11 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
         for each, start in zip(scales * prior_network(sampler.draw(count)), posteriors, strict=True)
     )
 
+    samples.weights = samples.weights[-linear.design.z.shape[1] :]
     means, taus = [], []
-    for fold, each in zip(folds, fold_samples, strict=True):
+    for fit, (fold, each) in enumerate(zip(folds, fold_samples, strict=True)):
         for rows in fold.held_out.split(BATCH_ROWS):
-            mean, variance = each(*linear.design.project(rows))
+            mean, variance = each(*project(fit, rows))
             means.append(mean)
             taus.append(softening(variance / fold_growth(data, fold)))
     rows, tau = held_out_rows(folds), torch.cat(taus)
@@ -114,6 +129,13 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
             "temperature": 1 / float(calibration.inverse_temperature),
         },
     )
+
+
+def _widened(posterior: Posterior, columns: int) -> Posterior:
+    """Add weights that no row reads, so that folds of different ranks can train in step."""
+    added, prior = (columns - posterior.mean.shape[1], 0), posterior.prior_variance
+    variance = pad(posterior.variance, added, value=float(prior))
+    return Posterior(mean=pad(posterior.mean, added), variance=variance, prior_variance=prior)
 
 
 def _sample_count(data: FitData) -> int:

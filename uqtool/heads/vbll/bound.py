@@ -26,6 +26,14 @@ class Posterior(Frozen):
         """Return the logits' means and variances. Unseen directions keep the prior's variance."""
         return z @ self.mean.T, z.square() @ self.variance.T + self.prior_variance * unseen[:, None]
 
+    def rotated(self, rotation: Tensor) -> "Posterior":  # (rank, another rank)
+        """Return about the same posterior in another basis, as a start for the solver."""
+        turn = torch.block_diag(rotation, rotation.new_ones(1, 1))
+        variance = self.variance @ turn.square() + self.variance.amin() * 1e-3
+        return Posterior(
+            mean=self.mean @ turn, variance=variance, prior_variance=self.prior_variance
+        )
+
 
 class Bound:
     """The negative evidence lower bound on a set of rows, convex in m and log d:

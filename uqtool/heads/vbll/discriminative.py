@@ -1,5 +1,6 @@
 """The discriminative variational Bayesian last layer (arXiv 2404.11599) on the features alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -20,7 +21,7 @@ from uqtool.heads.core.folds import (
 from uqtool.heads.core.memory import check_linear_fit
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.bound import FINAL_TOLERANCE, FOLD_TOLERANCE, Bound, Posterior
-from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, PriorChoice, choose_prior
+from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, PriorChoice, choose_prior, fold_growth
 
 CENTRED_PRIOR_VARIANCES = (0.01, 0.1, *PRIOR_VARIANCES)
 
@@ -43,6 +44,7 @@ class DiscriminativeHead(Head):
 @dataclass(frozen=True, kw_only=True)
 class LinearChoice:
     design: Design
+    fold_designs: list[Design]
     prior_centre: Linear | None
     prior: PriorChoice
 
@@ -65,6 +67,7 @@ def fit_discriminative(data: FitData) -> Fit:
         head=head,
         held_out_rows=held_out_rows(folds),
         held_out=best.prior.held_out,
+        fold_heads=tuple(_fold_heads(data, folds, best)),
         details={
             "prior_variance": best.prior.prior_variance,
             "prior_centre": "zero" if best.prior_centre is None else "checkpoint",
@@ -75,12 +78,14 @@ def fit_discriminative(data: FitData) -> Fit:
 
 def choose_linear(data: FitData, folds: list[Fold], centres: list[Linear | None]) -> LinearChoice:
     designs = [Design(data, Coordinates.fit(data.features, s)) for s in candidate_scalers(data)]
+    families = [[*(each.for_fold(fold.train) for fold in folds), each] for each in designs]
     best = min(
-        (_search(data, folds, design, centre) for design in designs for centre in centres),
+        (_search(data, folds, family, centre) for family in families for centre in centres),
         key=lambda candidate: candidate.prior.nll,
     )
     if is_large(folds[0]):
-        return _search(data, folds, best.design, best.prior_centre, chosen=best.prior)
+        family = [*best.fold_designs, best.design]
+        return _search(data, folds, family, best.prior_centre, chosen=best.prior)
     return best
 
 
@@ -88,31 +93,53 @@ def refit_linear(data: FitData, folds: list[Fold], choice: LinearChoice) -> Post
     data.progress("refitting on all rows")
     bound = Bound(choice.design.blocks(centre=choice.prior_centre), data.classes)
     tolerance = FOLD_TOLERANCE if is_large(folds[0]) else FINAL_TOLERANCE
-    return bound.solve(choice.prior.prior_variance, choice.prior.posteriors[-1], tolerance)
+    start, other = choice.prior.posteriors[-1], choice.fold_designs[-1]
+    if other is not choice.design:
+        start = start.rotated(other.coordinates.basis.T @ choice.design.coordinates.basis)
+    return bound.solve(choice.prior.prior_variance, start, tolerance)
+
+
+def _fold_heads(data: FitData, folds: list[Fold], choice: LinearChoice) -> Iterator[Head]:
+    for fold, design, each in zip(folds, choice.fold_designs, choice.prior.posteriors, strict=True):
+        growth = fold_growth(data, fold)
+        yield DiscriminativeHead(
+            coordinates=design.coordinates,
+            prior_centre=choice.prior_centre,
+            posterior=Posterior(
+                mean=each.mean,
+                variance=each.variance / growth,
+                prior_variance=each.prior_variance / growth,
+            ),
+            calibration=choice.prior.calibration,
+        )
 
 
 def _search(
     data: FitData,
     folds: list[Fold],
-    design: Design,
+    designs: list[Design],  # for each fold, and then for all the rows
     centre: Linear | None,
     chosen: PriorChoice | None = None,  # on thinned folds, and now to be solved on whole ones
 ) -> LinearChoice:
     training = [fold.train if chosen else search_rows(data, fold) for fold in folds]
-    bounds = [Bound(design.blocks(rows, centre), data.classes) for rows in training]
+    bounds = [
+        Bound(designs[i].blocks(rows, centre), data.classes) for i, rows in enumerate(training)
+    ]
     counts = data.class_counts().double()
     if centre is not None:
         counts[counts == 0] = counts[counts > 0].log().mean().exp()  # neither rare nor common
 
     def held_out_logits(index: int, posterior: Posterior) -> tuple[Tensor, Tensor]:
         rows = folds[index].held_out
-        mean, variance = posterior(*design.project(rows))
+        mean, variance = posterior(*designs[index].project(rows))
         return mean if centre is None else mean + centre(data.features[rows]), variance
 
     grid = PRIOR_VARIANCES if centre is None else CENTRED_PRIOR_VARIANCES
     variances = [chosen.prior_variance] if chosen else grid
     prior = choose_prior(data, folds, bounds, held_out_logits, variances, counts, chosen)
-    return LinearChoice(design=design, prior_centre=centre, prior=prior)
+    return LinearChoice(
+        design=designs[-1], fold_designs=designs[:-1], prior_centre=centre, prior=prior
+    )
 
 
 def _prior_centres(data: FitData) -> list[Linear | None]:

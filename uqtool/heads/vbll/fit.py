@@ -11,6 +11,7 @@ from uqtool.heads.vbll.amounts import with_amounts
 from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.heads.vbll.hidden.classifier import fit_layered_classifier
 from uqtool.heads.vbll.hidden.regression import fit_layered_regression
+from uqtool.heads.vbll.pooled import fit_pooled
 
 FEWEST_ROWS_FOR_A_LAYER = 20  # fewer cannot show that a layer helps
 FEWEST_ROWS_FOR_A_NETWORK = 200
@@ -20,7 +21,8 @@ MOST_COLUMNS_FOR_A_LAYER = 256  # random units cannot cover more
 
 def fit_vbll(data: FitData) -> Fit:
     if data.classifies:
-        return _fit_layers(data)
+        pools = data.is_fused and data.settings.hidden in ("auto", "none")
+        return fit_pooled(data) if pools else _fit_layers(data)
     return with_amounts(data, estimating_the_mean(data, _fit_layers), _fit_layers)
 
 

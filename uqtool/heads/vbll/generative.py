@@ -123,11 +123,16 @@ def fit_generative(data: FitData) -> Fit:
     folds = make_folds(data)
     best = choose_shrinkage(data, folds)
     statistics = ClassStatistics(data.features, data.targets, data.classes, best.scaler)
-    gaussians = statistics.posterior(best.shrinkage)
+
+    def head(statistics: ClassStatistics) -> GenerativeHead:
+        gaussians = statistics.posterior(best.shrinkage)
+        return GenerativeHead(scaler=best.scaler, gaussians=gaussians, calibration=best.calibration)
+
     return Fit(
-        head=GenerativeHead(scaler=best.scaler, gaussians=gaussians, calibration=best.calibration),
+        head=head(statistics),
         held_out_rows=held_out_rows(folds),
         held_out=best.held_out,
+        fold_heads=tuple(head(each) for each in best.statistics),
         details={
             "shrinkage": best.shrinkage,
             "temperature": 1 / float(best.calibration.inverse_temperature),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Head, LatentSpace
+from uqtool.heads.base import Fit, FitData, Head, LatentSpace, Layers
 from uqtool.heads.core.calibration import Calibration, fit_calibration
 from uqtool.heads.core.coordinates import Scaler
 from uqtool.heads.core.descent import descent, step_limit
@@ -37,7 +37,7 @@ class VcHead(Head):
         densities = self.priors(self.encoder(self.scaler(features)))
         return _predict(densities, self.priors.offsets, self.log_frequencies, self.calibration)
 
-    def latent_space(self, features: Tensor) -> LatentSpace:
+    def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace:
         """Project on the plane in which the priors' means spread most."""
         means = self.priors.means
         plane = torch.linalg.eigh(means.T.cov()).eigenvectors[:, [-1, -2]]

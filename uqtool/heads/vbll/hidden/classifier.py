@@ -9,7 +9,7 @@ from torch.special import ndtr
 
 from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core.calibration import Calibration
-from uqtool.heads.core.coordinates import Coordinates, Scaler
+from uqtool.heads.core.coordinates import Coordinates, Scaler, candidate_scalers
 from uqtool.heads.core.descent import Draws, descend, shared_product, step_limit
 from uqtool.heads.core.design import Block
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
@@ -89,7 +89,7 @@ def fit_layered_classifier(data: FitData, hidden: str) -> Fit:
     needed = 8 * rows * (columns * (len(folds) + 4) + 3 * data.classes)
     require_memory(data, f"A {hidden} layer", needed, "Use --hidden none, or --max-rows.")
     masks = training_masks(folds, len(data.targets))
-    scaler = Scaler.fit(data.features, tabular=data.tabular, unit_length=not data.tabular)
+    scaler = candidate_scalers(data)[0]
     x = scaler(data.features)
     layers = (_random_layers if hidden == "random" else _variational_layers)(data, x, masks)
 

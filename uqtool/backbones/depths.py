@@ -1,0 +1,182 @@
+"""Pooling the trunk at several depths, in the one pass that also gives the last layer."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, pad
+
+from uqtool.backbones.trunk import Station, first_tensor
+from uqtool.errors import InputError
+
+Statistic = Literal["mean", "spread", "grid", "covariance", "token mean"]
+
+# Where each statistic is taken, in eighths of the trunk for images and in sixths for the rest.
+PLANS: dict[str, tuple[int, dict[Statistic, Sequence[int]]]] = {
+    "image": (
+        8,
+        {
+            "mean": (2, 4, 5, 6, 7),
+            "spread": (2, 4, 5, 6, 7, 8),
+            "grid": (4, 5, 6),
+            "covariance": (5, 6),
+        },
+    ),
+    "text": (6, {"token mean": range(7)}),
+    "audio": (6, {"mean": range(7), "spread": range(7)}),
+}
+GRID = 4  # cells a side
+MOST_CHANNELS: dict[Statistic, int] = {"grid": 128, "covariance": 64}
+WIDEST, NARROWEST = 2**14, 2**11  # numbers a row, from all the taps
+MOST_NUMBERS = 2**28  # in all the rows, while they can be narrowed
+TINY = 1e-12  # keeps the gradient of a root finite
+
+
+class Tap(BaseModel, extra="forbid", frozen=True):
+    """One statistic of one station. Checkpoints store these, so none may change its meaning."""
+
+    station: int
+    stations: int  # in the trunk
+    module: str
+    statistic: Statistic
+    channels: int  # any more are folded onto these
+
+    @property
+    def width(self) -> int:
+        if self.statistic == "covariance":
+            return self.channels * (self.channels + 1) // 2
+        return self.channels * (GRID**2 if self.statistic == "grid" else 1)
+
+    @property
+    def depth(self) -> float:
+        return self.station / max(1, self.stations - 1)
+
+
+def plan_taps(trunk: Sequence[Station], modality: str, rows: int = 1) -> list[Tap]:
+    """The more rows there are, the fewer numbers each gets."""
+    if len(trunk) < 2:
+        return []
+    parts, plan = PLANS[modality]
+    places = {
+        (round(at * (len(trunk) - 1) / parts), statistic): None
+        for statistic, depths in plan.items()
+        for at in depths
+    }
+    taps = [
+        Tap(
+            station=at,
+            stations=len(trunk),
+            module=trunk[at].module,
+            statistic=statistic,
+            channels=min(trunk[at].shape[-1], MOST_CHANNELS.get(statistic, WIDEST)),
+        )
+        for at, statistic in sorted(places, key=lambda place: place[0])
+    ]
+    budget = max(NARROWEST, min(WIDEST, 2 ** int(math.log2(MOST_NUMBERS / rows))))
+    while sum(tap.width for tap in taps) > budget:
+        at = max(range(len(taps)), key=lambda index: taps[index].width)
+        taps[at] = taps[at].model_copy(update={"channels": -(-taps[at].channels // 2)})
+    return taps
+
+
+def station_of(tap: Tap, trunk: Sequence[Station]) -> Station:
+    """A library's new release may rename its modules, or add some."""
+    if len(trunk) == tap.stations:
+        return trunk[tap.station]
+    if len(named := [each for each in trunk if each.module == tap.module]) != 1:
+        raise InputError(
+            f"The checkpoint reads {tap.module}, which the installed library's model lacks. "
+            "Install the versions that `uqtool inspect` lists, or fit again."
+        )
+    return named[0]
+
+
+@contextmanager
+def tapping(
+    network: nn.Module, taps: Sequence[Tap], trunk: Sequence[Station], mask: Tensor | None
+) -> Iterator[dict[int, Tensor]]:
+    """Yield each tap's values by its number. They are pooled at once, and so hold no memory."""
+    found: dict[int, Tensor] = {}
+    calls: Counter[str] = Counter()
+    stations = [station_of(tap, trunk) for tap in taps]
+
+    def pool_at(name: str, _: nn.Module, __: object, output: Any) -> None:
+        calls[name] += 1
+        mine = [i for i, each in enumerate(stations) if each[:2] == (name, calls[name])]
+        if mine and (x := first_tensor(output)) is not None:
+            x = x.float().movedim(1, -1) if stations[mine[0]].channels_first else x.float()
+            found.update(zip(mine, pool(x, mask, [taps[i] for i in mine]), strict=True))
+
+    with ExitStack() as hooks:
+        for name in {each.module for each in stations}:
+            hook = partial(pool_at, name)
+            hooks.enter_context(network.get_submodule(name).register_forward_hook(hook))
+        yield found
+
+
+def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor]:
+    """`x` is (rows, positions..., channels). Each result is (rows, the tap's width)."""
+    positions = x.flatten(1, -2)
+    if taps[0].statistic == "token mean":
+        yield _folded(_token_mean(positions, mask), taps[0].channels)
+        return
+    shares = _shares_of_sound(positions, mask)
+    mean = shares @ positions
+    centred = positions - mean
+    for tap in taps:
+        if tap.statistic == "mean":
+            yield _folded(mean[:, 0], tap.channels)
+        elif tap.statistic == "spread":
+            yield _folded((shares @ centred.square() + TINY).sqrt()[:, 0], tap.channels)
+        elif tap.statistic == "grid":
+            yield _folded(_grid(x), tap.channels).flatten(1)
+        else:
+            yield _covariance(_folded(centred, tap.channels))
+
+
+def _token_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """Each token counts at length 1, as a language model's first is hundreds of times longer."""
+    weights = (tokens.square().sum(dim=2) + TINY).rsqrt()
+    if mask is None:
+        return (tokens * weights[..., None]).mean(dim=1)
+    real = pad(mask, (0, tokens.shape[1] - mask.shape[1])) > 0  # some models add padding
+    total = (tokens * weights[..., None]).where(real[..., None], 0).sum(dim=1)
+    return total / real.sum(dim=1, keepdim=True)
+
+
+def _shares_of_sound(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows, 1, positions)
+    """Whisper pads every clip to 30 seconds, and its frames are coarser than its mask."""
+    real, count = torch.ones_like(positions[..., 0]), positions.shape[1]
+    if mask is not None and mask.dim() == 2:
+        frames = torch.arange(count, device=positions.device)
+        real = real * (frames * mask.shape[1] < mask.sum(dim=1, keepdim=True) * count)
+    return (real / real.sum(dim=1, keepdim=True))[:, None]
+
+
+def _grid(x: Tensor) -> Tensor:  # (rows, GRID, GRID, channels)
+    if x.dim() == 3:  # patches, after any class tokens
+        side = math.isqrt(x.shape[1])
+        x = x[:, -side * side :].unflatten(1, (side, side))
+    return adaptive_avg_pool2d(x.movedim(-1, 1), GRID).movedim(1, -1)
+
+
+def _covariance(centred: Tensor) -> Tensor:
+    """Take signed roots, or a few strong channels would be all that counts."""
+    count = centred.shape[2]
+    upper = [row * count + column for row in range(count) for column in range(row, count)]
+    products = (centred.mT @ centred).flatten(1)[:, upper] / centred.shape[1]
+    return products * (products.abs() + TINY).rsqrt()
+
+
+def _folded(x: Tensor, channels: int) -> Tensor:
+    """Add runs of channels with alternating signs, which keeps distances on average."""
+    if x.shape[-1] <= channels:
+        return x
+    runs = pad(x, (0, -x.shape[-1] % channels)).unflatten(-1, (-1, channels))
+    return runs[..., ::2, :].sum(dim=-2) - runs[..., 1::2, :].sum(dim=-2)

@@ -1,0 +1,106 @@
+"""What a head needs to read the depths: the taps, the class names and damaged copies of rows."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.backbones.depths import Tap, plan_taps
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.results import allocate
+from uqtool.data.damage import damaged
+from uqtool.data.inputs import Items, items_in_memory
+from uqtool.data.rows import Rows
+from uqtool.errors import InputError
+from uqtool.fitting.setup import Setup
+from uqtool.heads.base import Fit, FitData, Fitter
+from uqtool.heads.core.folds import held_out_rows, make_folds
+from uqtool.heads.depth.fit import Depths, Extra, fit_with_depths
+from uqtool.heads.depth.head import Layout
+from uqtool.messages import recording, transcript
+
+MOST_COPIES = 1_000
+FEWEST_ROWS = 20  # fewer cannot show that the depths help
+UNGAUGED = ("grid", "covariance")  # too wide for a distance, and the others say as much
+
+
+def tap_depths(setup: Setup) -> None:
+    """Set the backbone to give its depths, unless the head is the model's own by definition."""
+    options, extractor = setup.options, setup.opened.extractor
+    is_own = options.head in ("temperature", "laplace") and setup.own_head is not None
+    if extractor is None or options.last_layer or is_own or options.prior_precision:
+        return
+    if (rows := len(setup.fitting)) >= FEWEST_ROWS:
+        extractor.tap(plan_taps(extractor.card.trunk, extractor.located.modality, rows))
+
+
+def with_depths(setup: Setup, rows: Rows, fitter: Fitter) -> Fitter:
+    """Return the fitter for these rows' features: the one given, unless the backbone is tapped."""
+    if not isinstance(setup.source, Extractor) or not setup.source.taps:
+        return fitter
+    assert isinstance(rows.inputs, Items)
+    return partial(fit_tapped, setup.source, rows.inputs, setup.task.labels, fitter)
+
+
+def fit_tapped(
+    source: Extractor, items: Items, labels: list[str], fitter: Fitter, data: FitData
+) -> Fit:
+    fit = fit_with_depths(data, fitter, read_depths(source, items, labels, data))
+    return replace(fit, details=fit.details | {"depths": _described(fit.details, source.taps)})
+
+
+def read_depths(source: Extractor, items: Items, labels: list[str], data: FitData) -> Depths:
+    layout = Layout(
+        widths=torch.tensor([tap.width for tap in source.taps]),
+        gauged=torch.tensor([tap.statistic not in UNGAUGED for tap in source.taps]),
+    )
+    depths = Depths(layout=layout.to(data.features.device), allocate=allocate)
+    if not data.classifies:
+        return depths
+    names = _names(source, items, labels, data)
+    return replace(depths, names=names, copies=_copies(source, items, data))
+
+
+def _copies(source: Extractor, items: Items, data: FitData) -> Extra:
+    """Choose by content, so that another fold or seed finds the same copies in the cache."""
+    rows = held_out_rows(make_folds(data)).cpu().numpy()
+    rows = np.sort(rows[items.take(rows).digests.argsort(kind="stable")[:MOST_COPIES]])
+    try:
+        return _read(source, damaged(items, rows.tolist()), "damaged copies", rows, data)
+    except InputError:  # such as a text that became too short for the model
+        return _read(source, items.take(rows), "the fitting rows", rows, data)
+
+
+def _names(source: Extractor, items: Items, labels: list[str], data: FitData) -> Extra | None:
+    if items.modality != "text" or len(items[0]) > 1:
+        return None
+    classes = data.targets.unique().cpu().numpy()
+    spelt = [" ".join(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", labels[k]).split()) for k in classes]
+    if len({re.sub(r"[\d\W]", "", each) for each in spelt}) <= len(spelt) / 2:  # LABEL_0 and so on
+        return None
+    try:
+        return _read(source, items_in_memory(spelt, "text"), "the class names", classes, data)
+    except InputError:  # too short for the model
+        return None
+
+
+def _read(source: Extractor, items: Items, name: str, index: np.ndarray, data: FitData) -> Extra:
+    with recording(transcript().quiet, silent=True):  # these are not the user's rows to warn of
+        features = source.features(items, name).to(str(data.features.device))
+    places: Tensor = data.targets.new_tensor(index)
+    return Extra(features.last, features.layers["depths"], places)
+
+
+def _described(details: dict[str, Any], taps: list[Tap]) -> dict[str, Any]:
+    found = dict(details["depths"])
+    blocks = [
+        {"module": "the last layer", "depth": 1.0, "statistic": "features"},
+        *({"module": x.module, "depth": x.depth, "statistic": x.statistic} for x in taps),
+    ]
+    weights = found.pop("weights", [1.0] + [0.0] * len(taps))
+    used = [each | {"weight": w} for each, w in zip(blocks, weights, strict=True) if w > 0]
+    return found | {"used": [*used[1:], used[0]] if weights[0] else used}

@@ -1,0 +1,94 @@
+"""The blocks of a row as one short vector, on which any head can be fitted."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from uqtool.heads.frozen import Frozen
+
+NEGLIGIBLE_EIGENVALUE = 1e-6  # of the largest
+
+Blocks = Sequence[Tensor]  # (rows, its own width) each; the last layer's comes first
+
+
+def unit(x: Tensor) -> Tensor:
+    return x * (x.square().sum(dim=1, keepdim=True) + 1e-20).rsqrt()
+
+
+class BlockScaler(Frozen):
+    """Keeps each block's direction from the fitting rows' mean direction, at the block's weight."""
+
+    weights: Tensor  # (blocks,); zero for one that is left out
+    centre: Tensor  # (the width of the others,)
+
+    def __init__(self, *, weights: Tensor, centre: Tensor) -> None:
+        super().__init__(weights=weights, centre=centre)
+        # An exported graph cannot branch on a tensor.
+        self._gains = {at: each**0.5 for at, each in enumerate(weights.tolist()) if each > 0}
+
+    @classmethod
+    def fit(cls, blocks: Blocks, weights: Tensor) -> "BlockScaler":
+        kept = (each for each, weight in zip(blocks, weights, strict=True) if weight > 0)
+        return cls(weights=weights, centre=torch.cat([unit(each).mean(dim=0) for each in kept]))
+
+    def parts(self, blocks: Blocks) -> list[Tensor]:
+        centres = self.centre.split([blocks[at].shape[1] for at in self._gains])
+        return [
+            gain * unit(unit(blocks[at]) - centre)
+            for (at, gain), centre in zip(self._gains.items(), centres, strict=True)
+        ]
+
+    def forward(self, blocks: Blocks) -> Tensor:
+        return torch.cat(self.parts(blocks), dim=1)
+
+
+class Fusion(Frozen):
+    """Principal components of the scaled blocks, and then how much of the row they miss.
+
+    That last column is 0 for fitting rows, so a Bayesian head keeps its prior's doubt about it.
+    """
+
+    scaler: BlockScaler
+    basis: Tensor  # (width, rank), in float16 to halve the checkpoint
+    usually_missed: Tensor  # a squared length
+
+    def __init__(self, *, scaler: BlockScaler, basis: Tensor, usually_missed: Tensor) -> None:
+        super().__init__(scaler=scaler, basis=basis, usually_missed=usually_missed)
+        self._basis: Tensor
+        self.register_buffer("_basis", basis.float(), persistent=False)
+
+    @classmethod
+    def fit(cls, blocks: Blocks, weights: Tensor, rank: int) -> tuple["Fusion", Tensor]:
+        """Return these rows' own columns too. They must come in a random order."""
+        scaler = BlockScaler.fit(blocks, weights)
+        x = scaler(blocks)
+        fusion = cls(scaler=scaler, basis=_basis(x, rank).half(), usually_missed=x.new_zeros(()))
+        z, missed = fusion._project(x)
+        fusion.usually_missed = missed.mean()
+        return fusion, torch.nn.functional.pad(z, (0, 1))
+
+    def forward(self, blocks: Blocks) -> Tensor:  # (rows, rank + 1)
+        z, missed = self._project(self.scaler(blocks))
+        return torch.cat([z, (missed - self.usually_missed).clamp_min(1e-4).sqrt()], dim=1)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        z = x @ self._basis
+        return z, x.square().sum(dim=1, keepdim=True) - z.square().sum(dim=1, keepdim=True)
+
+
+def _basis(x: Tensor, rank: int) -> Tensor:  # (width, at most `rank`), orthonormal columns
+    """Span the rows if they are few. Else one power iteration from some of them is close enough."""
+    if x.shape[1] <= min(rank, len(x)):
+        return torch.eye(x.shape[1], device=x.device)
+    spanning = x.T
+    if len(x) > rank:
+        spanning = x.T @ _orthonormal(x @ x[:rank].T)
+    return _orthonormal(spanning)
+
+
+def _orthonormal(columns: Tensor) -> Tensor:
+    columns = unit(columns.T).T
+    values, vectors = torch.linalg.eigh((columns.T @ columns).double())
+    kept = values >= NEGLIGIBLE_EIGENVALUE * values[-1]
+    return columns @ (vectors[:, kept] / values[kept].clamp_min(1e-20).sqrt()).float()

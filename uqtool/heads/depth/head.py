@@ -1,0 +1,97 @@
+"""The head that reads the depths: two ordinary heads, and what stands before and after them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from uqtool.heads.base import Head, LatentSpace, Layers
+from uqtool.heads.depth.fusion import Blocks, Fusion
+from uqtool.heads.depth.row_temperature import RowTemperature
+from uqtool.heads.depth.strangeness import Strangeness
+from uqtool.heads.frozen import Frozen
+from uqtool.heads.predictions import ClassPrediction, Prediction
+
+LARGEST = 1e15  # of a feature, so that its square is finite
+
+
+class Layout(Frozen):
+    widths: Tensor  # (taps,)
+    gauged: Tensor  # (taps,): whether a tap counts towards strangeness
+
+    def __init__(self, *, widths: Tensor, gauged: Tensor) -> None:
+        super().__init__(widths=widths, gauged=gauged)
+        self._widths, self._gauged = widths.tolist(), [True, *gauged.tolist()]
+
+    def forward(self, last: Tensor, depths: Tensor) -> Blocks:
+        depths = depths.float().where(depths == depths, 0).clamp(-LARGEST, LARGEST)
+        return [last.float(), *depths.split(self._widths, dim=1)]
+
+    def to_gauge(self, blocks: Blocks) -> Blocks:
+        return [each for each, counts in zip(blocks, self._gauged, strict=True) if counts]
+
+
+class Nested(Frozen):
+    """A head of any kind, stored with the kind's name."""
+
+    name: Tensor
+    head: Head
+
+    @classmethod
+    def of(cls, head: Head) -> Self:
+        device = next(head.buffers()).device
+        name = torch.tensor(list(head.kind.encode()), dtype=torch.uint8, device=device)
+        return cls(name=name, head=head)
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:
+        name = bytes(tensors[f"{prefix}name"].tolist()).decode()
+        kind = next(each for each in Head.__subclasses__() if each.kind == name)
+        return cls.of(kind.from_tensors(tensors, f"{prefix}head."))
+
+
+class DepthHead(Head):
+    kind = "depths"
+
+    layout: Layout
+    last: Nested  # on the last layer; outlier scores come from it, as fused ones are weaker
+    fusion: Fusion | None
+    fused: Nested | None
+    strangeness: Strangeness | None
+    temperature: RowTemperature | None
+
+    def condense(self, last: Tensor, depths: Tensor) -> Tensor:
+        """Return all that is needed of the depths: the fused row, and then the signals."""
+        blocks = self.layout(last, depths)
+        parts = [self.fusion(blocks)] if self.fusion else []
+        if self.strangeness is not None:
+            parts.append(self.strangeness(self.layout.to_gauge(blocks)))
+        return torch.cat(parts, dim=1)
+
+    def read(self, features: Tensor, layers: Layers) -> Prediction:
+        row, signals = self._unpack(features, layers)
+        if self.fused is not None and self.temperature is None:
+            return self.fused.head(row)
+        last = self.last.head(features)
+        prediction = last if self.fused is None else self.fused.head(row)
+        assert self.temperature is not None
+        return with_outlier_score(self.temperature(prediction, signals), last)
+
+    def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace | None:
+        if self.fused is None:
+            return self.last.head.latent_space(features)
+        return self.fused.head.latent_space(self._unpack(features, layers or {})[0])
+
+    def _unpack(self, features: Tensor, layers: Layers) -> tuple[Tensor, Tensor]:
+        condensed = layers.get("condensed")
+        if condensed is None:
+            condensed = self.condense(features, layers["depths"])
+        width = self.fusion.basis.shape[1] + 1 if self.fusion else 0
+        return condensed[:, :width], condensed[:, width:]
+
+
+def with_outlier_score(prediction: ClassPrediction, last: ClassPrediction) -> ClassPrediction:
+    own = last.epistemic if last.ood_score is None else last.ood_score
+    return replace(prediction, ood_score=own)
