@@ -201,7 +201,8 @@ def run_backbone(
     for positions, batch, cut in prefetched(prepare, batches, workers):
         features = Features.join(back_off(partial(forward, batch), len(positions)))
         columns = {"last": features.last, "cut": cut, **features.layers}
-        if len(broken := (~columns["last"].isfinite().all(dim=1)).nonzero()):
+        finite = [x.isfinite().all(dim=1) for x in (features.last, *features.layers.values())]
+        if len(broken := (~torch.stack(finite).all(dim=0)).nonzero()):
             raise InputError(
                 f"{items.where(rows[positions[int(broken[0])]])}: the model's features are not "
                 "finite. Try --dtype float32, or remove the row."

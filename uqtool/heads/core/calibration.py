@@ -24,6 +24,18 @@ class Calibration(Frozen):
         tau = softening(variance)
         return ClassPrediction.split(self(mean / tau[:, None]), tau)
 
+    def own_count(self, labels: Tensor, class_counts: Tensor) -> Tensor:  # (rows, classes)
+        """Return what each held-out row added to its own logit, by being counted in π.
+
+        New rows get no such help. Counts more even than chance makes them were set by design.
+        """
+        counts = class_counts.clamp_min(1).double()
+        log_frequency = counts.log() - counts.log().mean()
+        weight = self.shift @ log_frequency / (log_frequency.square().sum() + 1e-12)  # ξ
+        by_chance = (counts.var() / counts.mean()).clamp_max(1)
+        added = by_chance * weight * (counts / (counts - 1).clamp_min(1)).log()
+        return torch.nn.functional.one_hot(labels, len(counts)) * added / self.inverse_temperature
+
     def nll(self, logits: Tensor, labels: Tensor) -> float:
         return float(torch.nn.functional.cross_entropy(self(logits), labels))
 

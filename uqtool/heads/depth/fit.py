@@ -47,7 +47,11 @@ class Depths:
     )
 
     def blocks(self, data: FitData, rows: Tensor) -> Blocks:
-        return self.layout(data.features[rows], data.layers["depths"][rows])
+        return [each[rows] for each in self.layout(data.features, data.layers["depths"])]
+
+    def to_gauge(self, data: FitData, rows: Tensor) -> Blocks:
+        blocks = self.layout(data.features, data.layers["depths"])
+        return [each[rows] for each in self.layout.to_gauge(blocks)]
 
 
 class Candidate(NamedTuple):
@@ -173,7 +177,7 @@ def _with_row_temperature(
     teacher = best.fit if best.fit.fold_heads else fit_discriminative(best.data)
     signals, damaged = [], []
     for fold, gauge, head in zip(folds, gauges, teacher.fold_heads, strict=True):
-        signals += [gauge(layout.to_gauge(depths.blocks(data, x))) for x in chunks(fold.held_out)]
+        signals += [gauge(depths.to_gauge(data, x)) for x in chunks(fold.held_out)]
         mine = torch.isin(copies.origin, fold.held_out)
         blocks = layout(copies.last[mine], copies.depths[mine])
         log_probs = head(best.fusion(blocks) if best.fusion else blocks[0]).log_probs
@@ -203,7 +207,7 @@ def _fit_strangeness(
         )
         for each in folds
     ]
-    return Strangeness.by_fold(depths.layout.to_gauge(depths.blocks(data, rows)), inside)
+    return Strangeness.by_fold(depths.to_gauge(data, rows), inside)
 
 
 def _predictions_for(fit: Fit, rows: Tensor) -> ClassPrediction:

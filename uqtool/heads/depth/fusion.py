@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from uqtool.heads.frozen import Frozen
 
@@ -13,7 +14,7 @@ Blocks = Sequence[Tensor]  # (rows, its own width) each; the last layer's comes 
 
 
 def unit(x: Tensor) -> Tensor:
-    return x * (x.square().sum(dim=1, keepdim=True) + 1e-20).rsqrt()
+    return normalize(x, dim=1, eps=1e-10)
 
 
 class BlockScaler(Frozen):
@@ -66,7 +67,7 @@ class Fusion(Frozen):
         fusion = cls(scaler=scaler, basis=_basis(x, rank).half(), usually_missed=x.new_zeros(()))
         z, missed = fusion._project(x)
         fusion.usually_missed = missed.mean()
-        return fusion, torch.nn.functional.pad(z, (0, 1))
+        return fusion, pad(z, (0, 1))
 
     def forward(self, blocks: Blocks) -> Tensor:  # (rows, rank + 1)
         z, missed = self._project(self.scaler(blocks))
@@ -74,7 +75,7 @@ class Fusion(Frozen):
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         z = x @ self._basis
-        return z, x.square().sum(dim=1, keepdim=True) - z.square().sum(dim=1, keepdim=True)
+        return z, x.norm(dim=1, keepdim=True).square() - z.square().sum(dim=1, keepdim=True)
 
 
 def _basis(x: Tensor, rank: int) -> Tensor:  # (width, at most `rank`), orthonormal columns

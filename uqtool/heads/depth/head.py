@@ -26,7 +26,6 @@ class Layout(Frozen):
         self._widths, self._gauged = widths.tolist(), [True, *gauged.tolist()]
 
     def forward(self, last: Tensor, depths: Tensor) -> Blocks:
-        depths = depths.float().where(depths == depths, 0).clamp(-LARGEST, LARGEST)
         return [last.float(), *depths.split(self._widths, dim=1)]
 
     def to_gauge(self, blocks: Blocks) -> Blocks:
@@ -64,7 +63,8 @@ class DepthHead(Head):
 
     def condense(self, last: Tensor, depths: Tensor) -> Tensor:
         """Return all that is needed of the depths: the fused row, and then the signals."""
-        blocks = self.layout(last, depths)
+        # The fences catch such a row by its last layer, but need a finite prediction to doubt.
+        blocks = self.layout(last, depths.float().nan_to_num(0).clamp(-LARGEST, LARGEST))
         parts = [self.fusion(blocks)] if self.fusion else []
         if self.strangeness is not None:
             parts.append(self.strangeness(self.layout.to_gauge(blocks)))

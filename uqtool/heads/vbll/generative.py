@@ -166,12 +166,13 @@ def _search(data: FitData, folds: list[Fold], scaler: Scaler) -> ShrinkageChoice
             fold_variances.append(distances / gaussians.pseudo_counts)
         logits = torch.cat(fold_logits)
         calibration = fit_calibration(logits, labels, data.class_counts())
+        own = calibration.own_count(labels, data.class_counts())
         return ShrinkageChoice(
             scaler=scaler,
             statistics=[statistics for statistics, _ in fitted],
             shrinkage=shrinkage,
             calibration=calibration,
-            held_out=_predict(logits, torch.cat(fold_variances), calibration),
+            held_out=_predict(logits - own, torch.cat(fold_variances), calibration),
             nll=calibration.nll(logits, labels),
         )
 

@@ -117,5 +117,8 @@ def _stop(trainer: Trainer, folds: list[Fold], scaler: Scaler, step: int) -> _St
         log_frequencies=log_frequencies,
         calibration=calibration,
     )
-    held_out = _predict(density, offset, log_frequencies, calibration)
-    return _Stop(step=step, head=head, held_out=held_out, nll=float(held_out.nll(labels).mean()))
+    own = calibration.own_count(labels, counts)
+    held_out = _predict(density, offset - own, log_frequencies, calibration)
+    return _Stop(
+        step=step, head=head, held_out=held_out, nll=calibration.nll(density + offset, labels)
+    )
