@@ -102,6 +102,13 @@ def save(folder, kind, task="ForSequenceClassification", processor=None, **setti
     return network
 
 
+def save_deep_resnet(folder):
+    """Its last layer is too narrow to say where in an image anything is."""
+    shape = {"hidden_sizes": [8, 8, 4], "depths": [2, 2, 1], "layer_type": "basic"}
+    processor = image_processor(size={"height": 64, "width": 64})
+    return save(folder, "resnet", "ForImageClassification", processor, **shape)
+
+
 def timm_model(name, **options):
     torch.manual_seed(0)
     network = randomise(timm.create_model(name, **{"num_classes": 3} | options))

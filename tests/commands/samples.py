@@ -37,6 +37,18 @@ def texts(rows=120, seed=0):
     return pd.DataFrame({"text": lines, "label": labels})
 
 
+def corners(rows=90, seed=0):
+    """The class is the corner that a bright patch is in."""
+    generator = np.random.default_rng(seed)
+    labels = np.arange(rows) % 3
+    pixels = generator.normal(100, 30, (rows, 16, 16, 3))
+    for image, label in zip(pixels, labels, strict=True):
+        top, left = [(3, 3), (3, 9), (9, 3)][label]
+        image[top : top + 4, left : left + 4] += generator.uniform(0, 110)
+    images = [Image.fromarray(each.clip(0, 255).astype(np.uint8)) for each in pixels]
+    return {"image": images, "label": [f"corner {each}" for each in labels]}
+
+
 def write_images(folder, each=24, seed=0):
     generator = np.random.default_rng(seed)
     for name, colour in COLOURS.items():

@@ -37,6 +37,8 @@ CASES = {  # the model, the rows, and the options
     "regression-laplace": (None, "numbers", {"head": "laplace"}),
     "regression-amounts": (None, "amounts", LINEAR),
     "image": ("vit", "images", {}),
+    "image-depths": ("resnet", "corners", {"no_own_head": True}),
+    "text-depths": ("bert", "texts", {}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
 }
@@ -45,6 +47,8 @@ CASES = {  # the model, the rows, and the options
 def rows(name):
     if name == "images":
         return {"image": tiny.images(60), "label": list(samples.COLOURS) * 20}
+    if name == "corners":
+        return samples.corners(42)
     if name == "pairs":
         return samples.texts(60).assign(summary=lambda r: r.text.str[:16]).drop(columns="label")
     if name == "amounts":
@@ -60,6 +64,8 @@ def rows(name):
 def save_model(folder):
     if folder.name == "vit":
         tiny.save(folder, "vit", "ForImageClassification", tiny.image_processor())
+    elif folder.name == "resnet":
+        tiny.save_deep_resnet(folder)
     elif folder.name == "bert":
         tiny.save(folder, "bert", id2label={0: "DOG", 1: "BARN", 2: "CAT"})
     else:
@@ -89,7 +95,7 @@ def make(name, scratch):
         (out / file).unlink()
     (out / checkpoint.LOCK).unlink(missing_ok=True)
 
-    if source == "images":
+    if source in ("images", "corners"):
         (out / "inputs").mkdir()
         for index, image in enumerate(data["image"][:3]):
             image.save(out / "inputs" / f"{index}.png")

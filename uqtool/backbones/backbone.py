@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqtool.backbones.depths import Tap, station_of, tapping
+from uqtool.backbones.depths import Tap, tapping
 from uqtool.backbones.early_layer import pool_early
 from uqtool.backbones.last_layer import LastLayer, find_last_layer, watching
 from uqtool.backbones.preprocessing import Batch, Preprocessor
 from uqtool.backbones.spec import Features, OwnHead
-from uqtool.backbones.trunk import Station
 from uqtool.errors import InputError
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -37,7 +36,6 @@ class Backbone(nn.Module):
         self.architecture, self.pooled = architecture, pooled
         self.last_layer: LastLayer | None = None
         self.early_layer: str | None = None
-        self.trunk: Sequence[Station] = ()
         self.taps: Sequence[Tap] = ()
         self.own_head: OwnHead | None = None
         self.warnings: list[str] = []
@@ -75,7 +73,7 @@ class Backbone(nn.Module):
 
     def compile_blocks(self) -> None:
         """Compile the repeated blocks alone: they share one graph, so compiling is quick."""
-        names = [*self._watched(), *(station_of(tap, self.trunk).module for tap in self.taps)]
+        names = [*self._watched(), *(tap.module for tap in self.taps)]
         watched = {self.network.get_submodule(name) for name in names}
         for block in _repeated_blocks(self.network):
             # New hooks inside would recompile it at each batch. Its own run around `forward`.
@@ -146,7 +144,7 @@ class Backbone(nn.Module):
     def _watch(self, batch: Batch) -> tuple[Features, Tensor]:
         with (
             watching(self.network, self._watched()) as inputs,
-            tapping(self.network, self.taps, self.trunk, batch.get("attention_mask")) as tapped,
+            tapping(self.network, self.taps, batch.get("attention_mask")) as tapped,
         ):
             output = self.run(batch)
         last = self.last_layer.features(self.network, inputs, batch) if self.last_layer else output

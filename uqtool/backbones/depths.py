@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, pad
 
@@ -44,6 +44,8 @@ class Tap(BaseModel, extra="forbid", frozen=True):
     station: int
     stations: int  # in the trunk
     module: str
+    call: int = Field(1, repr=False)  # these two follow from the rest, so no cache key holds them
+    channels_first: bool = Field(False, repr=False)
     statistic: Statistic
     channels: int  # any more are folded onto these
 
@@ -73,6 +75,8 @@ def plan_taps(trunk: Sequence[Station], modality: str, rows: int = 1) -> list[Ta
             station=at,
             stations=len(trunk),
             module=trunk[at].module,
+            call=trunk[at].call,
+            channels_first=trunk[at].channels_first,
             statistic=statistic,
             channels=min(trunk[at].shape[-1], MOST_CHANNELS.get(statistic, WIDEST)),
         )
@@ -85,36 +89,40 @@ def plan_taps(trunk: Sequence[Station], modality: str, rows: int = 1) -> list[Ta
     return taps
 
 
-def station_of(tap: Tap, trunk: Sequence[Station]) -> Station:
-    """A library's new release may rename its modules, or add some."""
-    if len(trunk) == tap.stations:
-        return trunk[tap.station]
-    if len(named := [each for each in trunk if each.module == tap.module]) != 1:
+def relocated(taps: Sequence[Tap], network: nn.Module, trunk: Sequence[Station]) -> list[Tap]:
+    """A library's new release may have renamed the modules that a checkpoint names."""
+    names = dict(network.named_modules())
+    if not (lost := [tap.module for tap in taps if tap.module not in names]):
+        return list(taps)
+    if len(trunk) != taps[0].stations:
         raise InputError(
-            f"The checkpoint reads {tap.module}, which the installed library's model lacks. "
-            "Install the versions that `uqtool inspect` lists, or fit again."
+            f"The checkpoint reads {lost[0]}, which the installed library's model lacks. Install "
+            "the versions that `uqtool inspect` lists, or fit again."
         )
-    return named[0]
+    places = (trunk[tap.station] for tap in taps)
+    return [
+        tap.model_copy(update={"module": place.module, "call": place.call})
+        for tap, place in zip(taps, places, strict=True)
+    ]
 
 
 @contextmanager
 def tapping(
-    network: nn.Module, taps: Sequence[Tap], trunk: Sequence[Station], mask: Tensor | None
+    network: nn.Module, taps: Sequence[Tap], mask: Tensor | None
 ) -> Iterator[dict[int, Tensor]]:
     """Yield each tap's values by its number. They are pooled at once, and so hold no memory."""
     found: dict[int, Tensor] = {}
     calls: Counter[str] = Counter()
-    stations = [station_of(tap, trunk) for tap in taps]
 
     def pool_at(name: str, _: nn.Module, __: object, output: Any) -> None:
         calls[name] += 1
-        mine = [i for i, each in enumerate(stations) if each[:2] == (name, calls[name])]
+        mine = [i for i, tap in enumerate(taps) if (tap.module, tap.call) == (name, calls[name])]
         if mine and (x := first_tensor(output)) is not None:
-            x = x.float().movedim(1, -1) if stations[mine[0]].channels_first else x.float()
+            x = x.float().movedim(1, -1) if taps[mine[0]].channels_first else x.float()
             found.update(zip(mine, pool(x, mask, [taps[i] for i in mine]), strict=True))
 
     with ExitStack() as hooks:
-        for name in {each.module for each in stations}:
+        for name in {tap.module for tap in taps}:
             hook = partial(pool_at, name)
             hooks.enter_context(network.get_submodule(name).register_forward_hook(hook))
         yield found

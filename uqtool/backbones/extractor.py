@@ -21,7 +21,7 @@ from uqtool.backbones.batching import (
     token_counts,
 )
 from uqtool.backbones.cache import Columns, FeatureCache
-from uqtool.backbones.depths import Tap
+from uqtool.backbones.depths import Tap, relocated
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.locate import Located, locate
@@ -103,8 +103,9 @@ class Extractor:
 
     @property
     def backbone(self) -> Backbone:
-        backbone = self._loaded[0]
-        backbone.taps = self.taps
+        backbone, card = self._loaded
+        if self.taps or backbone.taps:
+            backbone.taps = relocated(self.taps, backbone.network, card.trunk)
         if self.runtime.compile and not self._is_compiled:  # only now are the taps known
             backbone.compile_blocks()
             self._is_compiled = True

@@ -1,7 +1,7 @@
 """Any `torch.nn.Module` as a backbone, fed by the caller's own batches."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
+from uqtool.backbones.depths import Tap, plan_taps
+from uqtool.backbones.loading.examination import usable_trunk
 from uqtool.backbones.preprocessing import Batch, TensorPreprocessor
 from uqtool.backbones.spec import OwnHead
 from uqtool.errors import InputError
@@ -28,10 +30,14 @@ def weights_hash(module: nn.Module) -> str:
 
 
 class ModuleFeatures:
-    """The input of the module's last linear layer, or its output if it ends in none."""
+    """The input of the module's last linear layer, or its output if it ends in none.
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    The values of any taps follow in the same row. With `taps` None, the first batch settles them.
+    """
+
+    def __init__(self, module: nn.Module, taps: Sequence[Tap] | None = ()) -> None:
+        self.module, self.taps = module, list(taps or ())
+        self._plans_taps, self._rows = taps is None, 1
         self._backbone: Backbone | None = None
 
     @property
@@ -45,12 +51,15 @@ class ModuleFeatures:
         with _evaluating(self.module):
             if self._backbone is None:
                 self._backbone = self._examine(batch)
-            return self._backbone(self._backbone.place(batch)).last
+            found = self._backbone(self._backbone.place(batch))
+        return torch.cat([found.last, *found.layers.values()], dim=1)
 
     @torch.no_grad()
     def read(self, batches: Iterable[Any]) -> tuple[Tensor, Tensor | None]:
         """Return the features of every batch, and the labels if the batches have them."""
         features, labels = [], []
+        if isinstance(rows := getattr(batches, "dataset", None), Sized):
+            self._rows = max(1, len(rows))
         for batch in batches:
             inputs, targets = _separate(batch)
             features.append(self(inputs).cpu())
@@ -68,6 +77,10 @@ class ModuleFeatures:
         backbone = Backbone(self.module, preprocessor, self._run, architecture=name)
         backbone.find_head()
         backbone.check_logits(rows)
+        if self._plans_taps and (modality := _modality(batch)):
+            with _frozen(self.module), torch.inference_mode(False), torch.no_grad():
+                self.taps = plan_taps(usable_trunk(backbone, modality), modality, self._rows)
+        backbone.taps = self.taps
         return backbone
 
     def _run(self, batch: Batch) -> Tensor:
@@ -79,6 +92,13 @@ class ModuleFeatures:
                 "tensor: its logits or its features."
             )
         return output.reshape(len(output), -1)
+
+
+def _modality(batch: Batch) -> str | None:
+    """Other inputs may be sequences whose padding nothing marks."""
+    if {"input_ids", "attention_mask"} <= batch.keys():
+        return "text"
+    return "image" if any(x.dim() == 4 and x.is_floating_point() for x in batch.values()) else None
 
 
 def _separate(batch: Any) -> tuple[Any, Any]:
@@ -104,3 +124,13 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for each, training in modes:
             each.training = training
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    trained = [each.requires_grad_(False) for each in module.parameters() if each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in trained:
+            each.requires_grad_(True)

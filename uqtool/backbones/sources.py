@@ -1,10 +1,12 @@
 """Where features come from: a backbone's `Extractor`, or the inputs themselves."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
+from uqtool.backbones.depths import Tap
 from uqtool.backbones.spec import Card, Features, OwnHead
 
 
@@ -12,16 +14,25 @@ class FeatureSource(Protocol):
     @property
     def card(self) -> Card: ...
 
+    @property
+    def taps(self) -> list[Tap]: ...
+
     def features(self, inputs: Any, name: str, /, *, cached: bool = True) -> Features: ...
 
 
 class Precomputed:
     """For tables, embeddings and the outputs of a caller's module."""
 
-    def __init__(self, own_head: OwnHead | None = None) -> None:
-        self.card = Card(own_head=own_head)
+    def __init__(self, own_head: OwnHead | None = None, taps: Sequence[Tap] = ()) -> None:
+        self.card, self.taps = Card(own_head=own_head), list(taps)
 
     def features(self, inputs: Any, name: str, /, *, cached: bool = True) -> Features:
         # Arrow's and mapped arrays are read-only. Nothing writes to features, so none is copied.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return Features(torch.from_numpy(inputs.matrix))
+            return self.unpack(torch.from_numpy(inputs.matrix))
+
+    def unpack(self, rows: torch.Tensor) -> Features:
+        """A tapped module's rows end in its depths."""
+        if not (width := sum(tap.width for tap in self.taps)):
+            return Features(rows)
+        return Features(rows[:, :-width], {"depths": rows[:, -width:]})

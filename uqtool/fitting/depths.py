@@ -12,15 +12,17 @@ from torch import Tensor
 from uqtool.backbones.depths import Tap, plan_taps
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.results import allocate
+from uqtool.backbones.sources import FeatureSource
 from uqtool.data.damage import damaged
-from uqtool.data.inputs import Items, items_in_memory
+from uqtool.data.inputs import Inputs, Items, items_in_memory
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.depth.fit import Depths, Extra, fit_with_depths
+from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.depth.head import Layout
+from uqtool.heads.depth.inputs import Depths, Extra
 from uqtool.messages import recording, transcript
 
 MOST_COPIES = 1_000
@@ -29,37 +31,40 @@ UNGAUGED = ("grid", "covariance")  # too wide for a distance, and the others say
 
 
 def tap_depths(setup: Setup) -> None:
-    """Set the backbone to give its depths, unless the head is the model's own by definition."""
-    options, extractor = setup.options, setup.opened.extractor
-    is_own = options.head in ("temperature", "laplace") and setup.own_head is not None
-    if extractor is None or options.last_layer or is_own or options.prior_precision:
-        return
-    if (rows := len(setup.fitting)) >= FEWEST_ROWS:
-        extractor.tap(plan_taps(extractor.card.trunk, extractor.located.modality, rows))
+    if (extractor := setup.opened.extractor) is not None and _wants_depths(setup):
+        modality, rows = extractor.located.modality, len(setup.fitting)
+        extractor.tap(plan_taps(extractor.card.trunk, modality, rows))
 
 
 def with_depths(setup: Setup, rows: Rows, fitter: Fitter) -> Fitter:
     """Return the fitter for these rows' features: the one given, unless the backbone is tapped."""
-    if not isinstance(setup.source, Extractor) or not setup.source.taps:
+    if not (setup.source.taps and _wants_depths(setup)):
         return fitter
-    assert isinstance(rows.inputs, Items)
     return partial(fit_tapped, setup.source, rows.inputs, setup.task.labels, fitter)
 
 
+def _wants_depths(setup: Setup) -> bool:
+    """Not where the head is the model's own by definition, or its calibration is switched off."""
+    options = setup.options
+    is_own = options.head in ("temperature", "laplace") and setup.own_head is not None
+    is_plain = options.last_layer or is_own or options.prior_precision
+    return not is_plain and len(setup.fitting) >= FEWEST_ROWS
+
+
 def fit_tapped(
-    source: Extractor, items: Items, labels: list[str], fitter: Fitter, data: FitData
+    source: FeatureSource, items: Inputs, labels: list[str], fitter: Fitter, data: FitData
 ) -> Fit:
     fit = fit_with_depths(data, fitter, read_depths(source, items, labels, data))
     return replace(fit, details=fit.details | {"depths": _described(fit.details, source.taps)})
 
 
-def read_depths(source: Extractor, items: Items, labels: list[str], data: FitData) -> Depths:
+def read_depths(source: FeatureSource, items: Inputs, labels: list[str], data: FitData) -> Depths:
     layout = Layout(
         widths=torch.tensor([tap.width for tap in source.taps]),
         gauged=torch.tensor([tap.statistic not in UNGAUGED for tap in source.taps]),
     )
     depths = Depths(layout=layout.to(data.features.device), allocate=allocate)
-    if not data.classifies:
+    if not (data.classifies and isinstance(source, Extractor) and isinstance(items, Items)):
         return depths
     names = _names(source, items, labels, data)
     return replace(depths, names=names, copies=_copies(source, items, data))

@@ -109,7 +109,8 @@ class Setup:
 
 def open_inputs(model: object, options: ScoringOptions) -> Opened:
     runtime = runtime_of(options)
-    module = ModuleFeatures(model) if isinstance(model, nn.Module) else None
+    taps = None if isinstance(options, FitHeadOptions) and not options.last_layer else ()
+    module = ModuleFeatures(model, taps) if isinstance(model, nn.Module) else None
     given: Any = options if module is None else through_module(module, options)
     data = open_labelled(given.data, given)
     if model is None or module is not None:
@@ -165,7 +166,7 @@ def set_up(
     else:
         splits = undivided(data, options, columns, options.ood_label)
 
-    source = opened.extractor or Precomputed(_module_head(opened.module, layout))
+    source = opened.extractor or _own_features(opened.module, layout)
     has_head = generation is None and not getattr(options, "no_own_head", False)
     own = source.card.own_head if has_head else None
     task, own_head = kind.describe(layout, splits.fitting, (splits.test or splits.fitting)[0], own)
@@ -213,7 +214,10 @@ def text_predictor(setup: Setup, members: dict[str, Extractor]) -> TextPredictor
     return TextPredictor(setup.task, setup.generation, members)
 
 
-def _module_head(module: ModuleFeatures | None, layout: Layout) -> OwnHead | None:
+def _own_features(module: ModuleFeatures | None, layout: Layout) -> Precomputed:
     """A module does not say what its outputs mean, so they are taken to suit the task."""
-    own = module.own_head if module else None
-    return own and replace(own, problem=layout.task)
+    if module is None:
+        return Precomputed()
+    return Precomputed(
+        module.own_head and replace(module.own_head, problem=layout.task), module.taps
+    )

@@ -14,7 +14,7 @@ from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.depths import MOST_NUMBERS
 from uqtool.backbones.extractor import Condenser, Extractor
 from uqtool.backbones.preprocessing import TextPreprocessor
-from uqtool.backbones.sources import FeatureSource
+from uqtool.backbones.sources import FeatureSource, Precomputed
 from uqtool.backbones.spec import Features
 from uqtool.checkpoint import tensors_digest
 from uqtool.data.copies import find_groups
@@ -104,8 +104,8 @@ class HeadPredictor:
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         fitted = self.members["fitted"]
         if (backbone := fitted.backbone) is None:
-            assert first is not None
-            features = Features(first)
+            assert first is not None and isinstance(fitted.source, Precomputed)
+            features = fitted.source.unpack(first)
         else:
             name = (
                 "input_ids"

@@ -60,4 +60,4 @@ def checked_module(manifest: Manifest, module: nn.Module | None) -> ModuleFeatur
             "The module's weights have changed since the checkpoint was fitted, so its head no "
             "longer applies. Restore them, or fit again."
         )
-    return ModuleFeatures(module)
+    return ModuleFeatures(module, manifest.taps)

@@ -135,7 +135,7 @@ class Stored:
             predictor = TextPredictor(task, changes["generation"], models)
         else:
             tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
-            source = plain or Precomputed()
+            source = plain or Precomputed(taps=self.manifest.taps)
             members = {name: Member(source, self._head(name, tensors)) for name in STORED_MODELS}
             predictor = HeadPredictor(
                 task=cast(HeadTask, task),

@@ -6,6 +6,7 @@ import json
 import logging
 import warnings
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from uqtool.backbones.sources import Precomputed
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.data.schema import InputSchema
 from uqtool.errors import InputError
 from uqtool.files import replacing_file
-from uqtool.messages import status
-from uqtool.models.heads import HeadPredictor
+from uqtool.heads.depth.head import DepthHead
+from uqtool.messages import status, warn
+from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.stored import Stored
 from uqtool.options.commands import ExportOptions
 from uqtool.workflows.outputs import check_new_file
@@ -65,6 +68,8 @@ def export(options: ExportOptions) -> dict[str, Any]:
         raise InputError("export takes image, text and table checkpoints that classify or regress.")
     _, predictor = stored.open(options)
     assert isinstance(predictor, HeadPredictor)
+    if manifest.module and manifest.taps:
+        predictor = _on_the_last_layer(predictor)
     # Traced on one batch and checked on another, of other sizes.
     (_, traced), (rows, checked) = (_example(predictor, manifest.inputs, n) for n in (2, 5))
     graph = _Graph(predictor, list(traced)).eval()
@@ -98,6 +103,19 @@ def export(options: ExportOptions) -> dict[str, Any]:
         "outputs": outputs,
         "largest_difference": difference,
     }
+
+
+def _on_the_last_layer(predictor: HeadPredictor) -> HeadPredictor:
+    """A checkpoint holds no module, so the graph starts from its last layer's features."""
+    source = Precomputed()
+    members = {name: Member(source, each.head) for name, each in predictor.members.items()}
+    if isinstance(head := members["fitted"].head, DepthHead):
+        members["fitted"] = Member(source, head.last.head)
+        warn(
+            "The graph reads only the module's last layer, so it differs from the report and from "
+            "uqtool.load. For one that agrees, fit with last_layer=True."
+        )
+    return replace(predictor, members=members)
 
 
 def _example(

@@ -30,8 +30,8 @@ def manifest_of(
     if fitted is not None:
         more["heads"] = {name: fitted.predictor.members[name].head.kind for name in STORED_MODELS}
         more["warnings"] = [*setup.warnings, *fitted.warnings]
-        if extractor is not None and more["heads"]["fitted"] == DepthHead.kind:
-            more["taps"] = extractor.taps
+        if module is not None or more["heads"]["fitted"] == DepthHead.kind:
+            more["taps"] = setup.source.taps  # a module's are among its inputs' columns
     if method.name != "none":
         more["data"] = _data_record(setup)
     return Manifest(

@@ -40,7 +40,6 @@ def examine(backbone: Backbone, modality: str = "image") -> Card:
         _choose_padding(backbone, ("right",), probes, alone)
         batch = backbone.prepare(probes[:1] * 3)
         backbone.early_layer = find_early_layer(backbone.network, backbone.run, batch)
-    backbone.trunk = _usable_trunk(backbone, modality)
     return Card(
         architecture=backbone.architecture,
         features=str(backbone.last_layer or backbone.pooled),
@@ -48,11 +47,11 @@ def examine(backbone: Backbone, modality: str = "image") -> Card:
         preprocessing=preprocessor.settings,
         own_head=backbone.own_head,
         warnings=tuple(backbone.warnings),
-        trunk=tuple(backbone.trunk),
+        trunk=tuple(usable_trunk(backbone, modality)),
     )
 
 
-def _usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
+def usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
     """Return none unless every tap pools, and gives a row the same values in any batch."""
     probes = backbone.preprocessor.probes()
     rows = 1 if modality == "audio" else 3
@@ -62,7 +61,7 @@ def _usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
         if modality == "text":  # where tokens are merged, the mask no longer applies
             tokens = batch["input_ids"].shape[1]
             trunk = [each for each in trunk if len(each.shape) == 2 and each.shape[0] >= tokens]
-        backbone.trunk, backbone.taps = trunk, plan_taps(trunk, modality)
+        backbone.taps = plan_taps(trunk, modality)
         alone = _run_singly(backbone, probes)
         is_padded = backbone.preprocessor.padding != "none"
         together = _everything(backbone(backbone.prepare(probes))) if is_padded else alone

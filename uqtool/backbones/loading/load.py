@@ -18,6 +18,7 @@ from uqtool.versions import private
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
+@torch.inference_mode(False)  # finding the trunk needs autograd
 def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tuple[Backbone, Card]:
     # Made-up inputs examine the model in float32; only then does it narrow and move.
     with explaining_failure(spec), torch.random.fork_rng(devices=[]):

@@ -32,7 +32,7 @@ class Layout(Frozen):
         return [each for each, counts in zip(blocks, self._gauged, strict=True) if counts]
 
 
-class Nested(Frozen):
+class AnyHead(Frozen):
     """A head of any kind, stored with the kind's name."""
 
     name: Tensor
@@ -55,9 +55,9 @@ class DepthHead(Head):
     kind = "depths"
 
     layout: Layout
-    last: Nested  # on the last layer; outlier scores come from it, as fused ones are weaker
+    last: AnyHead  # on the last layer; outlier scores come from it, as fused ones are weaker
     fusion: Fusion | None
-    fused: Nested | None
+    fused: AnyHead | None
     strangeness: Strangeness | None
     temperature: RowTemperature | None
 
@@ -72,12 +72,15 @@ class DepthHead(Head):
 
     def read(self, features: Tensor, layers: Layers) -> Prediction:
         row, signals = self._unpack(features, layers)
-        if self.fused is not None and self.temperature is None:
-            return self.fused.head(row)
         last = self.last.head(features)
         prediction = last if self.fused is None else self.fused.head(row)
-        assert self.temperature is not None
-        return with_outlier_score(self.temperature(prediction, signals), last)
+        if self.temperature is not None:
+            prediction = self.temperature(prediction, signals)
+        return (
+            with_outlier_score(prediction, last)
+            if isinstance(last, ClassPrediction)
+            else prediction
+        )
 
     def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace | None:
         if self.fused is None:

@@ -18,7 +18,7 @@ ORDINARY, FAR = 1.0, 4.0  # deviations: signals start to count at one, and level
 class Strangeness(Frozen):
     mean: Tensor  # (the blocks' width,)
     deviation: Tensor  # (the blocks' width,)
-    precision: Tensor  # (blocks, WIDTH, WIDTH)
+    precision: Tensor  # (blocks, folded width, folded width)
     usual: Tensor  # (2, 2 × blocks): the mean and the deviation of held-out rows' measures
 
     @classmethod
@@ -36,7 +36,7 @@ class Strangeness(Frozen):
             "deviation": torch.cat([each + 1e-3 * each.mean() + 1e-12 for each in spreads]),
         }
         x = cls(**shared, precision=blank, usual=blank)._standardised(blocks)
-        identity, found, measures = torch.eye(WIDTH, device=x.device), [], []
+        identity, found, measures = torch.eye(x.shape[2], device=x.device), [], []
         for train, held_out in folds:
             covariance = x[:, train].mT @ x[:, train] / len(train)
             precision = torch.linalg.inv((1 - SHRINKAGE) * covariance + SHRINKAGE * identity)
@@ -61,10 +61,10 @@ class Strangeness(Frozen):
         lengths = torch.stack([each.square().sum(dim=1) for each in blocks], dim=1)
         return torch.cat([distances, lengths.sqrt()], dim=1).clamp(1e-12, 1e30).log()
 
-    def _standardised(self, blocks: Blocks) -> Tensor:  # (blocks, rows, WIDTH)
+    def _standardised(self, blocks: Blocks) -> Tensor:  # (blocks, rows, folded width)
         x = (torch.cat(list(blocks), dim=1) - self.mean) / self.deviation
-        folded = []
+        width, folded = min(WIDTH, max(each.shape[1] for each in blocks)), []
         for each in x.clamp(-1e6, 1e6).split([each.shape[1] for each in blocks], dim=1):
-            runs = pad(each, (0, -each.shape[1] % WIDTH)).unflatten(1, (-1, WIDTH))
+            runs = pad(each, (0, -each.shape[1] % width)).unflatten(1, (-1, width))
             folded.append(runs.sum(dim=1) / runs.shape[1] ** 0.5)
         return torch.stack(folded)
