@@ -4,7 +4,7 @@
 
 Each architecture is built small and random, and saved. uqtool then loads the folder and reads three
 rows in one batch. Their features, times the stored head, must give the logits that the library gave
-for each row alone. The model is tried again without its head, and with NVIB.
+for each row alone. The model is tried again without its head, at several depths, and with NVIB.
 
 A step is `supported`, `refused` with uqtool's message, or `wrong`; the exit code is 1 if any is
 wrong. A checkpoint that the library itself cannot make and run here is `unbuilt`. Each case runs in
@@ -32,13 +32,14 @@ import transformers
 from torch import Tensor
 
 from benchmarks import sweep_models
+from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.backbones.spec import BackboneSpec, Features, Runtime
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
 from uqtool.nvib import Setting, attach
 
-STEPS = ("classifier", "headless", "nvib")
+STEPS = ("classifier", "headless", "depths", "nvib")
 TOLERANCE = 0.01  # of the largest difference between two rows
 MEMORY, CPU_SECONDS = 5 * 2**30, 120  # for one case
 Outcome = tuple[str, str]
@@ -71,6 +72,20 @@ def try_classifier(model: Extractor, saved: sweep_models.Saved) -> str:
 def try_headless(model: Extractor, rows: list[Any]) -> str:
     require_close(read(model, rows), torch.cat([read(model, [row]) for row in rows]))
     return model.card.features
+
+
+def try_depths(model: Extractor, rows: list[Any]) -> str:
+    def tapped(some: list[Any]) -> Features:
+        return model.features(items_in_memory(some, model.located.modality), "rows", cached=False)
+
+    plain = read(model, rows)
+    model.tap(plan_taps(model.card.trunk, model.located.modality))
+    if not model.taps:
+        raise InputError("No trunk was found.")
+    together, alone = tapped(rows), Features.join([tapped([row]) for row in rows])
+    require_close(together.last, plain)
+    require_close(together.layers["depths"], alone.layers["depths"])
+    return f"{len(model.card.trunk)} stations"
 
 
 def try_nvib(model: Extractor, rows: list[Any]) -> str:
@@ -111,6 +126,8 @@ def run_case(group: str, case: str, folder: Path) -> dict[str, Outcome]:
             lambda: try_headless(open_folder(folder / "base"), saved.rows)
         )
     if results["classifier"][0] == "supported":
+        again = open_folder(folder / "classifier")
+        results["depths"] = outcome(lambda: try_depths(again, saved.rows))
         names = {type(layer).__name__ for layer in model.backbone.network.modules()}
         if any("Attention" in name or "Attn" in name for name in names):
             results["nvib"] = outcome(lambda: try_nvib(model, saved.rows))

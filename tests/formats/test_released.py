@@ -11,6 +11,7 @@ import pytest
 import uqtool
 from uqtool import checkpoint
 from uqtool.decisions import ood
+from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
 from uqtool.options.values import OodScore
 
@@ -41,9 +42,11 @@ def test_the_option_offers_exactly_the_scores_that_are_stored():
 
 
 def test_every_kind_of_head_has_a_fixture():
-    manifests = [checkpoint.read(folder)[0] for folder in STORED]
+    models = [uqtool.load(folder) for folder in STORED]
+    kinds = {kind for each in STORED for kind in checkpoint.read(each)[0]["heads"].values()}
 
-    assert {kind for each in manifests for kind in each["heads"].values()} == KINDS.keys()
+    inner = {x.kind for each in models for x in each.modules() if isinstance(x, Head)}
+    assert kinds | inner == KINDS.keys()
 
 
 @pytest.mark.usefixtures("no_page")

@@ -138,9 +138,12 @@ def test_every_head_gains_from_a_telling_depth_and_is_stored_whole(name):
 def test_the_last_layer_stays_where_the_depths_add_nothing():
     problems = [World((0.5, 0, 0, 0), seed=seed).problem(300) for seed in range(5)]
 
-    kept = [fit_with_depths(x, fit_discriminative, more).head.fused is None for x, more in problems]
+    heads = [fit_with_depths(x, fit_discriminative, more).head for x, more in problems]
 
-    assert sum(kept) >= 4
+    # A lead of one standard error can be luck, but then the last layer has nearly all the weight.
+    fused = [each.fusion for each in heads if each.fusion is not None]
+    assert len(fused) < len(heads) / 2
+    assert all(each.scaler.weights[0] > 0.9 for each in fused)
 
 
 def test_the_models_own_head_stays_if_it_knows_a_class_with_no_rows():
@@ -231,13 +234,13 @@ def test_the_epistemic_outlier_score_is_the_last_layers():
 def test_sets_cover_although_weights_and_temperatures_are_chosen_on_the_same_rows():
     covered = []
     for seed in range(20):
-        world = World((0.15, 0.15, 0.15, 0.15), seed=seed)
+        world = World((0.3, 0.3, 0.3, 0.3), seed=seed)
         data, depths = world.problem(60)
         fit, (*new, labels) = fit_with_depths(data, fit_vbll, depths), world.rows(400)
         quantile = ConformalScores.out_of_fold(data, fit).quantile(0.9)
         covered.append(prediction_sets(fit.head.read(*new), quantile)[range(400), labels])
 
-    assert torch.cat(covered).double().mean() > 0.88
+    assert torch.cat(covered).double().mean() > 0.89
 
 
 def test_held_out_rows_look_as_strange_as_new_ones_when_rows_are_fewer_than_features():

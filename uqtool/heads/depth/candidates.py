@@ -150,6 +150,6 @@ def _cross_fitted(data: FitData, depths: Depths, recipe: Recipe, whole: Candidat
 def held_out_for(fit: Fit, rows: Tensor) -> Any:
     """A head that needs no folds holds out more rows than they do, and in another order."""
     ordered, places = fit.held_out_rows.sort()
-    wanted = places[torch.searchsorted(ordered, rows)]
+    wanted = places[torch.searchsorted(ordered, rows.contiguous())]
     fields = {name: x[wanted] for name, x in vars(fit.held_out).items() if x is not None}
     return replace(fit.held_out, **fields)
