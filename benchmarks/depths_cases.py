@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.depths_damage import otherwise_damaged
 from benchmarks.features import IMAGE_MODEL, TEXT_MODEL
 from benchmarks.heads_cases import balanced_order
 from uqtool.backbones.depths import plan_taps
@@ -29,6 +30,7 @@ MODELS = {
     "smollm2": BackboneSpec(model="HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 STRESS_ROWS = 500
+DAMAGED = ("corrupt", "other damage")
 
 
 class Labelled(NamedTuple):
@@ -47,7 +49,7 @@ class Task:
     test: str
     rows: int | None = None  # None is all of them
     pool: int | None = None  # the rows to sample from, and to test on, for a slow model
-    shifts: tuple[str, ...] = ()  # `corrupt`, or a split
+    shifts: tuple[str, ...] = ()  # one of DAMAGED, or a split
     outliers: tuple[str, ...] = ()
     is_skewed: bool = False  # the last class has a twentieth of the first one's rows
     as_number: bool = False
@@ -60,7 +62,7 @@ TWEETS = ("tweeteval:validation", "tweeteval:test")
 TASKS = {
     "cifar10-100": Task("resnet", *CIFAR, 100),
     "cifar10-500": Task("resnet", *CIFAR, 500),
-    "cifar10-all": Task("resnet", *CIFAR, shifts=("corrupt",), outliers=(SVHN[1], "cifar100:test")),
+    "cifar10-all": Task("resnet", *CIFAR, shifts=DAMAGED, outliers=(SVHN[1], "cifar100:test")),
     "svhn": Task("resnet", *SVHN),
     "clinc150-450": Task("minilm", *CLINC, 450),
     "clinc150-all": Task("minilm", *CLINC, shifts=("corrupt",), outliers=("clinc150:oos",)),
@@ -111,9 +113,11 @@ def test_rows(task: Task) -> Labelled:
 
 def shifted(task: Task, shift: str) -> list[Labelled]:
     """`corrupt` gives every kind and severity of `--corrupt`."""
-    if shift != "corrupt":
+    if shift not in DAMAGED:
         return [read(shift)]
     clean = read(task.test, STRESS_ROWS)
+    if shift != "corrupt":
+        return [clean._replace(items=each) for each in otherwise_damaged(clean.items)]
     kinds = [(kind, level) for kind in CORRUPTIONS[clean.items.modality] for level in SEVERITIES]
     return [clean._replace(items=corrupted(clean.items, *each)) for each in kinds]
 

@@ -146,6 +146,7 @@ def test_inspect_says_what_applies(cli, given):
     )
     assert t5["attention_layers"] == {"encoder": 1, "cross": 1, "decoder": 1}
     assert "nvib-regularise: no" in cli("inspect", "resnet").out
+    assert "layer1" in " ".join(cli("inspect", "resnet", "--json").json["depths"])
 
 
 def test_the_cache_is_shown_and_cleared_without_touching_other_files(

@@ -74,3 +74,12 @@ def test_a_summarisers_nll_is_named_where_it_differs(fitted, words):
     overlap, nll, *_ = verdict(report, "rouge_l")["findings"]
 
     assert overlap.startswith("ROUGE-L") and nll.startswith("NLL") and words in nll
+
+
+def test_damaged_inputs_are_summed_up_without_the_clean_ones():
+    report = report_of(fitted=1, original=2, temperature=1)
+    for name, values in {"fitted": (9, 1, 2), "temperature": (9, 3, 4)}.items():
+        levels = {str(level): {"nll": {"value": x}} for level, x in enumerate(values)}
+        report["models"][name]["corruption"] = {"typos": levels}
+
+    assert "1.500 against temperature's 3.500" in verdict(report, "nll")["findings"][-1]

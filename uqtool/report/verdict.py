@@ -128,6 +128,19 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
                 f"{fitted['false_alarms']['value']:.0%} false alarms (AUROC "
                 f"{number(figures['auroc']['value'])})."
             )
+    if "corruption" in fitted and compared:
+        ours, theirs = (_corrupted_nll(report["models"][x]) for x in ("fitted", compared[-1]))
+        yield (
+            f"On damaged inputs, NLL averages {number(ours)} against "
+            f"{model_name(report, compared[-1])}'s {number(theirs)}."
+        )
+
+
+def _corrupted_nll(model: Report) -> float | None:
+    """Severity 0 is the clean rows."""
+    kinds = model["corruption"].values()
+    values = [x["nll"]["value"] for kind in kinds for level, x in kind.items() if level != "0"]
+    return None if None in values else sum(values) / len(values)
 
 
 def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:

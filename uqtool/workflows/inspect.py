@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from uqtool import checkpoint
+from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import generator_class, is_causal, load_generator
 from uqtool.errors import InputError
@@ -43,6 +44,7 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         "inputs": located.modality,
         "features": card.features,
         "width": card.width,
+        "depths": list(dict.fromkeys(x.module for x in plan_taps(card.trunk, located.modality))),
         "preprocessing": card.preprocessing,
         "labels": card.own_head.labels if card.own_head else [],
         "attention_layers": attention,
