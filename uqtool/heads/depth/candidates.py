@@ -38,6 +38,7 @@ class Candidate:
     fit: Fit
     data: FitData  # as the head saw it
     fusion: Fusion | None = None
+    refit: "Callable[[Tensor], Candidate] | None" = None  # on these rows, to be cross-fitted
 
     def __call__(self, blocks: Blocks) -> Prediction:
         return self.fit.head(self.fusion(blocks) if self.fusion else blocks[0])
@@ -55,11 +56,10 @@ def fit_candidates(data: FitData, fitter: Fitter, depths: Depths) -> list[Candid
     data = replace(data, settings=replace(data.settings, time_budget=budget))
     found = [Candidate(fitter(data), data)]
     for recipe in recipes:
-        # Too large, or too few rows for a fold to have folds: the last layer's head stands.
-        with suppress(InputError, FitError):
+        with suppress(InputError, FitError):  # too large: the last layer's head stands
             each = recipe(data)
             if is_small and recipe is recipes[-1] and not isinstance(each.fit.head, AmountHead):
-                each = _cross_fitted(data, depths, recipe, each)
+                each = replace(each, refit=partial(_on_rows, recipe, data))
             found.append(each)
     return found
 
@@ -131,12 +131,24 @@ def _fuse(
     return fusion, replace(data, features=features, targets=targets, anchors=anchors, **changes)
 
 
-def _cross_fitted(data: FitData, depths: Depths, recipe: Recipe, whole: Candidate) -> Candidate:
-    """Predict each fold with weights that were chosen without it, as surely as `whole` would."""
+def _on_rows(recipe: Recipe, data: FitData, rows: Tensor) -> Candidate:
+    return recipe(data.take(rows))
+
+
+def cross_fitted(data: FitData, depths: Depths, whole: Candidate) -> Candidate:
+    """Predict each fold with weights that were chosen without it, as surely as `whole` would.
+
+    This sets thresholds, but does not choose: so noisy a score passed over most real gains.
+    """
+    if whole.refit is None:
+        return whole
     folds, parts = make_folds(data), []
     for fold in folds:
         usual = held_out_for(whole.fit, fold.held_out)
-        fresh = recipe(data.take(fold.train))(depths.blocks(data, fold.held_out))
+        try:
+            fresh = whole.refit(fold.train)(depths.blocks(data, fold.held_out))
+        except (InputError, FitError):  # too few rows for the fold to have folds
+            fresh = usual
         if isinstance(usual, ClassPrediction) and isinstance(fresh, ClassPrediction):
             spreads = [each.log_probs.var(dim=1).mean().sqrt() + 1e-12 for each in (usual, fresh)]
             log_probs = (fresh.log_probs * spreads[0] / spreads[1]).log_softmax(dim=1)

@@ -10,7 +10,14 @@ from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.folds import Fold, held_out_rows, make_folds
 from uqtool.heads.core.selection import has_worse_means, standings
-from uqtool.heads.depth.candidates import RANK, Candidate, fit_candidates, held_out_for, sample_rows
+from uqtool.heads.depth.candidates import (
+    RANK,
+    Candidate,
+    cross_fitted,
+    fit_candidates,
+    held_out_for,
+    sample_rows,
+)
 from uqtool.heads.depth.head import AnyHead, DepthHead, with_outlier_score
 from uqtool.heads.depth.inputs import Depths
 from uqtool.heads.depth.row_temperature import Examples, RowTemperature, fit_row_temperature
@@ -25,6 +32,7 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
     if best is last and depths.copies is None:
         return replace(last.fit, details=last.fit.details | details)
 
+    best = cross_fitted(data, depths, best)
     fit, strangeness, temperature = best.fit, None, None
     if depths.copies is not None:
         data.progress("a temperature for each row")
