@@ -17,10 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uqtool.backbones.depths import NARROWEST
+from uqtool.backbones.results import allocate
+from uqtool.fitting.depths import MOST_COPIES
 from uqtool.heads.base import FitData, Head
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.core.chunks import chunks
+from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.core.memory import linear_fit_bytes
+from uqtool.heads.depth.fit import fit_with_depths
+from uqtool.heads.depth.head import Layout
+from uqtool.heads.depth.inputs import Depths, Extra
 from uqtool.heads.vbll.fit import fit_vbll
 
 TEST_ROWS = 5_000
@@ -45,11 +52,28 @@ class Source:
         return (signal @ self.mixing + 0.3 * noise).relu()
 
 
-def write_features(path: Path, rows: int, width: int, classes: int) -> None:
-    source, generator = Source(width, classes), torch.Generator().manual_seed(1)
+def write_features(path: Path, rows: int, width: int, classes: int, seed: int) -> None:
+    source, generator = Source(width, classes), torch.Generator().manual_seed(seed)
     with path.open("wb") as file:
         for labels in chunks(torch.arange(rows) % classes):
             source.features(labels, generator).numpy().tofile(file)
+
+
+def fit_depths(data: FitData) -> Head:
+    """The depths are a second view of each row, as wide as at ImageNet's size."""
+    layout = Layout(widths=torch.tensor([NARROWEST // 16] * 16), gauged=torch.ones(16).bool())
+    rows = held_out_rows(make_folds(data))[:MOST_COPIES]
+    clean = data.features[rows], data.layers["depths"][rows]
+    copies = Extra(*(each + torch.randn_like(each) for each in clean), rows)
+    depths = Depths(layout=layout, copies=copies, allocate=allocate)
+    return fit_with_depths(data, fit_vbll, depths).head
+
+
+FITS = {
+    "vbll": lambda data: fit_vbll(data).head,
+    "depths": fit_depths,
+    "baselines": lambda data: fit_baselines(data)[1].head,
+}
 
 
 def memory_bytes(field: str) -> int:
@@ -58,10 +82,14 @@ def memory_bytes(field: str) -> int:
 
 
 def measure(method: str, path: Path, rows: int, width: int, classes: int) -> dict[str, float]:
-    features = torch.from_numpy(np.memmap(path, np.float32, "c", shape=(rows, width)))
+    features, depths = (
+        torch.from_numpy(np.memmap(path / name, np.float32, "c", shape=(rows, columns)))
+        for name, columns in (("last", width), ("depths", NARROWEST))
+    )
     data = FitData(
         task="classification",
         features=features,
+        layers={"depths": depths},
         targets=torch.arange(rows) % classes,
         classes=classes,
     )
@@ -76,7 +104,7 @@ def measure(method: str, path: Path, rows: int, width: int, classes: int) -> dic
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.process_time()
-    head: Head = fit_vbll(data).head if method == "vbll" else fit_baselines(data)[1].head
+    head: Head = FITS[method](data)
     figures = {
         "CPU seconds": time.process_time() - started,
         "peak GB": memory_bytes("VmHWM") / 1e9,
@@ -85,7 +113,9 @@ def measure(method: str, path: Path, rows: int, width: int, classes: int) -> dic
         "head MB": sum(tensor.nbytes for tensor in head.state_dict().values()) / 1e6,
     }
     labels = torch.arange(TEST_ROWS) % classes
-    prediction = head(Source(width, classes).features(labels, torch.Generator().manual_seed(2)))
+    generator = torch.Generator().manual_seed(2)
+    last, depths = (Source(x, classes).features(labels, generator) for x in (width, NARROWEST))
+    prediction = head.read(last, {"depths": depths})
     right = prediction.log_probs.argmax(dim=1) == labels
     return figures | {
         "accuracy": float(right.double().mean()),
@@ -98,16 +128,17 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--width", type=int, default=2_048)
     parser.add_argument("--classes", type=int, default=1_000)
-    parser.add_argument("--methods", nargs="+", choices=["vbll", "baselines"])
+    parser.add_argument("--methods", nargs="+", choices=FITS)
     options = parser.parse_args()
 
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "features.f32"
+        path = Path(folder)
         for rows in options.rows:
             shape = rows, options.width, options.classes
-            write_features(path, *shape)
-            for method in options.methods or ["vbll", "baselines"]:
+            write_features(path / "last", *shape, seed=1)
+            write_features(path / "depths", rows, NARROWEST, options.classes, seed=3)
+            for method in options.methods or FITS:
                 with ProcessPoolExecutor(1, spawn) as pool:
                     figures = pool.submit(measure, method, path, *shape).result()
                 listed = ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
