@@ -81,6 +81,7 @@ def run(task: Task, seed: int) -> Result:
     result: Result = {name: {"seconds": each} for name, each in zip(METHODS, times, strict=True)}
     result["default"]["details"] = default.details
 
+    fits = {"last layer": last, "default": default}
     sets = {"test": [test_rows(task)]} | {each: shifted(task, each) for each in task.shifts}
     for key, parts in sets.items():
         inputs, wanted = (
@@ -98,10 +99,10 @@ def run(task: Task, seed: int) -> Result:
                 scores["ece"] = _ece(prediction.log_probs, wanted)
                 scores["mean ece"] = torch.stack([_ece(*pair) for pair in each]).mean()
                 scores["accuracy"] = (prediction.log_probs.argmax(dim=1) == wanted).double().mean()
-            if name == "default":
-                scores["coverage"] = _coverage(data, default, prediction, wanted)
+            if name in fits:
+                scores["coverage"] = _coverage(data, fits[name], prediction, wanted)
             result[name][key] = scores
-    for name, fit in {"last layer": last, "default": default}.items() if task.outliers else ():
+    for name, fit in fits.items() if task.outliers else ():
         splits = [features(read(each)) for each in (task.test, *task.outliers)]
         result[name]["auroc"] = _aurocs(data, fit, splits)
     return result
@@ -149,7 +150,8 @@ def print_tables(results: dict[str, list[Result]]) -> None:
     print(
         "| Task | "
         + " | ".join(METHODS)
-        + " | Below the probe | Less the last layer | ECE | Coverage |"
+        + " | Below the probe | Less the last layer | ECE: probe / default"
+        + " | The same, averaged over kinds | Coverage: last layer / default |"
     )
     for name, runs in results.items():
         for key in ("test", *TASKS[name].shifts):
@@ -166,8 +168,10 @@ def print_tables(results: dict[str, list[Result]]) -> None:
             cells += [f"{1 - nll['default'].mean() / nll['probe'].mean():.1%}"]
             cells += [f"{gap.mean():+.3f} ± {gap.std() / len(gap) ** 0.5:.3f}"]
             has_ece = not TASKS[name].as_number
-            cells += [" / ".join(f"{mean(m, 'ece'):.3f}" for m in ("probe", "default") if has_ece)]
-            print("| " + " | ".join([*cells, f"{mean('default', 'coverage'):.3f}"]) + " |")
+            for figure in ("ece", "mean ece"):
+                cells += [" / ".join(f"{mean(m, figure):.3f}" for m in METHODS[::3] if has_ece)]
+            cells += [" / ".join(f"{mean(m, 'coverage'):.3f}" for m in METHODS[2:])]
+            print("| " + " | ".join(cells) + " |")
     print(
         "\n| Task | Seconds: " + " | ".join(METHODS) + " | Fused in | AUROC: last layer | default |"
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from uqtool.heads.frozen import Frozen
 
@@ -14,7 +14,11 @@ Blocks = Sequence[Tensor]  # (rows, its own width) each; the last layer's comes 
 
 
 def unit(x: Tensor) -> Tensor:
-    return normalize(x, dim=1, eps=1e-10)
+    return x * _per_length(x)
+
+
+def _per_length(x: Tensor) -> Tensor:  # (rows, 1)
+    return 1 / x.norm(dim=1, keepdim=True).clamp_min(1e-10)
 
 
 class BlockScaler(Frozen):
@@ -31,14 +35,16 @@ class BlockScaler(Frozen):
     @classmethod
     def fit(cls, blocks: Blocks, weights: Tensor) -> "BlockScaler":
         kept = (each for each, weight in zip(blocks, weights, strict=True) if weight > 0)
-        return cls(weights=weights, centre=torch.cat([unit(each).mean(dim=0) for each in kept]))
+        centre = torch.cat([_per_length(each)[:, 0] @ each / len(each) for each in kept])
+        return cls(weights=weights, centre=centre)
 
     def parts(self, blocks: Blocks) -> list[Tensor]:
         centres = self.centre.split([blocks[at].shape[1] for at in self._gains])
-        return [
-            gain * unit(unit(blocks[at]) - centre)
-            for (at, gain), centre in zip(self._gains.items(), centres, strict=True)
-        ]
+        parts = []
+        for (at, gain), centre in zip(self._gains.items(), centres, strict=True):
+            centred = torch.addcmul(-centre, blocks[at], _per_length(blocks[at]))
+            parts.append(centred * (gain * _per_length(centred)))
+        return parts
 
     def forward(self, blocks: Blocks) -> Tensor:
         return torch.cat(self.parts(blocks), dim=1)
@@ -84,12 +90,21 @@ def _basis(x: Tensor, rank: int) -> Tensor:  # (width, at most `rank`), orthonor
         return torch.eye(x.shape[1], device=x.device)
     spanning = x.T
     if len(x) > rank:
-        spanning = x.T @ _orthonormal(x @ x[:rank].T)
+        spanning = x.T @ _conditioned(x @ x[:rank].T)
     return _orthonormal(spanning)
 
 
+def _conditioned(columns: Tensor) -> Tensor:
+    """Nearly orthonormal, at half the cost. Columns that repeat others come out short."""
+    products = (columns.T @ columns).double()
+    products.diagonal().add_(NEGLIGIBLE_EIGENVALUE * products.norm() + 1e-30)
+    factor = torch.linalg.cholesky(products, upper=True).float()
+    return torch.linalg.solve_triangular(factor, columns, upper=True, left=False)
+
+
 def _orthonormal(columns: Tensor) -> Tensor:
-    columns = unit(columns.T).T
-    values, vectors = torch.linalg.eigh((columns.T @ columns).double())
+    products = (columns.T @ columns).double()
+    scales = products.diagonal().clamp_min(1e-20).rsqrt()[:, None]
+    values, vectors = torch.linalg.eigh(scales * products * scales.T)
     kept = values >= NEGLIGIBLE_EIGENVALUE * values[-1]
-    return columns @ (vectors[:, kept] / values[kept].clamp_min(1e-20).sqrt()).float()
+    return columns @ (scales * vectors[:, kept] / values[kept].clamp_min(1e-20).sqrt()).float()

@@ -36,12 +36,14 @@ class Strangeness(Frozen):
             "deviation": torch.cat([each + 1e-3 * each.mean() + 1e-12 for each in spreads]),
         }
         x = cls(**shared, precision=blank, usual=blank)._standardised(blocks)
+        lengths = _lengths(blocks)
         identity, found, measures = torch.eye(x.shape[2], device=x.device), [], []
         for train, held_out in folds:
-            covariance = x[:, train].mT @ x[:, train] / len(train)
+            inside = x[:, train]
+            covariance = inside.mT @ inside / len(train)
             precision = torch.linalg.inv((1 - SHRINKAGE) * covariance + SHRINKAGE * identity)
             found.append(cls(**shared, precision=precision, usual=blank))
-            measures.append(found[-1]._measures([each[held_out] for each in blocks]))
+            measures.append(found[-1]._measures(x[:, held_out], lengths[held_out]))
         spread, centre = torch.std_mean(torch.cat(measures), dim=0, correction=0)
         average = torch.stack([each.precision for each in found]).mean(dim=0)
         whole = cls(**shared, precision=average, usual=blank)
@@ -51,20 +53,24 @@ class Strangeness(Frozen):
 
     def forward(self, blocks: Blocks) -> Tensor:  # (rows, 3 × blocks), positive
         """Return how unusually far, long and short each block is."""
-        scores = (self._measures(blocks) - self.usual[0]) / self.usual[1]
+        measures = self._measures(self._standardised(blocks), _lengths(blocks))
+        scores = (measures - self.usual[0]) / self.usual[1]
         scores = torch.cat([scores, -scores[:, len(blocks) :]], dim=1)
         return FAR * (softplus(scores - ORDINARY) / FAR).log1p()
 
-    def _measures(self, blocks: Blocks) -> Tensor:  # (rows, 2 × blocks)
-        x = self._standardised(blocks)
+    def _measures(self, x: Tensor, lengths: Tensor) -> Tensor:  # (rows, 2 × blocks)
         distances = ((x @ self.precision) * x).sum(dim=2).T
-        lengths = torch.stack([each.square().sum(dim=1) for each in blocks], dim=1)
-        return torch.cat([distances, lengths.sqrt()], dim=1).clamp(1e-12, 1e30).log()
+        return torch.cat([distances, lengths], dim=1).clamp(1e-12, 1e30).log()
 
     def _standardised(self, blocks: Blocks) -> Tensor:  # (blocks, rows, folded width)
         x = (torch.cat(list(blocks), dim=1) - self.mean) / self.deviation
         width, folded = min(WIDTH, max(each.shape[1] for each in blocks)), []
         for each in x.clamp(-1e6, 1e6).split([each.shape[1] for each in blocks], dim=1):
-            runs = pad(each, (0, -each.shape[1] % width)).unflatten(1, (-1, width))
+            short = -each.shape[1] % width
+            runs = (pad(each, (0, short)) if short else each).unflatten(1, (-1, width))
             folded.append(runs.sum(dim=1) / runs.shape[1] ** 0.5)
         return torch.stack(folded)
+
+
+def _lengths(blocks: Blocks) -> Tensor:  # (rows, blocks)
+    return torch.stack([each.norm(dim=1) for each in blocks], dim=1)

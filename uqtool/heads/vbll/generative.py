@@ -66,7 +66,8 @@ class ClassStatistics:
         for part in chunks(rows):
             sums.index_add_(0, labels[part], scaler(x[part]).double())
         means, seen = sums / self.counts.clamp_min(1)[:, None], self.counts > 0
-        scatter = gram(scaler(x[part]) - means[labels[part]] for part in chunks(rows))
+        centres = means.float()  # float32 products are enough, as Σ is shrunk
+        scatter = gram(scaler(x[part]) - centres[labels[part]] for part in chunks(rows))
         eigenvalues, basis = torch.linalg.eigh(scatter / max(len(rows) - int(seen.sum()), 1))
         self.eigenvalues, self.basis = eigenvalues.clamp_min(0), basis.float()
         self.means = means @ basis
