@@ -15,8 +15,7 @@ def cause_of(error: BaseException) -> str:
 def known_fix(error: BaseException) -> str | None:
     """Return the fix for a failure that is not a wrong name. The clients wrap their errors."""
     for each in _chain(error):
-        status = getattr(getattr(each, "response", None), "status_code", 0)
-        kind = type(each).__name__
+        status, kind = _status(each), type(each).__name__
         if kind == "GatedRepoError" or "is a gated dataset" in str(each):
             return "It is gated: accept its terms on its Hub page, then run `hf auth login`."
         if kind == "RevisionNotFoundError":
@@ -28,6 +27,14 @@ def known_fix(error: BaseException) -> str | None:
         if isinstance(each, OSError) and each.filename and not isinstance(each, FileNotFoundError):
             return "The download cannot be stored. Set HF_HOME to a writable folder with room."
     return None
+
+
+def is_not_found(error: BaseException) -> bool:
+    return any(_status(each) == 404 for each in _chain(error))
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -15,6 +15,7 @@ from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import canonical_name
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
+from uqtool.messages import recording
 from uqtool.models.stored import open_backbone
 from uqtool.options.commands import ModelOptions
 
@@ -170,6 +171,29 @@ def test_a_pinned_hub_model_is_fetched_only_if_files_are_absent(mirror):
     (mirror.snapshot / "tokenizer_config.json").unlink()
     assert pinned(spec, Runtime())[0] == spec
     assert mirror.asked == [None, "a" * 40]
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_listed_file_is_left_out_only_if_the_commit_lacks_it(mirror, folder, monkeypatch, status):
+    (folder / "data_config.json").write_text("{}")
+    fetch = huggingface_hub.hf_hub_download
+
+    def fetch_most(model, name, revision):
+        if name != "data_config.json":
+            return fetch(model, name, revision)
+        response = SimpleNamespace(status_code=status, headers={}, request=None)
+        cause = huggingface_hub.errors.HfHubHTTPError("refused", response=response)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no such file") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_most)
+
+    if status == 503:
+        with pytest.raises(InputError, match="Try again later"):
+            pinned(BackboneSpec(model="team/model"), Runtime())
+    else:
+        with recording(True) as said:
+            _, located = pinned(BackboneSpec(model="team/model"), Runtime())
+        assert located.weights and "without data_config.json" in said.notes[0]
 
 
 def test_an_adapters_base_stays_at_the_revision_that_was_asked_for(mirror, tmp_path):

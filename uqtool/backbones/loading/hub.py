@@ -8,7 +8,8 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from uqtool.errors import InputError
-from uqtool.hub_errors import cause_of, known_fix
+from uqtool.hub_errors import cause_of, is_not_found, known_fix
+from uqtool.messages import listing, note
 
 FILES_AT_ONCE = 8
 
@@ -59,5 +60,20 @@ def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
     )
     folder = Path(hub.hf_hub_download(model, first, revision=revision)).parents[first.count("/")]
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        list(pool.map(lambda name: hub.hf_hub_download(model, name, revision=folder.name), wanted))
+        served = list(pool.map(lambda name: _is_fetched(model, name, folder.name), wanted))
+    if absent := [name for name, is_served in zip(wanted, served, strict=True) if not is_served]:
+        note(
+            f"{model} is loaded without {listing(absent)}, which the Hub lists but does not serve."
+        )
     return folder
+
+
+def _is_fetched(model: str, name: str, commit: str) -> bool:
+    """A mirror's listing may be of another commit than the one that it serves."""
+    try:
+        hub.hf_hub_download(model, name, revision=commit)
+    except Exception as error:
+        if is_not_found(error):
+            return False
+        raise
+    return True
