@@ -86,6 +86,14 @@ def test_aurc_is_the_mean_risk_at_each_rows_threshold():
     assert classification.aurc(confidence, correct).value == pytest.approx(expected)
 
 
+def test_the_interval_of_aurc_stops_at_zero():
+    statistic = classification.aurc(np.linspace(0.4, 1, 600), np.arange(600) != 1)
+
+    found = statistic.estimate(bootstrap({"aurc": statistic}, 0)["aurc"])
+
+    assert found["low"] == 0 < found["value"]
+
+
 def test_the_bootstrap_of_aurc_spreads_as_fresh_samples_do():
     samples = [classification.statistics(frame_of(*model(500, s)))["aurc"] for s in range(150)]
 

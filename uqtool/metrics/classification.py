@@ -91,7 +91,9 @@ def aurc(confidence: Array, correct: Array) -> Statistic:
     answered, risk, level = risk_coverage(confidence, correct)
     weight = np.diff(answered, prepend=0) / answered
     below, expected = (np.cumsum(each[::-1])[::-1][level] for each in (weight, weight * risk))
-    return Statistic.mean(risk[level] + ~correct * below - expected)
+    influence = risk[level] + ~correct * below - expected
+    # With hardly a mistake, a resample of influences can fall below zero.
+    return Statistic(influence[:, None], lambda means: means[..., 0].clip(0))
 
 
 def selective(frame: Frame, answered: Array, groups: Groups = None) -> dict[str, Estimate]:
