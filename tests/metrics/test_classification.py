@@ -143,6 +143,32 @@ def test_pairing_finds_a_difference_that_the_two_intervals_hide():
     assert differences["same"]["nll"]["outcome"] == "indistinguishable"
 
 
+def test_of_two_calibrated_models_neither_wins_on_ece():
+    """The less accurate one shows more ECE, all of it noise."""
+
+    def calibrated(separation, labels, chance):
+        evidence = separation * np.eye(10)[labels] + chance.normal(size=(len(labels), 10))
+        return frame_of(torch.from_numpy(separation * evidence), torch.from_numpy(labels))
+
+    outcomes = []
+    for chance in map(np.random.default_rng, range(10)):
+        labels = chance.integers(10, size=500)
+        frames = {"sharp": calibrated(5, labels, chance), "blunt": calibrated(2, labels, chance)}
+        differences = summarise(frames, classification.statistics, seed=0).differences
+        outcomes.append(differences["blunt"]["ece"]["outcome"])
+
+    assert outcomes.count("indistinguishable") >= 9
+
+
+def test_a_clearly_miscalibrated_model_loses_on_ece():
+    logits, labels = model(2000, seed=3)
+    frames = {"fitted": frame_of(logits, labels), "other": frame_of(3 * logits, labels)}
+
+    differences = summarise(frames, classification.statistics, seed=0).differences
+
+    assert differences["other"]["ece"]["outcome"] == "better"
+
+
 def test_a_score_that_is_not_finite_is_undefined():
     frame = frame_of(*model(50, seed=0))
     frame["nll"][3] = np.nan

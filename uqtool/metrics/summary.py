@@ -37,6 +37,10 @@ def summarise(
                 len(statistic.columns),
             )
             outcome = _outcome(metric, difference, ROUNDING * abs(statistic.value))
+            loser = metrics[model if outcome == "better" else first][metric]
+            if "noise_floor" in loser and loser["low"] == 0:
+                # Sampling alone gives the less accurate model more ECE, and the bootstrap more yet.
+                outcome = "indistinguishable"
             differences[model][metric] = difference | {"outcome": outcome}
     return Summary(metrics, differences)
 
