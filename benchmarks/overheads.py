@@ -1,6 +1,6 @@
 """What uqtool adds to work that a user would do anyway, each as a ratio within one run.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.overheads [help] [predict] [second-head] [report]
+    OMP_NUM_THREADS=1 python -m benchmarks.overheads [CASE ...]
 
 Times are CPU times, and the two sides take turns, so other load on the machine matters little.
 """
@@ -20,6 +20,7 @@ from unittest.mock import patch
 import numpy as np
 import timm
 import torch
+from transformers import AutoModel, AutoTokenizer
 
 import uqtool
 from uqtool.data.sources import Reader
@@ -30,7 +31,7 @@ from uqtool.metrics.classification import per_class, row_scores
 from uqtool.metrics.summary import summarise
 from uqtool.models.heads import ROWS_AT_ONCE
 
-MODEL = "timm/resnet18.a1_in1k"
+MODEL, TEXT_MODEL = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 FIT = {"model": MODEL, "data": "digits", "image_size": 128, "overwrite": True, "quiet": True}
 
 
@@ -73,7 +74,8 @@ def predict() -> None:
     model = uqtool.load(quiet=True)
     plain = timm.create_model(f"hf-hub:{MODEL}", pretrained=True, num_classes=10).eval()
     pixels = torch.randn(32, 3, 128, 128)
-    compare("VBLL probabilities", lambda: model(pixels), lambda: plain(pixels), 15)
+    compare("probabilities, 32 images", lambda: model(pixels), lambda: plain(pixels), 41)
+    compare("probabilities, 1 image", lambda: model(pixels[:1]), lambda: plain(pixels[:1]), 101)
 
     table = Reader().open("digits:test").scored_table()
     images = model._manifest.inputs.read(table)
@@ -85,7 +87,16 @@ def predict() -> None:
         for start in range(0, len(pictures), 32):
             plain(torch.stack(list(map(transform, pictures[start : start + 32])))).softmax(dim=1)
 
-    compare("predict, every column", lambda: model.predict(pictures), plain_loop, 7)
+    compare("predict, every column", lambda: model.predict(pictures), plain_loop, 15)
+
+
+@torch.no_grad()
+def predict_text() -> None:
+    uqtool.fit_head(TEXT_MODEL, "clinc150", overwrite=True, quiet=True)
+    model, plain = uqtool.load(quiet=True), AutoModel.from_pretrained(TEXT_MODEL)
+    texts = Reader().open("clinc150:test").scored_table().column("text").to_pylist()[:32]
+    batch = AutoTokenizer.from_pretrained(TEXT_MODEL)(texts, padding=True, return_tensors="pt")
+    compare("probabilities, 32 requests", lambda: model(**batch), lambda: plain(**batch), 101)
 
 
 def second_head() -> None:
@@ -125,12 +136,20 @@ def report(rows: int = 50_000, classes: int = 1000, models: int = 3) -> None:
     compare(f"the metrics of {models} models", metrics, sorts, 1)
 
 
-CASES = {"help": help_page, "predict": predict, "second-head": second_head, "report": report}
+CASES = {
+    "help": help_page,
+    "predict": predict,
+    "predict-text": predict_text,
+    "second-head": second_head,
+    "report": report,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
+    parser.add_argument(
+        "cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES)
+    )
     cases = parser.parse_args().cases
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

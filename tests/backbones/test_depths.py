@@ -77,6 +77,16 @@ def test_each_statistic_is_what_its_name_says():
     np.testing.assert_allclose(covariance * abs(covariance), upper, atol=1e-5)
 
 
+@pytest.mark.parametrize("sides", [(7, 7), (2, 3), (5, 14)])
+def test_a_grid_is_adaptive_pooling_where_the_sides_do_not_divide(sides):
+    x = torch.randn(2, *sides, 3, generator=torch.Generator().manual_seed(0))
+    tap = Tap(station=0, stations=2, module="", channels=3, statistic="grid")
+
+    (grid,) = pool(x, None, [tap])
+
+    assert_close(grid, nn.AdaptiveAvgPool2d(4)(x.movedim(-1, 1)).movedim(1, -1).flatten(1))
+
+
 def test_a_texts_depths_are_the_librarys_hidden_states(folder):
     network = tiny.save(folder, "llama", "", num_hidden_layers=6)
 

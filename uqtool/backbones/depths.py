@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, pad
+from torch.nn.functional import pad
 
 from uqtool.backbones.trunk import Station, first_tensor
 from uqtool.errors import InputError
@@ -141,7 +141,9 @@ def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor
         if tap.statistic == "mean":
             yield _folded(mean[:, 0], tap.channels)
         elif tap.statistic == "spread":
-            yield _folded((shares @ centred.square() + TINY).sqrt()[:, 0], tap.channels)
+            real = centred if mask is None else centred * (shares.mT > 0)
+            variance = real.norm(dim=1).square() * shares.amax(dim=2)
+            yield _folded((variance + TINY).sqrt(), tap.channels)
         elif tap.statistic == "grid":
             yield _folded(_grid(x), tap.channels).flatten(1)
         else:
@@ -167,11 +169,20 @@ def _shares_of_sound(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows
     return (real / real.sum(dim=1, keepdim=True))[:, None]
 
 
-def _grid(x: Tensor) -> Tensor:  # (rows, GRID, GRID, channels)
+def _grid(x: Tensor) -> Tensor:  # (rows, GRID², channels)
     if x.dim() == 3:  # patches, after any class tokens
         side = math.isqrt(x.shape[1])
         x = x[:, -side * side :].unflatten(1, (side, side))
-    return adaptive_avg_pool2d(x.movedim(-1, 1), GRID).movedim(1, -1)
+    down, across = (_cell_shares(side, x.device) for side in x.shape[1:3])
+    cells = (down[:, None, :, None] * across[None, :, None, :]).flatten(2).flatten(0, 1)
+    return (x.flatten(1, 2).mT @ cells).mT
+
+
+def _cell_shares(side: int, device: torch.device) -> Tensor:  # (side, GRID)
+    """Adaptive average pooling as a product, which is several times quicker on small maps."""
+    at, cell = torch.arange(side, device=device)[:, None], torch.arange(GRID, device=device)
+    inside = ((at + 1) * GRID > cell * side) & (at * GRID < (cell + 1) * side)
+    return inside / inside.sum(dim=0)
 
 
 def _covariance(centred: Tensor) -> Tensor:
