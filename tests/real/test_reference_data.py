@@ -25,13 +25,14 @@ def run(cli, recipe, out="uq-report"):
 
 @pytest.mark.parametrize(
     ("recipe", "most_nll", "outliers"),
-    [("cifar10", 0.455, "svhn"), ("clinc150", 0.26, "clinc150:oos")],
+    [("cifar10", 0.385, "svhn"), ("clinc150", 0.229, "clinc150:oos")],
 )
 def test_the_default_head_is_calibrated_and_finds_outliers(cli, recipe, most_nll, outliers):
     models = run(cli, recipe)
 
     fitted = models["fitted"]
-    assert fitted["nll"]["value"] <= min(most_nll, models["temperature"]["nll"]["value"] + 0.01)
+    assert fitted["nll"]["value"] <= most_nll
+    assert fitted["nll"]["value"] < models["temperature"]["nll"]["value"]
     assert fitted["ood"][outliers]["auroc"]["value"] >= 0.95
     assert fitted["coverage"]["high"] >= 0.9
 
