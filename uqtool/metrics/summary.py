@@ -36,19 +36,19 @@ def summarise(
                 draws[first, metric] - draws[model, metric],
                 len(statistic.columns),
             )
-            outcome = _outcome(metric, difference, ROUNDING * abs(statistic.value))
-            loser = metrics[model if outcome == "better" else first][metric]
-            if "noise_floor" in loser and loser["low"] == 0:
-                # Sampling alone gives the less accurate model more ECE, and the bootstrap more yet.
-                outcome = "indistinguishable"
+            outcome = _outcome(metric, difference, metrics[first][metric], metrics[model][metric])
             differences[model][metric] = difference | {"outcome": outcome}
     return Summary(metrics, differences)
 
 
-def _outcome(metric: str, difference: Estimate, rounding: float) -> str:
-    if (
-        difference["value"] is None
-        or difference["low"] - rounding <= 0 <= difference["high"] + rounding
-    ):
+def _outcome(metric: str, difference: Estimate, first: Estimate, other: Estimate) -> str:
+    if difference["value"] is None:
         return "indistinguishable"
-    return "better" if loss_sign(metric) * difference["value"] < 0 else "worse"
+    rounding = ROUNDING * abs(other["value"] or 0)
+    is_better = loss_sign(metric) * difference["value"] < 0
+    loser = other if is_better else first
+    # Sampling alone gives the less accurate model more ECE, and the bootstrap more yet.
+    may_be_noise = "noise_floor" in loser and loser["low"] == 0
+    if may_be_noise or difference["low"] - rounding <= 0 <= difference["high"] + rounding:
+        return "indistinguishable"
+    return "better" if is_better else "worse"
