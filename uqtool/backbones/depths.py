@@ -174,8 +174,7 @@ def _grid(x: Tensor) -> Tensor:  # (rows, GRID², channels)
         side = math.isqrt(x.shape[1])
         x = x[:, -side * side :].unflatten(1, (side, side))
     down, across = (_cell_shares(side, x.device) for side in x.shape[1:3])
-    cells = (down[:, None, :, None] * across[None, :, None, :]).flatten(2).flatten(0, 1)
-    return (x.flatten(1, 2).mT @ cells).mT
+    return (x.flatten(1, 2).mT @ torch.kron(down, across)).mT
 
 
 def _cell_shares(side: int, device: torch.device) -> Tensor:  # (side, GRID)
