@@ -23,6 +23,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import uqtool
+from benchmarks.features import IMAGE_MODEL, TEXT_MODEL
 from uqtool.data.sources import Reader
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.metrics import classification
@@ -31,7 +32,7 @@ from uqtool.metrics.classification import per_class, row_scores
 from uqtool.metrics.summary import summarise
 from uqtool.models.heads import ROWS_AT_ONCE
 
-MODEL, TEXT_MODEL = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+MODEL = IMAGE_MODEL.model
 FIT = {"model": MODEL, "data": "digits", "image_size": 128, "overwrite": True, "quiet": True}
 
 
@@ -92,10 +93,11 @@ def predict() -> None:
 
 @torch.no_grad()
 def predict_text() -> None:
-    uqtool.fit_head(TEXT_MODEL, "clinc150", overwrite=True, quiet=True)
-    model, plain = uqtool.load(quiet=True), AutoModel.from_pretrained(TEXT_MODEL)
+    name = TEXT_MODEL.model
+    uqtool.fit_head(name, "clinc150", overwrite=True, quiet=True)
+    model, plain = uqtool.load(quiet=True), AutoModel.from_pretrained(name)
     texts = Reader().open("clinc150:test").scored_table().column("text").to_pylist()[:32]
-    batch = AutoTokenizer.from_pretrained(TEXT_MODEL)(texts, padding=True, return_tensors="pt")
+    batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     compare("probabilities, 32 requests", lambda: model(**batch), lambda: plain(**batch), 101)
 
 
