@@ -4,7 +4,8 @@
 
 Each architecture is built small and random, and saved. uqtool then loads the folder and reads three
 rows in one batch. Their features, times the stored head, must give the logits that the library gave
-for each row alone. The model is tried again without its head, at several depths, and with NVIB.
+for each row alone. The model is tried again without its head, at several depths, and with NVIB,
+whose fast form must match the slow definition.
 
 A step is `supported`, `refused` with uqtool's message, or `wrong`; the exit code is 1 if any is
 wrong. A checkpoint that the library itself cannot make and run here is `unbuilt`. Each case runs in
@@ -32,12 +33,13 @@ import transformers
 from torch import Tensor
 
 from benchmarks import sweep_models
+from tests.nvib.reference import slow_nvib
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor, pinned
 from uqtool.backbones.spec import BackboneSpec, Features, Runtime
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
-from uqtool.nvib import Setting, attach
+from uqtool.nvib import Nvib, Setting, attach
 
 STEPS = ("classifier", "headless", "depths", "nvib")
 TOLERANCE = 0.01  # of the largest difference between two rows
@@ -89,7 +91,7 @@ def try_depths(model: Extractor, rows: list[Any]) -> str:
 
 
 def try_nvib(model: Extractor, rows: list[Any]) -> str:
-    nvib = attach(model.backbone.network)
+    nvib = attach(model.backbone.network, model.backbone.probe)
     stock = read(model, rows)
     check = nvib.check_identity(lambda: read(model, rows))
     with nvib.estimate_prior():
@@ -98,7 +100,20 @@ def try_nvib(model: Extractor, rows: list[Any]) -> str:
     together = read(model, rows)
     assert not torch.allclose(together, stock, atol=1e-6), "active taus changed nothing"
     require_close(together, torch.cat([read(model, [row]) for row in rows]))
+    require_the_definition(model, nvib, rows[1])
     return f"{check.layers_run} layers"
+
+
+@torch.no_grad()
+def require_the_definition(model: Extractor, nvib: Nvib, row: Any) -> None:
+    backbone, prior, taus = model.backbone, nvib.prior_tensors(), nvib.taus
+    batch = backbone.prepare([row])
+    fast = backbone(batch).last
+    nvib.detach()
+    moments = {name: each.float() for name, each in prior.items()}
+    with slow_nvib(backbone.network, moments, taus, backbone.probe):
+        slow = backbone(batch).last
+    require_close(torch.cat([fast, stock := backbone(batch).last]), torch.cat([slow, stock]))
 
 
 def outcome(step: Callable[[], str]) -> Outcome:

@@ -69,7 +69,7 @@ def test_every_change_to_the_model_or_its_options_misses(folder, network):
         tiny.edit_json(folder / name, **changes)
         return tiny.extractor(folder)
 
-    halve = Variant("halved", lambda net: net.bert.pooler.dense.weight.mul_(0.5))
+    halve = Variant("halved", lambda model: model.network.bert.pooler.dense.weight.mul_(0.5))
     seen = []
     for make in (
         lambda: tiny.extractor(folder),

@@ -209,7 +209,9 @@ def test_half_precision_spares_what_transformers_spares(folder):
 
 def test_a_private_part_that_transformers_lacks_is_named(folder):
     network = tiny.save(folder, "bert")
-    del network.bert.encoder.layer[0].attention.self.scaling
+    del network.config._attn_implementation_internal
 
-    with pytest.raises(InputError, match=r"BertSelfAttention.scaling.*pip install 'transformers>="):
+    with pytest.raises(
+        InputError, match=r"BertConfig._attn_implementation.*pip install 'transformers>="
+    ):
         attach(network)

@@ -4,114 +4,136 @@ import math
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from uqtool.nvib.families import find_attention
+from uqtool.nvib import Taus
+from uqtool.nvib.redirect import redirect
+from uqtool.nvib.sites import survey
 
 
-def denoising_attention(query, z, weights, prior, tau, s, bias, token_queries=None):
+def denoising_attention(query, z, weights, prior, setting, s, bias, score_tokens, norm=None):
     """Return the output (rows, heads, queries, head_dim) and A_0.
 
-    `token_queries` (rows, heads, queries, keys, head_dim) is each query as each token sees it,
-    where rotary positions make those differ.
+    `score_tokens` takes the tokens' keys before any rotation, and `norm` keys of all key heads.
     """
     rows, heads, _, head_dim = query.shape
-    keys = z.shape[1]
-    w_k, b_k, w_v, b_v = (
-        each.unflatten(0, (-1, head_dim)).repeat_interleave(heads * head_dim // len(each), dim=0)
-        for each in weights
-    )
-    mu = torch.cat([prior["mu"].expand(rows, 1, -1), z], dim=1)
-    var = torch.cat([prior["var"][None], (prior["var"] * tau.sigma**2).expand(keys, -1)])
-    # Only differences matter, so the tokens' offset moves to the prior, where it may be infinite.
-    prior_log_alpha = (prior["log_alpha"] - prior["eps"] * tau.alpha).expand(rows, 1)
-    log_alpha = torch.cat([prior_log_alpha, z.square().sum(-1) / (2 * s)], dim=1)
+    w_k, b_k, w_v, b_v = (each.unflatten(0, (-1, head_dim)) for each in weights)
+    is_tuned = hasattr(setting, "token_var")
+    token_var = setting.token_var if is_tuned else prior["var"] * setting.sigma**2
+    mu = torch.cat([(setting.mean if is_tuned else prior["mu"]).expand(rows, 1, -1), z], dim=1)
+    var = torch.cat([prior["var"][None], token_var.expand(z.shape[1], -1)])
 
-    if token_queries is None:
-        token_queries = query[:, :, :, None].expand(-1, -1, -1, keys, -1)
-    seen = torch.cat([query[:, :, :, None], token_queries], dim=3)
-    scores = torch.einsum("bhqjd,hdw,bjw->bhqj", seen, w_k, mu / (s + var))
-    scores += torch.einsum("bhqjd,hd->bhqj", seen, b_k) / s
+    keys = torch.einsum("hdw,bjw->bjhd", w_k, s * mu / (s + var)) + b_k
+    if norm is not None:
+        keys = norm(keys)
+        power = (w_k @ prior["mu"] + b_k).square() + w_k.square() @ prior["var"]
+        usual = power.mean(1, keepdim=True).sqrt() * (-1) ** torch.arange(head_dim)
+        ends = norm(torch.stack([usual, -usual])[None])[0]
+        w_k = w_k * ((ends[0] - ends[1]) / (2 * usual))[..., None]
+    keys = keys.transpose(1, 2)
+    w_k, w_v, b_v = (each.repeat_interleave(heads // len(each), 0) for each in (w_k, w_v, b_v))
+    prior_key = keys[:, :, :1].repeat_interleave(heads // keys.shape[1], 1)
+    scores = torch.cat([query @ prior_key.mT / s, score_tokens(keys[:, :, 1:]) + bias], dim=3)
+
+    log_alpha = torch.cat([prior["log_alpha"].expand(rows, 1), z.square().sum(-1) / (2 * s)], 1)
     constant = log_alpha - (mu.square() / (s + var)).sum(-1) / 2 - (s + var).log().sum(-1) / 2
-    scores += constant[:, None, None]
-    scores[..., 1:] += bias
-    attention = scores.softmax(-1).nan_to_num()  # a padded query may have nothing to attend to
+    constant = constant[:, None].repeat(1, heads, 1)
+    if is_tuned:  # a pseudo-count for each head
+        constant[..., 0] = setting.bias - (s + token_var).log().sum() / 2
+    else:  # only differences matter, so the tokens' offset moves to the prior, and may be infinite
+        constant[..., 0] -= prior["eps"] * setting.alpha
+    # A padded query may have nothing to attend to.
+    attention = (scores + constant[:, :, None]).softmax(-1).nan_to_num()
 
     u = torch.einsum("bhqd,hdw->bhqw", query, w_k)
-    denoised = (var * u[:, :, :, None] + s * mu[:, None, None]) / (s + var)
-    mixed = (attention[..., None] * denoised).sum(3)
-    return torch.einsum("bhqw,hdw->bhqd", mixed, w_v) + b_v[:, None], attention[..., 0]
+    denoised = attention @ (var / (s + var)) * u + attention @ (s * mu / (s + var))[:, None]
+    return torch.einsum("bhqw,hdw->bhqd", denoised, w_v) + b_v[:, None], attention[..., 0]
 
 
-def probe(projection, width):
+def probe(source, z):
     """Read a linear layer's weight and bias from what it does."""
-    bias = projection.forward(torch.zeros(1, width, dtype=torch.float64))
-    return (projection.forward(torch.eye(width, dtype=torch.float64)) - bias).T, bias[0]
+    width = z.shape[-1]
+    bias = source.select(source.linear.forward(z.new_zeros(1, width)), -1)
+    return (source.select(source.linear.forward(torch.eye(width).to(z)), -1) - bias).T, bias[0]
 
 
-def rotate(vectors, cos, sin):
-    first, second = vectors.chunk(2, dim=-1)
-    return vectors * cos + torch.cat([-second, first], dim=-1) * sin
+class SlowLayer:
+    """Answers a stock module's kernel calls from the definition. Keeps its z and A_0."""
 
+    def __init__(self, hooks, site, prior, setting):
+        self.site, self.prior, self.setting, self.made = site, prior, setting, {}
+        redirect(hooks, site.module, self.attend)
+        hooks.enter_context(site.module.register_forward_pre_hook(self.enter))
+        hooks.enter_context(site.value.linear.register_forward_pre_hook(self.read))
+        for last in {self.last(each) for each in (site.query, site.key) if each}:
+            hooks.enter_context(last.register_forward_hook(self.cut))
 
-class SlowAttention(TorchFunctionMode):
-    """Answers a stock model's kernel calls from the definition. Keeps each layer's z and A_0."""
+    def last(self, source):
+        return source.linear if source.norm is None else source.norm
 
-    def __init__(self, prior, taus):
-        super().__init__()
-        self.prior, self.taus = prior, taus
-        self.inputs, self.masses = {}, {}
+    def enter(self, *_):
+        torch.set_grad_enabled(True)
 
-    def watch(self, hooks, name, module, family):
-        def enter(_, args, kwargs):
-            self.current = name, module, family, kwargs.get("position_embeddings")
+    def read(self, _, args):
+        self.z = args[0].detach()
 
-        def read(_, args):
-            self.inputs[name] = args[0]
+    def cut(self, layer, _, output):
+        self.made[layer] = output.detach().requires_grad_()
+        return self.made[layer].clone()
 
-        hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-        hooks.enter_context(getattr(module, family.projections[-1]).register_forward_pre_hook(read))
+    def rotations(self, key):  # (rows, key_heads, keys, head_dim, head_dim)
+        """Read what the module does to each key from autograd, whatever its rotary code."""
+        made, rows = self.made[self.last(self.site.key)], []
+        for column in key.unbind(-1):
+            (gradient,) = torch.autograd.grad(column.sum(), made, retain_graph=True)
+            rows.append(self.site.key.as_heads(gradient, key))
+        return torch.stack(rows, dim=-2)
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func is not torch.nn.functional.scaled_dot_product_attention or self.prior is None:
-            return func(*args, **kwargs)
-        name, module, family, rotation = self.current
-        query, z = args[0], self.inputs[name]
-        probed = [probe(getattr(module, each), z.shape[-1]) for each in family.projections]
-        if len(probed) == 1:
-            probed = list(zip(*(each.chunk(3) for each in probed[0]), strict=True))
+    def norm(self, keys):  # (rows, tokens, key_heads, head_dim)
+        source = self.site.key
+        if source.heads_first:
+            return source.norm.forward(keys.transpose(1, 2)).transpose(1, 2)
+        whole = source.norm_width != keys.shape[-1]
+        return source.norm.forward(keys.flatten(2) if whole else keys).reshape(keys.shape)
 
-        bias = kwargs.get("attn_mask")
+    def attend(self, call):
+        site, rotations = self.site, self.rotations(call.key)
+        torch.set_grad_enabled(False)
+        rows, heads, queries, head_dim = call.query.shape
+        self.z = self.z.reshape(rows, -1, self.z.shape[-1])
+        bias = call.mask
         if bias is None:
-            bias = torch.ones(query.shape[2], z.shape[1], dtype=torch.bool)
-            bias = bias.tril() if kwargs.get("is_causal") else bias
+            bias = torch.ones(queries, self.z.shape[1], dtype=torch.bool)
+            bias = bias.tril() if site.group == "decoder" else bias
         if bias.dtype == torch.bool:
             bias = torch.where(bias, 0.0, -math.inf)
+        if call.options.get("position_bias") is not None:
+            bias = bias + call.options["position_bias"]
 
-        token_queries = None
-        if rotation is not None:
-            cos, sin = (each[:, None, None] for each in rotation)
-            token_queries = rotate(query[:, :, :, None], cos, -sin)
-            query = (z @ probed[0][0].T + probed[0][1]).unflatten(-1, (query.shape[1], -1))
-            query = query.transpose(1, 2)
+        def score_tokens(keys):
+            keys = (rotations @ keys[..., None])[..., 0]
+            keys = keys.repeat_interleave(heads // keys.shape[1], 1)
+            return call.query @ keys.mT * (call.scaling or head_dim**-0.5)
 
-        prior = {each: self.prior[f"{name}.{each}"] for each in ("mu", "var", "log_alpha", "eps")}
-        s = 1 / (kwargs.get("scale") or query.shape[-1] ** -0.5)
-        tau = self.taus[name.partition(".")[0]]
-        output, self.masses[name] = denoising_attention(
-            query, z, (*probed[1], *probed[2]), prior, tau, s, bias, token_queries
-        )
-        return output
+        query = call.query
+        if site.query is not None:
+            query = site.query.as_heads(self.made[self.last(site.query)], query)
+        weights = (*probe(site.key, self.z), *probe(site.value, self.z))
+        output, self.mass = denoising_attention(
+            query, self.z, weights, self.prior, self.setting, 1 / site.scaling, bias, score_tokens,
+            None if site.key.norm is None else self.norm,
+        )  # fmt: skip
+        return output.transpose(1, 2)
 
 
 @contextmanager
-def slow_nvib(model, prior=None, taus=None):
-    """Run a float64 model by the definition; with no prior, only watch it."""
-    slow, counts = SlowAttention(prior, taus), {}
-    with ExitStack() as hooks:
-        for group, module, family in find_attention(model):
-            counts[group] = counts.get(group, -1) + 1
-            slow.watch(hooks, f"{group}.{counts[group]}", module, family)
-        with slow:
-            yield slow
+def slow_nvib(model, prior, state, run=None):
+    """Run a model by the definition, and yield its layers by name."""
+    layers = {}
+    sites = survey(model, run).sites
+    with ExitStack() as hooks, torch.no_grad():
+        for site in sites:
+            name = f"{site.group}.{sum(x.site.group == site.group for x in layers.values())}"
+            moments = {each: prior[f"{name}.{each}"] for each in ("mu", "var", "log_alpha", "eps")}
+            setting = state[site.group if isinstance(state, Taus) else name]
+            layers[name] = SlowLayer(hooks, site, moments, setting)
+        yield layers

@@ -31,7 +31,7 @@ def test_the_golden_vectors_match(case, kernel, monkeypatch):
     z, keep = golden["z"], golden["keep"]
     layer = BartAttention(z.shape[-1], heads, config=BartConfig()).double().eval()
     layer.load_state_dict({name: golden[name] for name in layer.state_dict()})
-    nvib = attach(layer)
+    nvib = attach(layer, lambda: layer(z))
     nvib.load_prior(
         {name.replace("prior", "encoder.0"): x for name, x in golden.items() if "prior." in name}
     )

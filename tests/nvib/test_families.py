@@ -7,21 +7,26 @@ from torch.testing import assert_close
 from tests.nvib import tiny
 from tests.nvib.reference import slow_nvib
 from uqtool.nvib import Taus, attach
-from uqtool.nvib.families import FAMILIES, find_attention
 
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 every_generator = pytest.mark.parametrize("family", tiny.GENERATORS)
 
 
+def by_definition(family, stock, nvib):
+    return slow_nvib(stock, nvib.prior_tensors(), nvib.taus, lambda: stock(**tiny.batch(family)))
+
+
 def tolerance(family):
     # These compute their norms or rotations in float32, whatever the model's dtype.
-    loose = family in ("t5", "llama", "mistral", "qwen2")
+    loose = family in tiny.GENERATORS and family not in ("bart", "marian", "gpt2")
+    loose |= family == "modernbert"
     return {"atol": 1e-5 if loose else 1e-10, "rtol": 0}
 
 
-def test_every_family_has_a_tiny_model():
-    found = [find_attention(tiny.build(family)) for family in tiny.FAMILIES]
-    assert {type(layers[0][1]).__name__ for layers in found} == set(FAMILIES)
+@pytest.mark.parametrize("family", ["whisper", "qwen2", "gpt_neox", "qwen3"])
+def test_s_is_the_root_of_the_head_wherever_the_model_applies_it(family):
+    for layer in tiny.regularised(family)[1].layers:
+        assert layer.site.scaling == pytest.approx(layer.site.head_dim**-0.5)
 
 
 @every_family
@@ -29,14 +34,14 @@ def test_identity_changes_nothing(family, kernel):
     model, inputs = tiny.build(family), tiny.batch(family)
     stock = tiny.logits(model, inputs)
 
-    nvib = attach(model)
+    nvib = attach(model, lambda: model(**inputs))
     check = nvib.check_identity(lambda: tiny.logits(model, inputs))
 
     assert torch.equal(tiny.logits(model, inputs), stock)
     assert check.largest_difference <= tolerance(family)["atol"]
-    expected = {"decoder" if family in tiny.GENERATORS else "encoder": 2}
+    expected = {"decoder" if family in tiny.GENERATORS else "encoder": 1 + (family != "albert")}
     if "labels" in inputs:
-        encoder, decoder = (3, 2) if family == "t5" else (2, 3)
+        encoder, decoder = (3, 2) if family.endswith("t5") else (2, 3)
         expected = {"encoder": encoder, "cross": decoder, "decoder": decoder}
     assert nvib.layer_counts == expected
     assert check.layers_run == check.layers_rewritten == sum(expected.values())
@@ -63,36 +68,57 @@ def test_the_fast_form_equals_the_definition(family, prior_mass, tau_sigma, kern
     model, nvib = tiny.regularised(family, prior_mass, tau_sigma)
     stock = tiny.build(family)
     for inputs in (tiny.batch(family), tiny.batch(family, rows=(0, 0))):  # padded, then not
-        with slow_nvib(stock, nvib.prior_tensors(), nvib.taus) as slow:
+        with by_definition(family, stock, nvib) as slow:
             expected = tiny.logits(stock, inputs)
         with nvib.measure() as mass:
             assert_close(tiny.logits(model, inputs), expected, **tolerance(family))
 
         masses = {
-            name: each.mean(dim=1)[tiny.real_tokens(inputs, name.partition(".")[0])].mean().item()
-            for name, each in slow.masses.items()
+            name: each.mass.mean(dim=1)[tiny.real_tokens(inputs, each.site.group)].mean().item()
+            for name, each in slow.items()
         }
-        assert mass.by_layer() == pytest.approx(masses, abs=1e-5)
+        if family != "albert":  # whose one layer runs twice
+            assert mass.by_layer() == pytest.approx(masses, abs=1e-5)
 
 
 @every_family
-def test_the_prior_is_the_moments_of_the_real_tokens(family):
-    stock, inputs = tiny.build(family), tiny.batch(family)
-    with slow_nvib(stock) as slow:
-        tiny.logits(stock, inputs)
+def test_tuned_numbers_and_their_gradients_equal_the_definition(family):
+    (model, dials), inputs = tiny.tuned(family), tiny.batch(family)
+    stock, nvib = tiny.build(family), dials.nvib
+    values = [each for group in dials.parameter_groups() for each in group["params"]]
+    direction = [torch.randn_like(each) for each in values]
 
-    model = tiny.build(family)
-    nvib = attach(model)
+    @torch.no_grad()
+    def moved(step):
+        torch._foreach_add_(values, direction, alpha=step)
+        nvib.taus = dials.settings()
+        torch._foreach_add_(values, direction, alpha=-step)
+        with by_definition(family, stock, nvib):
+            return tiny.logits(stock, inputs)
+
+    slope = (moved(1e-3).sin().sum() - moved(-1e-3).sin().sum()) / 2e-3
+    assert_close(moved(0), tiny.logits(model, inputs), **tolerance(family))
+    nvib.taus = dials.settings()
+    gradients = torch.autograd.grad(tiny.logits.__wrapped__(model, inputs).sin().sum(), values)
+    found = sum(a @ b for a, b in zip(gradients, direction, strict=True))
+    assert_close(found, slope, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("family", [each for each in tiny.FAMILIES if each != "albert"])
+def test_the_prior_is_the_moments_of_the_real_tokens(family):
+    stock, model, inputs = tiny.build(family), tiny.build(family), tiny.batch(family)
+    nvib = attach(model, lambda: model(**inputs))
     with nvib.estimate_prior():
         model(**tiny.batch(family, rows=(0, 1)))
         model(**tiny.batch(family, rows=(2,)))
 
+    with by_definition(family, stock, nvib) as slow:
+        tiny.logits(stock, inputs)
     expected = {}
-    for (name, z), (group, module, kind) in zip(
-        slow.inputs.items(), find_attention(stock), strict=True
-    ):
-        z = z[tiny.real_tokens(inputs, "encoder" if group == "cross" else group)].flatten(0, -2)
-        log_alpha = z.square().sum(dim=1) * getattr(module, kind.scaling) / 2
+    for name, layer in slow.items():
+        group = "encoder" if layer.site.group == "cross" else layer.site.group
+        z = layer.z[tiny.real_tokens(inputs, group)].flatten(0, -2)
+        log_alpha = z.square().sum(dim=1) * layer.site.scaling / 2
         moments = {"mu": z.mean(0), "var": z.var(0), "log_alpha": log_alpha.mean()}
         moments["eps"] = log_alpha.std()
         expected |= {f"{name}.{field}": moment for field, moment in moments.items()}
@@ -108,7 +134,8 @@ def test_a_row_does_not_depend_on_its_batch_or_padding(family, kernel):
         singly = [tiny.logits(model, tiny.batch(family, rows=(row,))) for row in range(3)]
 
     assert_close(batched, torch.cat(singly), **tolerance(family))
-    assert_close(together.by_row(), alone.by_row(), **tolerance(family))
+    if family != "albert":
+        assert_close(together.by_row(), alone.by_row(), **tolerance(family))
 
 
 @every_generator

@@ -4,12 +4,14 @@ import copy
 import json
 import math
 
+import peft
 import pytest
 import safetensors.torch
 import timm
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers.models.bert import modeling_bert
 
 from tests.nvib import tiny
 from uqtool.errors import InputError
@@ -25,19 +27,39 @@ def test_unsupported_models_are_refused_by_name():
         attach(transformers.MPNetModel(config))
     with pytest.raises(InputError, match=r"ResNet.*no known attention"):
         attach(timm.create_model("test_resnet"))
-    with pytest.raises(InputError, match="normalises its keys"):
-        attach(tiny.build("timm", qk_norm=True))
-    with pytest.raises(InputError, match="AttentionPoolLatent"):
-        attach(tiny.build("timm", global_pool="map"))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 9}
+    capped = transformers.Gemma2Config(**sizes, attn_implementation="eager")
+    with pytest.raises(InputError, match=r"Gemma2Attention\) caps its scores"):
+        attach(transformers.Gemma2Model(capped).eval())
+    with pytest.raises(InputError, match="DeepseekV3Attention"):
+        attach(transformers.DeepseekV3Model(transformers.DeepseekV3Config(**sizes)).eval())
     with pytest.raises(InputError, match="attn_implementation='sdpa'"):
         attach(tiny.build("llama", attn_implementation="flex_attention"))
 
 
-def test_a_wrapped_projection_is_refused():
-    model = tiny.build("llama")
+@pytest.mark.parametrize(
+    ("family", "name", "change", "message"),
+    [
+        ("llama", "v_proj", torch.nn.Tanh(), "changes its values"),
+        ("llama", "k_proj", torch.nn.Tanh(), "keys by more than a rotation"),
+        ("qwen3", "k_proj", torch.nn.Tanh(), "before it normalises"),
+        ("llama", "q_proj", torch.nn.Tanh(), "queries by more than a rotation"),
+    ],
+)
+def test_attention_that_is_not_linear_in_its_input_is_refused(family, name, change, message):
+    model = tiny.build(family)
     attention = model.model.layers[1].self_attn
-    attention.v_proj = torch.nn.Sequential(attention.v_proj)
-    with pytest.raises(InputError, match="no plain linear layer v_proj"):
+    setattr(attention, name, torch.nn.Sequential(getattr(attention, name), change))
+    with pytest.raises(InputError, match=rf"layers\.1\.self_attn.*{message}"):
+        attach(model)
+    assert "forward" not in vars(attention) and attention.config is model.config
+
+
+def test_an_unmerged_adapter_is_refused():
+    model = peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["v_proj"]), tiny.build("llama")
+    )
+    with pytest.raises(InputError, match="merge the adapter"):
         attach(model)
 
 
@@ -75,10 +97,12 @@ def test_a_copy_keeps_its_taus_when_the_original_is_detached(family):
     assert torch.equal(tiny.logits(twin, inputs), expected)
 
 
-def test_the_identity_check_catches_attention_that_differs():
-    model = tiny.build("bert")
+def test_the_identity_check_catches_attention_that_differs(monkeypatch):
+    eager = modeling_bert.eager_attention_forward
+    model = tiny.build("bert", attn_implementation="eager")
     nvib = attach(model)
-    model.bert.encoder.layer[0].attention.self.scaling = 1.0
+    doubled = lambda *args, **kwargs: (2 * eager(*args, **kwargs)[0], None)  # noqa: E731
+    monkeypatch.setattr(modeling_bert, "eager_attention_forward", doubled)
     with pytest.raises(InputError, match="moved by"):
         nvib.check_identity(lambda: tiny.logits(model, tiny.batch("bert")))
 

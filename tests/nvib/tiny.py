@@ -6,6 +6,7 @@ import transformers
 from transformers import AutoConfig
 
 from uqtool.nvib import Setting, attach
+from uqtool.nvib.dials import Dials
 
 VOCABULARY, PAD, END = 40, 1, 2
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": END}
@@ -22,6 +23,17 @@ _T5 = _TOKENS | {
     "d_model": 32, "d_kv": 4, "d_ff": 48, "num_layers": 3, "num_decoder_layers": 2,
     "num_heads": 4, "decoder_start_token_id": 0,
 }  # fmt: skip
+_YARN = {
+    "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8192,
+}  # fmt: skip
+_ENDS = {"cls_token_id": 0, "sep_token_id": END}
+_TOWER = {"vision_config": _IMAGE | {"intermediate_size": 48}}
+_WHISPER = {"num_mel_bins": 4, "max_source_positions": 6, "begin_suppress_tokens": None}
+_WAV2VEC2 = {
+    "intermediate_size": 48, "conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (6, 3),
+    "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2,
+}  # fmt: skip
+_HYBRID = {"num_hidden_layers": 5, "layer_types": ["conv", "full_attention"] * 2 + ["conv"]}
 
 CONFIGS = {
     "bert": ("SequenceClassification", _TEXT),
@@ -37,7 +49,26 @@ CONFIGS = {
     "gpt2": ("CausalLM", _TOKENS | _SIZE | {"scale_attn_by_inverse_layer_idx": True}),
     "llama": ("CausalLM", _LLAMA),
     "mistral": ("CausalLM", _LLAMA | {"sliding_window": 5}),
-    "qwen2": ("CausalLM", _LLAMA),
+    "qwen2": ("CausalLM", _LLAMA | {"rope_parameters": _YARN}),
+    "albert": ("SequenceClassification", _TEXT | {"embedding_size": 16}),
+    "electra": ("SequenceClassification", _TEXT | {"embedding_size": 16}),
+    "modernbert": ("SequenceClassification", _TEXT | {"local_attention": 4} | _ENDS),
+    "clip": ("ImageClassification", _TOWER),
+    "siglip": ("ImageClassification", _TOWER),
+    "deit": ("ImageClassification", _IMAGE | {"intermediate_size": 48}),
+    "whisper": ("SpeechSeq2Seq", _BART | _WHISPER),
+    "wav2vec2": ("AudioClassification", _SIZE | _WAV2VEC2),
+    "mt5": ("Seq2SeqLM", _T5),
+    "mbart": ("Seq2SeqLM", _BART),
+    "pegasus": ("Seq2SeqLM", _BART),
+    "gemma": ("CausalLM", _LLAMA | {"head_dim": 16}),
+    "phi": ("CausalLM", _TEXT),  # rotates half of each head
+    "phi3": ("CausalLM", _LLAMA),  # one matrix, with fewer keys than queries
+    "gpt_neox": ("CausalLM", _TEXT),  # one matrix, ordered by head
+    "qwen3": ("CausalLM", _LLAMA | {"head_dim": 8}),  # normalises each head's keys
+    "gemma3_text": ("CausalLM", _LLAMA | {"head_dim": 8, "sliding_window": 5}),
+    "olmo2": ("CausalLM", _LLAMA),  # normalises all heads' keys as one
+    "lfm2": ("CausalLM", _LLAMA | _HYBRID),
 }
 FAMILIES = list(CONFIGS)
 GENERATORS = [name for name, (task, _) in CONFIGS.items() if task.endswith("LM")]
@@ -52,7 +83,9 @@ def build(family, task=None, **options):
     else:
         usual_task, config = CONFIGS[family]
         auto = getattr(transformers, f"AutoModelFor{task or usual_task}")
-        model = auto.from_config(AutoConfig.for_model(family, **config), **options)
+        # The automatic class cannot choose between DeiT's two classifiers.
+        make = transformers.DeiTForImageClassification if family == "deit" else auto.from_config
+        model = make(AutoConfig.for_model(family, **config), **options)
     # The stock initialisation has zero biases and near-uniform attention, which hide mistakes.
     with torch.no_grad():
         for parameter in model.parameters():
@@ -70,11 +103,17 @@ def batch(family, rows=(0, 1, 2)):
     if task == "ImageClassification":
         images = torch.randn(3, 3, 16, 16, generator=generator, dtype=torch.float64)
         return {"x" if family == "timm" else "pixel_values": images[list(rows)]}
+    if task == "AudioClassification":
+        sounds = torch.randn(3, 80, generator=generator, dtype=torch.float64)
+        return {"input_values": sounds[list(rows)]}
 
     def padded(lengths, value, side):
         texts = [torch.randint(3, VOCABULARY, (each,), generator=generator) for each in lengths]
         return torch.nn.utils.rnn.pad_sequence([texts[row] for row in rows], True, value, side)
 
+    if task == "SpeechSeq2Seq":
+        spectra = torch.randn(3, 4, 12, generator=generator, dtype=torch.float64)[list(rows)]
+        return {"input_features": spectra, "labels": padded(TARGET_LENGTHS, -100, "right")}
     ids = padded(LENGTHS, PAD, "left" if task == "CausalLM" else "right")
     inputs = {"input_ids": ids, "attention_mask": (ids != PAD).long()}
     if task == "CausalLM":
@@ -109,9 +148,22 @@ def generate(model, inputs, **options):
 
 def regularised(family, prior_mass=0.2, tau_sigma=0.6, **options):
     model, inputs = build(family, **options), batch(family)
-    nvib = attach(model)
+    nvib = attach(model, lambda: model(**inputs))
     with nvib.estimate_prior():
         model(**inputs)
     settings = dict.fromkeys(nvib.groups, Setting(prior_mass, tau_sigma))
     nvib.taus = nvib.solve(settings, lambda: model(**inputs))
     return model, nvib
+
+
+def tuned(family):
+    """Return a model with every number of the gradient fit moved at random, and its dials."""
+    model, nvib = regularised(family)
+    dials = Dials(nvib)
+    dials.level(lambda: model(**batch(family)))
+    with torch.no_grad():
+        for group in dials.parameter_groups():
+            for values in group["params"]:
+                values.normal_(0, 0.5)
+        nvib.taus = dials.settings()
+    return model, dials

@@ -60,6 +60,9 @@ class Backbone(nn.Module):
         parts = zip(*(each.split(sizes) for each in batch.values()), strict=True)
         return Features.join([self._watch(dict(zip(batch, x, strict=True)))[0] for x in parts])
 
+    def probe(self) -> Tensor:
+        return self(self.prepare(self.preprocessor.probes()[:1])).last
+
     def prepare(self, items: Sequence[Any]) -> Batch:
         return self.place(self.preprocessor(items))
 

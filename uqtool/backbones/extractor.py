@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import (
@@ -34,12 +35,19 @@ from uqtool.messages import progress, status, warn
 FEATURES_VERSION = 3  # raise it with any change to how inputs become features
 
 
+class Runnable(Protocol):
+    network: Any
+
+    def probe(self) -> Tensor:
+        """Run the network on a made-up input."""
+
+
 @dataclass(frozen=True)
 class Variant:
     """A change made to the network after it is loaded."""
 
     key: str  # must differ wherever the features would
-    apply: Callable[[nn.Module], object]
+    apply: Callable[[Runnable], object]
 
 
 @dataclass(frozen=True)
@@ -116,7 +124,7 @@ class Extractor:
         with status(f"Loading {self.spec.model}"):
             backbone, card = load_backbone(self.spec, self.located, self.runtime)
         if self.variant is not None:
-            self.variant.apply(backbone.network)
+            self.variant.apply(backbone)
         self._cache.write_card(card, self.spec.model)
         return backbone, card
 

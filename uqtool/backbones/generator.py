@@ -125,6 +125,10 @@ class Generator:
         labels = encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, IGNORED)
         return self.network(**self._inputs(texts), labels=labels, use_cache=False).logits, labels
 
+    def probe(self) -> Tensor:
+        texts = list(self.preprocessor.probes()[0])
+        return self.logits(texts, None if self.is_causal else texts)[0]
+
     def _causal_logits(
         self, texts: Sequence[str], targets: Sequence[str] | None
     ) -> tuple[Tensor, Tensor]:

@@ -40,9 +40,8 @@ def regularise(setup: Setup, extractor: Extractor, given: GivenTaus) -> Regulari
     needs_probe = classifies and setup.own_head is None
     # The network is checked first, as it may have no attention.
     model = extractor.changed(None) if classifies else text_predictor(setup, {"fitted": extractor})
-    nvib = attach(
-        model.backbone.network if isinstance(model, Extractor) else model.generator().network
-    )
+    loaded = model.backbone if isinstance(model, Extractor) else model.generator()
+    nvib = attach(loaded.network, loaded.probe)
     wanted = options.search_rows * (1 + needs_probe)
     setup = _with_roles(setup, wanted, searches=not given)
     validation = pool = setup.fitting.sample(wanted, options.seed)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from uqtool import checkpoint, distributed
-from uqtool.backbones.extractor import Extractor, Variant, pinned
+from uqtool.backbones.extractor import Extractor, Runnable, Variant, pinned
 from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
 from uqtool.backbones.sources import Precomputed
@@ -76,8 +76,8 @@ def refuse_model_options(options: Any, spec: BackboneSpec | None) -> None:
 def nvib_variant(taus: dict[str, Any], prior: Tensors) -> Variant | None:
     from uqtool.nvib import Taus, attach
 
-    def apply(network: nn.Module) -> None:
-        controls = attach(network)
+    def apply(model: Runnable) -> None:
+        controls = attach(model.network, model.probe)
         controls.load_prior(prior)
         controls.taus = Taus.from_json(taus)
 

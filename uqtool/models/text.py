@@ -45,7 +45,7 @@ def open_generator(extractor: Extractor, generation: Generation) -> Generator:
         generator = load_generator(extractor.spec, extractor.located, extractor.runtime)
     generator.preprocessor.prefix, generator.settings = generation.prefix, generation.settings
     if extractor.variant is not None:
-        extractor.variant.apply(generator.network)
+        extractor.variant.apply(generator)
     return generator
 
 

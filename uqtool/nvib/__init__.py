@@ -1,7 +1,7 @@
 """NVIB post-training regularisation (Fehr and Henderson, arXiv 2312.00662)."""
 
 from uqtool.nvib.mass import PriorMass
-from uqtool.nvib.model import IdentityCheck, Nvib, attach
+from uqtool.nvib.model import IdentityCheck, Nvib, State, attach
 from uqtool.nvib.search import Confirmation, SearchResult, Trial, search
 from uqtool.nvib.taus import GROUPS, Setting, Tau, Taus
 
@@ -13,6 +13,7 @@ __all__ = [
     "PriorMass",
     "SearchResult",
     "Setting",
+    "State",
     "Tau",
     "Taus",
     "Trial",

@@ -94,7 +94,9 @@ def _suits_cpu_kernel(call: Call) -> bool:
     differentiated = torch.is_grad_enabled() and any(
         tensor.requires_grad for tensor in (call.query, call.key, call.value)
     )
-    return _CPU_KERNEL is not None and call.query.is_cpu and not differentiated
+    # Called directly, it would misread vectors whose numbers are not side by side.
+    is_dense = all(tensor.stride(-1) == 1 for tensor in (call.query, call.key, call.value))
+    return _CPU_KERNEL is not None and call.query.is_cpu and is_dense and not differentiated
 
 
 def _add_masks(mask: Tensor | None, *biases: Tensor | None) -> Tensor | None:
@@ -156,7 +158,8 @@ def _extra_channel_attention(call: Call, prior_score: Tensor | None) -> tuple[Te
 
     mask, causal = call.mask, call.causal
     if call.position_bias is not None:
-        mask, causal = _add_masks(_causal_mask(call), call.position_bias), False
+        # T5 keeps its heads innermost, and CUDA's fused kernels need the keys there.
+        mask, causal = _add_masks(_causal_mask(call), call.position_bias.contiguous()), False
     if prior_score is not None:
         score = prior_score.unflatten(1, (rows, queries)).transpose(0, 1)
         query[..., prior_channels] = _split(score / call.scaling, query.dtype)

@@ -11,11 +11,19 @@ from torch import Tensor, nn
 
 from uqtool.errors import InputError
 from uqtool.nvib.attention import Call, prior_log_odds
-from uqtool.nvib.families import find_attention
+from uqtool.nvib.cache import Slot
 from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer
 from uqtool.nvib.mass import PriorMass
 from uqtool.nvib.padding import RealTokens
-from uqtool.nvib.prior import Prior, PriorEstimator, from_tensors, merge_processes, to_tensors
+from uqtool.nvib.prior import (
+    Prior,
+    PriorEstimator,
+    Tuned,
+    from_tensors,
+    merge_processes,
+    to_tensors,
+)
+from uqtool.nvib.sites import survey
 from uqtool.nvib.taus import GROUPS, Setting, Tau, Taus, check_groups
 
 
@@ -26,57 +34,62 @@ class IdentityCheck:
     largest_difference: float
 
 
-def attach(model: nn.Module) -> "Nvib":
-    """Give every attention layer of a transformers model or timm ViT an NVIB form, at identity.
+State = Taus | Mapping[str, Tuned]  # the paper's two numbers a group, or a fit's for each layer
 
-    The model is changed in place and called as before. Its state dict stays the same.
+
+def attach(model: nn.Module, run: Callable[[], object] | None = None) -> "Nvib":
+    """Give the attention layers that `run` reaches an NVIB form, at identity.
+
+    `run` calls the model on any input; text and image models need none. The model is changed in
+    place and called as before. Its state dict stays the same.
     """
-    found = find_attention(model)
-    if any(hasattr(module, LAYER_ATTRIBUTE) for _, module, _ in found):
+    if any(hasattr(module, LAYER_ATTRIBUTE) for module in model.modules()):
         raise InputError(f"NVIB is already attached to this {type(model).__name__}. Detach it.")
-    layers = []
+    found, layers = survey(model, run), []
     for group in GROUPS:
-        members = [(module, family) for name, module, family in found if name == group]
-        for index, (module, family) in enumerate(members):
-            layers.append(Layer(module, family, group, index, len(members)))
-            setattr(module, LAYER_ATTRIBUTE, layers[-1])
-    return Nvib(model, layers)
+        sites = [site for site in found.sites if site.group == group]
+        named = [getattr(site.module, "layer_idx", None) for site in sites]
+        places = tuple(number if own is None else own for number, own in enumerate(named))
+        for number, site in enumerate(sites):
+            layers.append(Layer(site, Slot(group, number, places)))
+            setattr(site.module, LAYER_ATTRIBUTE, layers[-1])
+    return Nvib(model, layers, found.passed_over)
 
 
 class Nvib:
-    """The controls of an attached model: its prior, its taus and measurements of both."""
+    """The controls of an attached model: its prior, its state and measurements of both."""
 
-    def __init__(self, model: nn.Module, layers: list[Layer]) -> None:
+    def __init__(self, model: nn.Module, layers: list[Layer], passed_over: list[str]) -> None:
         self._model = model
-        self._layers = layers
+        self.layers, self.passed_over = layers, passed_over
         self._priors: dict[str, Prior] = {}
-        self._taus = Taus()
+        self._state: State = Taus()
         self._observer: Observer | None = None
 
     @property
     def layer_counts(self) -> dict[str, int]:
         """The number of rewritten layers in each group that the model has."""
-        return dict(Counter(layer.group for layer in self._layers))
+        return dict(Counter(layer.group for layer in self.layers))
 
     @property
     def groups(self) -> tuple[str, ...]:
         return tuple(self.layer_counts)
 
     @property
-    def taus(self) -> Taus:
-        return self._taus
+    def taus(self) -> State:
+        return self._state
 
     @taus.setter
-    def taus(self, taus: Taus) -> None:
-        if not taus.is_identity:
+    def taus(self, state: State) -> None:
+        if not (isinstance(state, Taus) and state.is_identity):
             self._require_prior()
-        self._taus = taus
+        self._state = state
         self._configure()
 
     @contextmanager
-    def using(self, taus: Taus) -> Iterator[None]:
-        """Set the taus for the length of a `with` block."""
-        before, self.taus = self.taus, taus
+    def using(self, state: State) -> Iterator[None]:
+        """Set the taus, or the tuned numbers, for the length of a `with` block."""
+        before, self.taus = self.taus, state
         try:
             yield
         finally:
@@ -84,10 +97,10 @@ class Nvib:
 
     def detach(self) -> None:
         """Leave the model as it was before `attach`."""
-        for layer in self._layers:
+        for layer in self.layers:
             layer.configure(None, Tau(), None)
-            delattr(layer.module, LAYER_ATTRIBUTE)
-        self._layers = []
+            delattr(layer.site.module, LAYER_ATTRIBUTE)
+        self.layers = []
 
     @torch.no_grad()
     def check_identity(self, run: Callable[[], Tensor]) -> IdentityCheck:
@@ -98,10 +111,10 @@ class Nvib:
         ran: set[str] = set()
         with self.using(Taus()):
             stock = run()
-            with self._observing(lambda layer, *_: ran.add(layer.name)):
+            with self.observing(lambda layer, *_: ran.add(layer.name)):
                 rewritten = run()
         model = type(self._model).__name__
-        if idle := [layer.name for layer in self._layers if layer.name not in ran]:
+        if idle := [layer.name for layer in self.layers if layer.name not in ran]:
             raise InputError(
                 f"Attention layers {', '.join(idle)} of {model} did not run. "
                 "Check with a batch that reaches the whole model."
@@ -113,7 +126,7 @@ class Nvib:
                 f"With NVIB at identity, the output of {model} moved by {difference:.3g}. "
                 "Call model.eval(); if it still moves, this variant's attention is not supported."
             )
-        return IdentityCheck(len(self._layers), len(ran), difference)
+        return IdentityCheck(len(self.layers), len(ran), difference)
 
     @contextmanager
     def estimate_prior(self, *, sharded: bool = False) -> Iterator[None]:
@@ -121,14 +134,16 @@ class Nvib:
 
         With `sharded`, each process runs its own rows, or none, and all get the prior of them all.
         """
-        estimators = {each.name: PriorEstimator(each.width, each.scaling) for each in self._layers}
-        with self.using(Taus()), self._real_tokens() as real, torch.no_grad():
+        estimators = {
+            each.name: PriorEstimator(each.width, each.site.scaling) for each in self.layers
+        }
+        with self.using(Taus()), self.real_tokens() as real, torch.no_grad():
 
             def observe(layer: Layer, call: Call, inputs: Tensor | None) -> None:
                 if inputs is not None:
                     estimators[layer.name].update(inputs[real.new_keys(layer.group, call)])
 
-            with self._observing(observe):
+            with self.observing(observe):
                 yield
         if sharded:
             estimators = merge_processes(estimators)
@@ -141,15 +156,18 @@ class Nvib:
         return to_tensors(self._priors)
 
     def load_prior(self, tensors: Mapping[str, Tensor]) -> None:
-        self._priors = from_tensors(tensors, {layer.name: layer.width for layer in self._layers})
+        self._priors = from_tensors(Prior, tensors, self._sizes())
         self._configure()
+
+    def load_tuned(self, tensors: Mapping[str, Tensor]) -> None:
+        self.taus = from_tensors(Tuned, tensors, self._sizes())
 
     @contextmanager
     def measure(self) -> Iterator[PriorMass]:
         """Record the prior mass of the forward passes in the `with` block, at the current taus."""
         self._require_prior()
         mass = PriorMass()
-        with self._real_tokens() as real, torch.no_grad():
+        with self.real_tokens() as real, torch.no_grad():
 
             def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
                 assert layer.prior is not None and layer.folded.prior is not None
@@ -161,7 +179,7 @@ class Nvib:
                     offset=layer.folded.prior.offset,
                 )
 
-            with self._observing(observe):
+            with self.observing(observe):
                 yield mass
 
     def solve(
@@ -185,18 +203,23 @@ class Nvib:
             )
         return taus
 
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        return {layer.name: (layer.width, layer.site.heads) for layer in self.layers}
+
     def _require_prior(self) -> None:
         if not self._priors:
             raise InputError("NVIB has no prior yet. Use estimate_prior or load_prior first.")
 
     def _configure(self) -> None:
-        if not self._layers:
+        if not self.layers:
             raise InputError("NVIB was detached from this model. Attach it again.")
-        for layer in self._layers:
-            layer.configure(self._priors.get(layer.name), self._taus[layer.group], self._observer)
+        state = self._state
+        for layer in self.layers:
+            setting = state[layer.group] if isinstance(state, Taus) else state[layer.name]
+            layer.configure(self._priors.get(layer.name), setting, self._observer)
 
     @contextmanager
-    def _observing(self, observer: Observer) -> Iterator[None]:
+    def observing(self, observer: Observer) -> Iterator[None]:
         if self._observer is not None:
             raise InputError("NVIB is already measuring. End that `with` block first.")
         self._observer = observer
@@ -208,7 +231,7 @@ class Nvib:
             self._configure()
 
     @contextmanager
-    def _real_tokens(self) -> Iterator[RealTokens]:
+    def real_tokens(self) -> Iterator[RealTokens]:
         real, model = RealTokens(), self._model
         with ExitStack() as hooks:
             if "cross" in self.groups:

@@ -1,7 +1,7 @@
-"""The empirical prior of one attention layer: estimating it, and its form as flat tensors."""
+"""A layer's empirical prior, the numbers that a fit tunes, and their form as flat tensors."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,14 @@ class Prior(NamedTuple):
     var: Tensor  # (width,) variance of z
     log_alpha: Tensor  # () mean of ‖z‖² / 2s, where s is the inverse of the score scaling
     eps: Tensor  # () standard deviation of ‖z‖² / 2s
+
+
+class Tuned(NamedTuple):
+    """What a gradient fit sets in place of the taus, in float64 on the CPU."""
+
+    token_var: Tensor  # (width,)
+    mean: Tensor  # (width,) the prior's, in its key and its value
+    bias: Tensor  # (heads,) c_0
 
 
 class PriorEstimator:
@@ -79,22 +87,23 @@ def merge_processes(mine: dict[str, PriorEstimator]) -> dict[str, PriorEstimator
     return total
 
 
-def to_tensors(priors: Mapping[str, Prior]) -> dict[str, Tensor]:
+def to_tensors(layers: Mapping[str, Prior] | Mapping[str, Tuned]) -> dict[str, Tensor]:
     """Flatten to `LAYER.FIELD`. Each tensor owns its memory, as safetensors requires."""
     return {
-        f"{layer}.{field}": tensor.clone()
-        for layer, prior in priors.items()
-        for field, tensor in prior._asdict().items()
+        f"{layer}.{field}": tensor.detach().clone()
+        for layer, numbers in layers.items()
+        for field, tensor in numbers._asdict().items()
     }
 
 
-def from_tensors(tensors: Mapping[str, Tensor], widths: Mapping[str, int]) -> dict[str, Prior]:
-    """Undo `to_tensors` for layers of the given widths."""
-    expected = {
-        f"{layer}.{field}": shape
-        for layer, width in widths.items()
-        for field, shape in zip(Prior._fields, [(width,), (width,), (), ()], strict=True)
-    }
+def from_tensors(
+    kind: Any, tensors: Mapping[str, Tensor], sizes: Mapping[str, tuple[int, int]]
+) -> dict[str, Any]:
+    """Undo `to_tensors` for a `Prior` or a `Tuned` in layers of these widths and heads."""
+    expected = {}
+    for layer, (width, heads) in sizes.items():
+        shapes = {"log_alpha": (), "eps": (), "bias": (heads,)}
+        expected |= {f"{layer}.{field}": shapes.get(field, (width,)) for field in kind._fields}
     for key in sorted(expected.keys() | tensors.keys()):
         found = tuple(tensors[key].shape) if key in tensors else "absent"
         if found != expected.get(key):
@@ -102,10 +111,10 @@ def from_tensors(tensors: Mapping[str, Tensor], widths: Mapping[str, int]) -> di
                 f"The prior does not fit this model: {key} is {found}, and should be "
                 f"{expected.get(key, 'absent')}. Estimate the prior on this model."
             )
-        negative = key.endswith((".var", ".eps")) and (tensors[key] < 0).any()
+        negative = key.endswith(("var", ".eps")) and (tensors[key] < 0).any()
         if negative or not tensors[key].isfinite().all():
             raise InputError(f"The prior's {key} is damaged. Estimate the prior again.")
     return {
-        layer: Prior(*(tensors[f"{layer}.{field}"].cpu().double() for field in Prior._fields))
-        for layer in widths
+        layer: kind(*(tensors[f"{layer}.{field}"].cpu().double() for field in kind._fields))
+        for layer in sizes
     }

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from uqtool import checkpoint
 from uqtool.backbones.depths import plan_taps
-from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.extractor import Extractor, Runnable
 from uqtool.backbones.generator import generator_class, is_causal, load_generator
 from uqtool.errors import InputError
 from uqtool.models.stored import Stored, open_backbone, runtime_of
@@ -62,21 +61,14 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
 @torch.no_grad()
 def _attention(extractor: Extractor) -> tuple[dict[str, int], str | None]:
     """Return the layers that NVIB would rewrite, or why it cannot."""
-    network: nn.Module
+    model: Runnable
     try:
         if generator_class(extractor.located) is not None:
-            generator = load_generator(extractor.spec, extractor.located, extractor.runtime)
-            texts = [text for (text,) in generator.preprocessor.probes()]
-            network, run = (
-                generator.network,
-                lambda: generator.logits(texts, None if generator.is_causal else texts)[0],
-            )
+            model = load_generator(extractor.spec, extractor.located, extractor.runtime)
         else:
-            backbone = extractor.backbone
-            batch = backbone.prepare(backbone.preprocessor.probes()[:1])
-            network, run = backbone.network, lambda: backbone(batch).last
-        controls = attach(network)
-        controls.check_identity(run)
+            model = extractor.backbone
+        controls = attach(model.network, model.probe)
+        controls.check_identity(model.probe)
     except InputError as error:
         return {}, str(error)
     return controls.layer_counts, None

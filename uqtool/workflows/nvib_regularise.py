@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from uqtool.backbones.extractor import Extractor, Variant
+from uqtool.backbones.extractor import Extractor, Runnable, Variant
 from uqtool.backbones.generator import generator_class
 from uqtool.backbones.rounding import round_weights
 from uqtool.data.splits import first_table
@@ -42,7 +42,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     variant = nvib_variant(record.taus, prior)
     regularised = plain.changed(variant) if variant else plain
     rounded = {
-        precision: plain.changed(Variant(precision, partial(round_weights, precision=precision)))
+        precision: plain.changed(Variant(precision, partial(_round, precision)))
         for precision in (() if options.no_quantised else PRECISIONS)
     }
     predictor: Predictor
@@ -86,3 +86,7 @@ def _with_ablations(
         members["nvib-alone"] = Member(members["fitted"].source, unscaled(layer))
     members |= {name: Member(each, members["original"].head) for name, each in rounded.items()}
     return replace(predictor, members=members)
+
+
+def _round(precision: str, model: Runnable) -> None:
+    round_weights(model.network, precision)

@@ -1,0 +1,128 @@
+"""Sending a module's call of its attention kernel elsewhere, while its own code still runs."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface
+
+from uqtool.errors import InputError
+from uqtool.versions import private
+
+_IMPLEMENTATION = "uqtool_nvib"
+_HANDLER = "_nvib_kernel"
+
+
+class KernelCall(NamedTuple):
+    query: Tensor  # (rows, heads, queries, head_dim)
+    key: Tensor  # (rows, key_heads, keys, head_dim)
+    value: Tensor
+    mask: Tensor | None
+    scaling: float | None
+    causal: bool | None  # none if the call leaves it to the module
+    options: dict[str, Any]
+
+
+Handler = Callable[[KernelCall], Tensor]  # returns (rows, queries, heads, head_dim)
+
+
+def uses_interface(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module) and hasattr(module, "config")
+
+
+def may_call_kernel(module: nn.Module) -> bool:
+    """Only a run can tell whether it does, and with what."""
+    return uses_interface(module) or "scaled_dot_product_attention" in _names_in_forward(module)
+
+
+def redirect(wiring: ExitStack, module: Any, handler: Handler) -> None:
+    """Answer the module's kernel calls with `handler`, until `wiring` closes."""
+    if uses_interface(module):
+        # Only this module sees the copy. The model's own configuration still names its kernel,
+        # so it goes on making the masks for that kernel.
+        config = copy.copy(module.config)
+        private(config, "_attn_implementation_internal")
+        config._attn_implementation_internal = _IMPLEMENTATION
+        override(wiring, module, "config", config)
+        override(wiring, module, _HANDLER, handler)
+        return
+    if hasattr(module, "fused_attn"):  # timm's switch between torch's kernel and its own code
+        override(wiring, module, "fused_attn", True)
+    override(wiring, module, "forward", _Caught(module.forward, handler).forward)
+
+
+def override(wiring: ExitStack, module: nn.Module, name: str, value: Any) -> None:
+    """Set an attribute of one instance until `wiring` closes."""
+    if name in vars(module):
+        wiring.callback(setattr, module, name, getattr(module, name))
+    else:
+        wiring.callback(delattr, module, name)
+    setattr(module, name, value)
+
+
+def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
+
+
+def _refuse_dropout(share: float) -> None:
+    if share:
+        raise InputError("NVIB attention has no dropout. Call model.eval() first.")
+
+
+def _from_interface(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    _refuse_dropout(dropout)
+    call = KernelCall(query, key, value, attention_mask, scaling, is_causal, options)
+    return getattr(module, _HANDLER)(call).contiguous(), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _from_interface)
+
+
+class _Caught(TorchFunctionMode):
+    """Without an attention interface, the call of torch's kernel is caught on the way."""
+
+    def __init__(self, stock_forward: Callable[..., Any], handler: Handler) -> None:
+        super().__init__()
+        self.stock_forward, self.handler = stock_forward, handler
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return self.stock_forward(*args, **kwargs)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        chosen = self._attend if func is scaled_dot_product_attention else func
+        return chosen(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        _refuse_dropout(dropout_p)
+        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        call = KernelCall(query, key, value, mask, scale, is_causal, {})
+        return self.handler(call).transpose(1, 2)
