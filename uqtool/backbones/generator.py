@@ -75,7 +75,7 @@ class Generator:
         # While this is set, it stands for the encoder's state, and its outputs are reused.
         self.encoder_state: Hashable | None = None
         self._encoded: OrderedDict[Hashable, Tensor] = OrderedDict()
-        self._back_off = BackOff()
+        self.back_off = BackOff()
         if not self.is_causal and not hasattr(network, "_reorder_cache"):
             network._reorder_cache = _reorder_beams  # transformers' hook, after each step
 
@@ -95,20 +95,24 @@ class Generator:
     @torch.no_grad()
     def generate(self, texts: Sequence[str]) -> list[str]:
         """Return the output for each text of one batch; for a causal model, its continuation."""
-        parts = self._back_off(lambda part: self._generate(texts[part]), len(texts))
+        parts = self.back_off(lambda part: self._generate(texts[part]), len(texts))
         return [text for part in parts for text in part]
 
     @torch.no_grad()
     def token_scores(
-        self, texts: Sequence[str], targets: Sequence[str] | None
+        self, texts: Sequence[str], targets: Sequence[str] | None, temperatures: Any = 1.0
     ) -> list[TokenScores]:
-        """Score `targets` given `texts`, or with none, the texts themselves."""
+        """Score `targets` given `texts`, or with none, the texts themselves.
+
+        `temperatures` is one number, or one for each text.
+        """
+        scales = np.broadcast_to(temperatures, len(texts)).tolist()
 
         def score(part: slice) -> list[TokenScores]:
             logits, labels = self.logits(texts[part], targets and targets[part])
-            return [_scores(*row) for row in zip(logits, labels, strict=True)]
+            return [_scores(*row) for row in zip(logits, labels, scales[part], strict=True)]
 
-        return [row for part in self._back_off(score, len(texts)) for row in part]
+        return [row for part in self.back_off(score, len(texts)) for row in part]
 
     def logits(self, texts: Sequence[str], targets: Sequence[str] | None) -> tuple[Tensor, Tensor]:
         """Run with teacher forcing. Return the logits, and the tokens that they should predict."""
@@ -128,6 +132,22 @@ class Generator:
     def probe(self) -> Tensor:
         texts = list(self.preprocessor.probes()[0])
         return self.logits(texts, None if self.is_causal else texts)[0]
+
+    @torch.no_grad()
+    def cache_error(self) -> float:
+        """Return the share by which the KV cache moves the logits of a few generated tokens."""
+        texts = [text for (text,) in self.preprocessor.probes()[:1]]
+        inputs, shared = (
+            self._inputs(texts),
+            {"pad_token_id": self.preprocessor.tokenizer.pad_token_id},
+        )
+        shared |= {"do_sample": False, "num_beams": 1, "min_length": 0, "max_new_tokens": 3}
+        shared |= {"min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        written = self.network.generate(**inputs, **shared, use_cache=True)
+        cached, tokens = torch.stack(written.logits, dim=1), written.sequences[:, :-1]
+        given = {"input_ids": tokens} if self.is_causal else inputs | {"decoder_input_ids": tokens}
+        whole = self.network(**given, use_cache=False).logits[:, -cached.shape[1] :]
+        return float((cached - whole).abs().max() / whole.abs().max())
 
     def _causal_logits(
         self, texts: Sequence[str], targets: Sequence[str] | None
@@ -203,9 +223,10 @@ def _reorder_beams(cache: Any, beams: torch.LongTensor) -> Any:
     return cache
 
 
-def _scores(logits: Tensor, labels: Tensor) -> TokenScores:  # (tokens, vocabulary), (tokens,)
+def _scores(logits: Tensor, labels: Tensor, temperature: float) -> TokenScores:
+    """`logits` is (tokens, vocabulary)."""
     real = labels != IGNORED
-    log_probs, labels = logits[real].float().log_softmax(dim=1), labels[real]
+    log_probs, labels = logits[real].float().div_(temperature).log_softmax(dim=1), labels[real]
     top, predicted = log_probs.max(dim=1)
     nll = -log_probs.gather(1, labels[:, None])[:, 0]
     return TokenScores(

@@ -13,6 +13,7 @@ from uqtool.backbones.extractor import Extractor, run_backbone
 from uqtool.backbones.spec import Features
 from uqtool.data.inputs import Items
 from uqtool.data.rows import Rows
+from uqtool.errors import InputError
 from uqtool.fitting.heads import fit_data
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Linear
@@ -21,9 +22,10 @@ from uqtool.metrics.estimates import Array
 from uqtool.metrics.generation import corpus_bleu
 from uqtool.metrics.table import OVERLAPS
 from uqtool.models.text import TextPredictor, in_batches, texts_of
-from uqtool.nvib import Taus
+from uqtool.nvib import Nvib, State, Taus
 
 INVERSE_TEMPERATURES = np.geomspace(0.05, 5, 93)
+CACHE_TOLERANCE = 1e-3
 
 
 class Objective(Protocol):
@@ -39,6 +41,9 @@ class Objective(Protocol):
         """Score each row under the taus, which are already set."""
 
     def loss(self, statistics: Array) -> float: ...
+
+    def check_generation(self, nvib: Nvib, state: State) -> None:
+        """Refuse a model that would write other text than it is scored on."""
 
 
 class ClassObjective:
@@ -69,6 +74,9 @@ class ClassObjective:
 
     def loss(self, statistics: Array) -> float:
         return float(statistics.mean(axis=0).min())
+
+    def check_generation(self, nvib: Nvib, state: State) -> None:
+        pass
 
     def _layer(self, taus: Taus) -> Linear:
         if isinstance(self.head, Linear):
@@ -141,6 +149,16 @@ class TextObjective:
         if self.metric in OVERLAPS:
             return -float(corpus_bleu(means) if self.metric == "bleu" else means)
         return float(means[0] / means[1])
+
+    def check_generation(self, nvib: Nvib, state: State) -> None:
+        network = self.generator.network
+        with nvib.using(state):
+            error = self.generator.cache_error()
+        if not error <= max(CACHE_TOLERANCE, 16 * torch.finfo(network.dtype).eps):
+            raise InputError(
+                f"NVIB cannot rewrite {type(network).__name__}: its KV cache moves the logits by "
+                f"{error:.1%}, so it would write the wrong text."
+            )
 
     def _write(self, texts: list[str], batch: list[int]) -> list[str]:
         return self.generator.generate([texts[row] for row in batch])

@@ -13,10 +13,10 @@ from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.files import cache_folder
 from uqtool.fitting.nvib_objectives import Objective
-from uqtool.messages import note, progress, status
+from uqtool.messages import listing, note, progress, status
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.ood import auroc
-from uqtool.nvib import GROUPS, Nvib, SearchResult, Setting, Tau, Taus, search
+from uqtool.nvib import GROUPS, Nvib, SearchResult, Setting, State, Tau, Taus, search
 from uqtool.options.commands import NvibOptions
 from uqtool.sampling import numbered
 
@@ -66,6 +66,8 @@ class Tuner:
             f"Rewrote {check.layers_rewritten} attention layers ({counts}). At identity the "
             f"output moves by {check.largest_difference:.1g}."
         )
+        if nvib.passed_over:
+            note(f"Left as they were, having no usual attention: {listing(nvib.passed_over)}.")
 
     def estimate_prior(self, rows: Rows) -> None:
         mine = self.objective.with_references(rows).take(distributed.my_share(len(rows)))
@@ -113,8 +115,8 @@ class Tuner:
                 progress=lambda trial: advance(1),
             )
 
-    def mass_by_layer(self, taus: Taus) -> dict[str, float]:
-        if all(taus[group].alpha == math.inf for group in GROUPS):
+    def mass_by_layer(self, taus: State) -> dict[str, float]:
+        if isinstance(taus, Taus) and all(taus[group].alpha == math.inf for group in GROUPS):
             counts = self.nvib.layer_counts.items()
             return {f"{group}.{index}": 0.0 for group, count in counts for index in range(count)}
         with self.nvib.using(taus), self.nvib.measure() as mass:
@@ -126,17 +128,19 @@ class Tuner:
         group = self.nvib.groups[0]
         taus = self._solve({group: Setting(PROBING_MASS)})
 
-        def masses(rows: Rows) -> Array:
+        def masses(rows: Rows) -> Array | None:
+            rows = rows.sample(3 * self.objective.measured_rows, self.seed)
             with self.nvib.using(taus), self.nvib.measure() as mass:
-                self._run(rows.sample(3 * self.objective.measured_rows, self.seed))
-            return mass.by_row(group).numpy()
+                self._run(rows)
+            # Windows, and layers that run more than once, have rows of their own.
+            return mass.by_row(group).numpy() if mass.row_counts(group) == {len(rows)} else None
 
         with status("Trying prior mass as an outlier score"):
-            reference = masses(known)
-            return {
-                "known": known.name,
-                "auroc": {n: auroc(reference, masses(r)) for n, r in others.items()},
-            }
+            reference, found = masses(known), {name: masses(x) for name, x in others.items()}
+        if reference is None:
+            return {}
+        aurocs = {name: auroc(reference, x) for name, x in found.items() if x is not None}
+        return {"prior_mass_ood": {"known": known.name, "auroc": aurocs}}
 
     def _solve(self, settings: Mapping[str, Setting]) -> Taus:
         # By one process, so that all get exactly the same taus.

@@ -209,9 +209,11 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
     return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}
 
 
-def text_predictor(setup: Setup, members: dict[str, Extractor]) -> TextPredictor:
+def text_predictor(
+    setup: Setup, members: dict[str, Extractor], temperatures: dict[str, float] | None = None
+) -> TextPredictor:
     assert isinstance(setup.task, TextGeneration) and setup.generation is not None
-    return TextPredictor(setup.task, setup.generation, members)
+    return TextPredictor(setup.task, setup.generation, members, temperatures or {})
 
 
 def _own_features(module: ModuleFeatures | None, layout: Layout) -> Precomputed:

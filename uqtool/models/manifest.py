@@ -48,7 +48,8 @@ class Decisions(BaseModel, extra="forbid", frozen=True):
 
 
 class NvibRecord(BaseModel, extra="forbid", frozen=True):
-    taus: dict[str, dict[str, float | None]]
+    taus: dict[str, dict[str, float | None]]  # if `tuned`, only a description: each group's means
+    tuned: bool = False  # by gradient; the numbers are stored beside the prior
     layers: dict[str, int]
     prior_data: str
     prior_rows: int
@@ -77,6 +78,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     preprocessing: dict[str, Any] = {}
     nvib: NvibRecord | None = None
     generation: Generation | None = None
+    token_temperatures: dict[str, float] = {}  # of a writer's `fitted` and `temperature`
     inputs: InputSchema
     targets: TargetSchema
     decisions: Decisions = Decisions()

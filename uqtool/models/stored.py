@@ -25,7 +25,7 @@ from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
 from uqtool.models.base import Predictor
 from uqtool.models.heads import HeadPredictor, Member
-from uqtool.models.manifest import Manifest
+from uqtool.models.manifest import Manifest, NvibRecord
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import ModelOptions
 from uqtool.options.declare import flag
@@ -35,6 +35,7 @@ from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.text_layout import overridden
 
 HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
+TUNED = "tuned."  # before the names of fitted numbers, in NVIB_FILE
 STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
 
 
@@ -73,17 +74,24 @@ def refuse_model_options(options: Any, spec: BackboneSpec | None) -> None:
             raise InputError(f"{flag(name)} {cause}. Leave it out.")
 
 
-def nvib_variant(taus: dict[str, Any], prior: Tensors) -> Variant | None:
+def nvib_variant(record: NvibRecord, tensors: Tensors) -> Variant | None:
     from uqtool.nvib import Taus, attach
+
+    taus = Taus.from_json(record.taus)
 
     def apply(model: Runnable) -> None:
         controls = attach(model.network, model.probe)
-        controls.load_prior(prior)
-        controls.taus = Taus.from_json(taus)
+        controls.load_prior({k: x for k, x in tensors.items() if not k.startswith(TUNED)})
+        if record.tuned:
+            tuned = {k.removeprefix(TUNED): x for k, x in tensors.items() if k.startswith(TUNED)}
+            controls.load_tuned(tuned)
+        else:
+            controls.taus = taus
 
-    if Taus.from_json(taus).is_identity:
+    if taus.is_identity:
         return None
-    return Variant(f"nvib/{json.dumps(taus, sort_keys=True)}/{tensors_digest(prior)}", apply)
+    key = f"nvib/{json.dumps(record.taus, sort_keys=True)}/{tensors_digest(tensors)}"
+    return Variant(key, apply)
 
 
 @dataclass
@@ -113,7 +121,7 @@ class Stored:
             )
             found = spec.model_copy(update=place)
         nvib = self.manifest.nvib
-        variant = nvib_variant(nvib.taus, self.files[NVIB_FILE]) if nvib else None
+        variant = nvib_variant(nvib, self.files[NVIB_FILE]) if nvib else None
         return Extractor(*pinned(found, runtime), runtime, variant)
 
     def open(self, options: Any) -> tuple[Manifest, Predictor]:
@@ -131,8 +139,9 @@ class Stored:
         if isinstance(task, TextGeneration):
             assert extractor and plain and self.manifest.generation
             changes["generation"] = overridden(self.manifest.generation, options, plain.located)
-            models = {"fitted": extractor, "original": plain}
-            predictor = TextPredictor(task, changes["generation"], models)
+            models = {"fitted": extractor, "original": plain, "temperature": plain}
+            temperatures = self.manifest.token_temperatures
+            predictor = TextPredictor(task, changes["generation"], models, temperatures)
         else:
             tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
             source = plain or Precomputed(taps=self.manifest.taps)

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from uqtool import distributed
 from uqtool.backbones.batching import Positions
@@ -21,9 +22,11 @@ from uqtool.data.inputs import Inputs, Items, digest_all
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.messages import note, progress, status, warn
-from uqtool.metrics.estimates import Frame, Groups
+from uqtool.metrics.estimates import Array, Frame, Groups
 from uqtool.metrics.generation import token_scores
 from uqtool.metrics.scripts import bleu_tokeniser
+from uqtool.models.temperature import TEMPERATURE_ROWS, best_temperature, token_curves
+from uqtool.sampling import Relations, folds
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.text_layout import Generation
@@ -67,13 +70,34 @@ def in_batches(
     return distributed.shared_out(len(texts), compute)
 
 
+def token_temperature(generator: Generator, rows: Rows, seed: int) -> float:
+    """Return the temperature that gives some of the rows' tokens the lowest NLL."""
+    rows = rows.sample(TEMPERATURE_ROWS, seed)
+    texts, references = texts_of(rows.inputs), rows.targets
+
+    def score(batch: list[int]) -> list[Array]:
+        given = None if references is None else references[batch].tolist()
+        return token_curves(generator, [texts[row] for row in batch], given)
+
+    with status("Fitting a token temperature"):
+        return best_temperature(np.array(in_batches(generator, texts, score, generating=False)))
+
+
 class TextPredictor:
-    """`members` name each model's files and the change made to it; one is in memory at a time."""
+    """`members` name each model's files and the change made to it; one is in memory at a time.
+
+    A member's temperature scales its token probabilities, and never changes what it writes.
+    """
 
     def __init__(
-        self, task: TextGeneration, generation: Generation, members: dict[str, Extractor]
+        self,
+        task: TextGeneration,
+        generation: Generation,
+        members: dict[str, Extractor],
+        temperatures: Mapping[str, float],
     ) -> None:
         self.task, self.generation, self.members = task, generation, members
+        self.temperatures, self._temperature = temperatures, temperatures.get("fitted", 1.0)
         self._loaded: tuple[str, Generator] | None = None
 
     def generator(self, name: str = "fitted") -> Generator:
@@ -106,7 +130,7 @@ class TextPredictor:
                 def write(rows: list[int], texts: list[str] = texts) -> list[tuple[str, float]]:
                     batch = [texts[row] for row in rows]
                     outputs = generator.generate(batch)
-                    scores = generator.token_scores(batch, outputs)
+                    scores = generator.token_scores(batch, outputs, self._temperature)
                     advance(len(rows) * distributed.processes())
                     sure = [np.exp(-s.nll.mean()) if len(s.nll) else np.nan for s in scores]
                     return list(zip(outputs, sure, strict=True))
@@ -118,18 +142,22 @@ class TextPredictor:
 
     def score(self, rows: Rows) -> Scored:
         texts, frames, outputs = texts_of(rows.inputs), {}, {}
-        pairs = zip(texts, texts if rows.targets is None else rows.targets, strict=True)
-        digests = digest_all(repr(pair).encode() for pair in pairs)
+        pairs = list(zip(texts, texts if rows.targets is None else rows.targets, strict=True))
         tokeniser = bleu_tokeniser(() if rows.targets is None else rows.targets)
         if self.task.primary == "bleu":
             note(f"{rows.name}: BLEU uses sacreBLEU's {tokeniser} tokeniser, by the script.")
+        written: dict[str, Frame] = {}  # members that differ only in temperature write the same
         for name, extractor in self.members.items():
-            identity = (
-                f"{extractor.key}/{self.task.name}/{tokeniser}/{self.generation.model_dump_json()}"
-            )
+            temperatures = self._temperatures(name, rows)
+            keys = zip(pairs, temperatures.tolist(), strict=True)
+            digests = digest_all(repr(key).encode() for key in keys)
+            writes = rows.targets is not None and extractor.key not in written
+            settings = self.generation.model_dump_json()
+            identity = f"{extractor.key}/{self.task.name}/{tokeniser}/{settings}/{writes}"
             cache = FeatureCache(hashlib.sha256(identity.encode()).hexdigest()[:32])
-            columns = gather(digests, partial(self._score, name, rows, cache, tokeniser), cache)
-            frames[name] = {key: columns[key].numpy() for key in sorted(columns)}
+            compute = partial(self._score, name, rows, temperatures, writes and tokeniser, cache)
+            found = {key: x.numpy() for key, x in gather(digests, compute, cache).items()}
+            frames[name] = dict(sorted((written.setdefault(extractor.key, found) | found).items()))
             if (shown := frames[name].pop("output", None)) is not None:
                 outputs[name] = [
                     each.tobytes().rstrip(b"\0").decode(errors="ignore") for each in shown
@@ -151,41 +179,66 @@ class TextPredictor:
         return [self.generator().network]
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
-        return self.generator().network(*([] if first is None else [first]), **batch)
+        generator = self.generator()
+        output = generator.network(*([] if first is None else [first]), **batch)
+        if self._temperature != 1:
+            output.logits = output.logits / self._temperature
+            if (labels := batch.get("labels")) is not None:
+                logits = output.logits[:, :-1] if generator.is_causal else output.logits
+                output.loss = cross_entropy(logits.float().mT, labels[:, -logits.shape[1] :])
+        return output
+
+    def _temperatures(self, name: str, rows: Rows) -> Array:  # (rows,)
+        found = np.full(len(rows), self.temperatures.get(name, 1.0))
+        if name == "temperature" and name not in self.temperatures:
+            note(
+                f"No token temperature is stored, so the baseline scores each half of {rows.name} "
+                "with one fitted on the other half."
+            )
+            for others, half in folds(rows.strata(), 2, 0, Relations(rows.relations.groups)):
+                if len(others):
+                    found[half] = token_temperature(self.generator(name), rows.take(others), 0)
+        return found
 
     def _score(
-        self, name: str, rows: Rows, cache: FeatureCache, tokeniser: str, wanted: Positions
+        self,
+        name: str,
+        rows: Rows,
+        temperatures: Array,
+        tokeniser: str | Literal[False],  # of BLEU, if the model is to write
+        cache: FeatureCache,
+        wanted: Positions,
     ) -> Iterator[tuple[Positions, Columns]]:
         generator, rows = self.generator(name), rows.take(wanted)
         cache.write_card(Card(), self.members[name].spec.model)
-        texts, references = texts_of(rows.inputs), rows.targets
+        every_text, references = texts_of(rows.inputs), rows.targets
         with progress(f"Scoring {rows.name} ({name})", len(rows)) as advance:
-            for batch in generator.batches(texts, generating=references is not None):
+            for batch in generator.batches(every_text, generating=bool(tokeniser)):
+                texts = [every_text[row] for row in batch]
                 given = None if references is None else references[batch].tolist()
-                frame = self._score_batch(
-                    generator, [texts[row] for row in batch], given, tokeniser
-                )
+                generator.encoder_state = "unchanged"  # one encoder pass serves both steps
+                frame = _token_frame(generator, texts, given, temperatures[wanted][batch])
+                if tokeniser and given is not None:
+                    outputs = generator.generate(texts)
+                    shown = np.array([each.encode() for each in outputs], dtype=f"S{SHOWN_BYTES}")
+                    frame["output"] = shown.view(np.uint8).reshape(len(texts), -1)
+                    frame |= self.task.text_scores(outputs, given, tokeniser)
+                generator.encoder_state = None
                 advance(len(batch))
                 yield np.array(batch), {key: torch.tensor(each) for key, each in frame.items()}
-
-    def _score_batch(
-        self, generator: Generator, texts: list[str], references: list[str] | None, tokeniser: str
-    ) -> Frame:
-        generator.encoder_state = "unchanged"  # one encoder pass serves both steps
-        tokens = [token_scores(*each) for each in generator.token_scores(texts, references)]
-        frame = {key: np.stack([each[key] for each in tokens]) for key in tokens[0]}
-        lengths = generator.preprocessor.lengths([(text,) for text in texts])
-        frame["cut"] = np.array(lengths) > generator.preprocessor.max_length
-        if references is not None:
-            outputs = generator.generate(texts)
-            shown = np.array([each.encode() for each in outputs], dtype=f"S{SHOWN_BYTES}")
-            frame["output"] = shown.view(np.uint8).reshape(len(texts), -1)
-            frame |= self.task.text_scores(outputs, references, tokeniser)
-        generator.encoder_state = None
-        return frame
 
     @staticmethod
     def _warn_if_cut(generator: Generator, texts: list[str], name: str) -> None:
         limit = generator.preprocessor.max_length
         if cut := sum(n > limit for n in generator.preprocessor.lengths([(t,) for t in texts])):
             warn(f"{name}: {cut} of {len(texts)} rows were cut to {limit} tokens.")
+
+
+def _token_frame(
+    generator: Generator, texts: list[str], references: list[str] | None, temperatures: Array
+) -> Frame:
+    scores = generator.token_scores(texts, references, temperatures)
+    tokens = [token_scores(*each) for each in scores]
+    lengths = np.array(generator.preprocessor.lengths([(text,) for text in texts]))
+    frame = {key: np.stack([each[key] for each in tokens]) for key in tokens[0]}
+    return frame | {"cut": lengths > generator.preprocessor.max_length}

@@ -7,6 +7,7 @@ what many of them have in common is learnt in few steps.
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -34,10 +35,10 @@ class Dials:
     def __init__(self, nvib: Nvib) -> None:
         self.nvib = nvib
         self.values: dict[str, dict[str, Tensor]] = {name: {} for name in RATES}
-        self._start: dict[str, Tensor] = {}
+        self.start: dict[str, Tensor] = {}
         for layer in nvib.layers:
             sizes = {"group": 1, "layer": 1, "dimension": layer.width, "head": layer.site.heads}
-            self._start[layer.name] = torch.zeros(layer.site.heads, dtype=torch.float64)
+            self.start[layer.name] = torch.zeros(layer.site.heads, dtype=torch.float64)
             for name, values in self.values.items():
                 level = name.partition(".")[2]
                 zeros = torch.zeros(sizes[level], dtype=torch.float64, requires_grad=True)
@@ -49,13 +50,16 @@ class Dials:
     def settings(self) -> dict[str, Tuned]:
         return {layer.name: self._setting(layer) for layer in self.nvib.layers}
 
+    def applied(self) -> AbstractContextManager[None]:
+        return self.nvib.using(self.settings())
+
     @torch.no_grad()
     def level(self, run: Callable[[], object]) -> None:
         """Start each head's prior at `START_MASS` on the batches that `run` runs."""
         log_odds: dict[str, list[Tensor]] = defaultdict(list)
-        for start in self._start.values():
+        for start in self.start.values():
             start.fill_(-_UNATTENDED)
-        with self.nvib.using(self.settings()), self.nvib.real_tokens() as real:
+        with self.applied(), self.nvib.real_tokens() as real:
 
             def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
                 assert layer.folded.prior is not None
@@ -64,7 +68,7 @@ class Dials:
 
             with self.nvib.observing(observe):
                 run()
-        for name, start in self._start.items():
+        for name, start in self.start.items():
             start += _shift_for(torch.cat(log_odds[name]), START_MASS)
 
     def _setting(self, layer: Layer) -> Tuned:
@@ -83,7 +87,7 @@ class Dials:
         return Tuned(
             token_var=token_var,
             mean=prior.mu + prior.var.sqrt() * total("mean"),
-            bias=usual + self._start[layer.name] + total("bias"),
+            bias=usual + self.start[layer.name] + total("bias"),
         )
 
 

@@ -73,12 +73,7 @@ def _fold(prior: Prior, setting: Tau | Tuned, site: Site) -> Folded:
     if isinstance(setting, Tuned):
         mean, base_bias, offset = setting.mean, setting.bias, 0.0
     else:
-        mean = prior.mu
-        base_bias = (
-            prior.log_alpha
-            - (prior_gate * mean.square()).sum() / (2 * s)
-            + (prior_gate.log() - gate.log()).sum() / 2
-        )
+        mean, base_bias = prior.mu, natural_bias(prior, token_var, s)
         offset = math.inf if setting.alpha == math.inf else float(prior.eps) * setting.alpha
 
     def widen(tensor: Tensor) -> Tensor:
@@ -115,6 +110,16 @@ def _fold(prior: Prior, setting: Tau | Tuned, site: Site) -> Folded:
     if isinstance(setting, Tau) and setting.sigma == 0:
         return Folded(prior=as_key)
     return Folded(Blur(widen(gate).to(dtype), widen((1 - gate) / (2 * s)), query_map(gate)), as_key)
+
+
+def natural_bias(prior: Prior, token_var: Tensor, s: float) -> Tensor:
+    """Return c_0 at tau_alpha = 0."""
+    gate, prior_gate = s / (s + token_var), s / (s + prior.var)
+    return (
+        prior.log_alpha
+        - (prior_gate * prior.mu.square()).sum() / (2 * s)
+        + (prior_gate.log() - gate.log()).sum() / 2
+    )
 
 
 def _norm_gain(key: Source, power: Tensor) -> Tensor:  # (key_heads, head_dim), both

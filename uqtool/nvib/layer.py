@@ -42,6 +42,7 @@ class Layer:
         self.folded = Folded()
         self._folded_for: tuple[torch.device, torch.dtype] | None = None
         self._wiring: ExitStack | None = None
+        self._cache: Cache | None = None
         self._forget_call()
 
     def configure(
@@ -100,7 +101,7 @@ class Layer:
             self._forget_call()
 
     def _forget_call(self) -> None:
-        self._cache: Cache | None = None
+        self._cache = None
         self._inputs: Tensor | None = None
         self._gated: Tensor | None = None
         self._key_bias: Tensor | None = None

@@ -55,10 +55,13 @@ class PriorMass:
             masses[layer.partition(".")[0]].append(mass)
         return {group: sum(each) / len(each) for group, each in masses.items()}
 
+    def row_counts(self, group: str | None = None) -> set[int]:
+        return {len(self._totals(layer)[0]) for layer in self._layers(group)}
+
     def by_row(self, group: str | None = None) -> Tensor:  # (rows,)
         """Return each row's mean over one group's layers or all, in the order the rows ran."""
         means = [mass / count for mass, count in map(self._totals, self._layers(group))]
-        if len({len(each) for each in means}) > 1:
+        if len(self.row_counts(group)) > 1:
             raise InputError(
                 "The layers saw different numbers of rows, as they do in generation. "
                 "Measure plain forward passes of the whole model."

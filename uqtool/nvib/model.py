@@ -1,7 +1,7 @@
 """Attaching NVIB to a whole model."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from uqtool.errors import InputError
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.cache import Slot
+from uqtool.nvib.fold import natural_bias
 from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer
 from uqtool.nvib.mass import PriorMass
 from uqtool.nvib.padding import RealTokens
@@ -202,6 +203,18 @@ class Nvib:
                 }
             )
         return taus
+
+    def mean_taus(self, state: State) -> Taus:
+        """Return the taus, or describe tuned numbers by their means over each group."""
+        if isinstance(state, Taus):
+            return state
+        found = defaultdict(list)
+        for layer in self.layers:
+            prior, tuned = self._priors[layer.name], state[layer.name]
+            natural = natural_bias(prior, tuned.token_var, 1 / layer.site.scaling)
+            log_sigma = (tuned.token_var / prior.var).log().nanmean() / 2
+            found[layer.group].append([(natural - tuned.bias.mean()) / prior.eps, log_sigma.exp()])
+        return Taus.of({g: Tau(*torch.tensor(x).mean(dim=0).tolist()) for g, x in found.items()})
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
         return {layer.name: (layer.width, layer.site.heads) for layer in self.layers}

@@ -100,7 +100,7 @@ def from_tensors(
     kind: Any, tensors: Mapping[str, Tensor], sizes: Mapping[str, tuple[int, int]]
 ) -> dict[str, Any]:
     """Undo `to_tensors` for a `Prior` or a `Tuned` in layers of these widths and heads."""
-    expected = {}
+    expected: dict[str, tuple[int, ...]] = {}
     for layer, (width, heads) in sizes.items():
         shapes = {"log_alpha": (), "eps": (), "bias": (heads,)}
         expected |= {f"{layer}.{field}": shapes.get(field, (width,)) for field in kind._fields}

@@ -106,7 +106,9 @@ class _Surveyor:
         for option, words in UNSUPPORTED_OPTIONS.items():
             if call.options.get(option) is not None:
                 raise Obstacle(words)
-        if call.query.ndim != 4 or call.key.shape != call.value.shape:
+        if call.query.ndim != 4:
+            raise Obstacle("has other axes than rows, heads and tokens")
+        if call.key.shape != call.value.shape:
             raise Obstacle("has keys and values of different shapes")
         group = "encoder"
         if _is_causal(call, module, kernel):
@@ -118,8 +120,8 @@ class _Surveyor:
         elif group != "encoder":
             raise Obstacle("runs at several depths of a decoder")
         # Later layers are judged by their form, so any plausible output serves.
-        parts = (each.detach() for each in call[:3])
-        return scaled_dot_product_attention(*parts, enable_gqa=True).transpose(1, 2)
+        query, key, value = (each.detach() for each in call[:3])
+        return scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(1, 2)
 
 
 def _site(path: str, module: nn.Module, group: str, call: KernelCall, tracer: Tracer) -> Site:

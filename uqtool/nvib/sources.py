@@ -56,8 +56,8 @@ class Source:
         return output.reshape(like.transpose(1, 2).shape).transpose(1, 2)
 
     def normalised(self, vector: Tensor) -> Tensor:  # (heads, head_dim), both
-        shape = (1, -1, 1) if self.heads_first else (1, 1, -1)
-        shape = shape if self.norm_width == vector.shape[1] else (1, 1)
+        by_head = (1, -1, 1) if self.heads_first else (1, 1, -1)
+        shape = by_head if self.norm_width == vector.shape[1] else (1, 1)
         inputs = vector.to(self.linear.weight.dtype).reshape(*shape, self.norm_width)
         return self.norm.forward(inputs).reshape(vector.shape).to(vector.dtype)
 

@@ -192,9 +192,9 @@ class FitHeadOptions(HeadSettings, FittingOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class NvibOptions(GenerationOptions, FittingOptions):
-    """Give MODEL's attention an NVIB prior, and write a checkpoint with its report.
+    """Fit an NVIB prior in MODEL's attention, and write a checkpoint with its report.
 
-    Example: uqtool nvib-regularise google-t5/t5-small --prior-data cnn_dailymail --data dialogsum
+    Example: uqtool nvib-regularise google-t5/t5-small --data dialogsum
     """
 
     model: str = option(MISSING, "A Hub id, a timm name or a folder.", argument=True)
@@ -202,27 +202,40 @@ class NvibOptions(GenerationOptions, FittingOptions):
         None, "Guessed from the model and the columns if left out.", INPUT
     )
     prior_data: Any = option(
-        None, "Inputs like those MODEL was trained on; else --data.", "NVIB", metavar="DATA"
+        None,
+        "Inputs like those MODEL was trained on. The fit keeps its predictions for them, and the "
+        "search takes its prior from them.",
+        "NVIB",
+        metavar="DATA",
     )
-    prior_rows: int = option(200, "Rows from which to estimate the prior.", "NVIB", least=2)
+    prior_rows: int = option(200, "The most rows of --prior-data to use.", "NVIB", least=2)
     tau_alpha: list[str] = option(
         [],
-        "Lower gives the prior more attention. Skips the search. Repeatable.",
+        "Lower gives the prior more attention. Skips the fit. Repeatable.",
         "NVIB",
         metavar="[GROUP=]NUMBER",
     )
     tau_sigma: list[str] = option(
         [],
-        "Token noise, as a share of the prior's. Skips the search. Repeatable.",
+        "Token noise, as a share of the prior's. Skips the fit. Repeatable.",
         "NVIB",
         metavar="[GROUP=]NUMBER",
     )
-    trials: int = option(20, "Settings for the search to try.", "NVIB", least=1)
-    search_rows: int = option(500, "The most validation rows to search on.", "NVIB", least=20)
+    search: bool = option(False, "Train nothing: search the taus, as the paper does.", "NVIB")
+    trials: int | None = option(
+        None, "Settings for the search to try; else 20. Implies --search.", "NVIB", least=1
+    )
+    search_rows: int = option(500, "The most labelled rows to fit or search on.", "NVIB", least=20)
     metric: Literal["nll", "accuracy", "rouge_l", "bleu", "perplexity"] | None = option(
-        None, "What the search improves; else the task's own metric.", "NVIB"
+        None, "What the search improves; else the task's own metric. Implies --search.", "NVIB"
     )
     no_quantised: bool = option(False, "Skip the bfloat16 and int8 baselines.", REPORT)
+
+    @property
+    def way(self) -> Literal["given", "search", "gradient"]:
+        if self.tau_alpha or self.tau_sigma:
+            return "given"
+        return "search" if self.search or self.trials or self.metric else "gradient"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,8 +25,8 @@ def parse(command: str, given: Mapping[str, Any]) -> Any:
 def _warn_of_idle_options(options: Any) -> None:
     if isinstance(options, ReportOptions) and not (options.corrupt or options.fgsm):
         warn_if_given(options, ["stress_rows"], "without --corrupt or --fgsm")
-    if isinstance(options, NvibOptions) and (options.tau_alpha or options.tau_sigma):
-        warn_if_given(options, ["trials", "metric"], "when the taus are given")
+    if isinstance(options, NvibOptions) and options.way == "given":
+        warn_if_given(options, ["search", "trials", "metric"], "when the taus are given")
 
 
 def _problem(task: str) -> Problem:

@@ -24,7 +24,7 @@ from uqtool.messages import warn
 from uqtool.models.base import Predictor
 from uqtool.models.loaders import checked_module, through_module
 from uqtool.models.manifest import Manifest, Method
-from uqtool.models.stored import SPLIT_FILE, Stored
+from uqtool.models.stored import SPLIT_FILE, STORED_MODELS, Stored
 from uqtool.options.commands import EvaluateOptions
 from uqtool.options.values import DEFAULT_CHECKPOINT, Several
 from uqtool.report.ci import junit_xml, markdown
@@ -117,7 +117,7 @@ def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Pl
     if extractor is not None and generator_class(extractor.located) is not None:
         found = find_text_layout(data.scored_table(), extractor.located, None, options)
         setup = set_up(opened, *found, fits=False)
-        predictor = text_predictor(setup, {"fitted": extractor, "original": extractor})
+        predictor = text_predictor(setup, dict.fromkeys(STORED_MODELS, extractor))
     else:
         own, modality = opened.own_head(), extractor.located.modality if extractor else None
         task = "regression" if own and own.problem == "regression" else None

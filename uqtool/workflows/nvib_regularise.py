@@ -1,4 +1,4 @@
-"""`nvib-regularise`: give a transformer's attention a prior, choose its taus, and report."""
+"""`nvib-regularise`: give a transformer's attention a prior, fit or search it, and report."""
 
 from dataclasses import replace
 from functools import partial
@@ -36,10 +36,11 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     plain = opened.extractor.changed(None)
     if opened.parent is not None:
         note(f"Starting from the backbone of {options.model}, without its head or its taus.")
-    setup = _set_up(replace(opened, extractor=plain, parent=None), plain)
-    setup, method, record, prior = regularise(setup, plain, given)
+    setup = set_up_for_nvib(replace(opened, extractor=plain, parent=None), plain)
+    result = regularise(setup, plain)
+    setup, method, temperatures = result.setup, result.method, result.token_temperatures
 
-    variant = nvib_variant(record.taus, prior)
+    variant = nvib_variant(result.record, result.tensors)
     regularised = plain.changed(variant) if variant else plain
     rounded = {
         precision: plain.changed(Variant(precision, partial(_round, precision)))
@@ -47,18 +48,20 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     }
     predictor: Predictor
     if setup.generation is None:
-        fitted = fit_heads(setup, "original" if given else "temperature", regularised)
+        fitted = fit_heads(setup, result.head, regularised)
         method = method.model_copy(update={"details": method.details | fitted.details})
         predictor = _with_ablations(fitted.predictor, rounded, alone=bool(variant and not given))
     else:
         fitted = None
-        predictor = text_predictor(setup, {"fitted": regularised, "original": plain, **rounded})
-    manifest = manifest_of(setup, method, fitted, nvib=record, bundled=options.bundle)
+        members = {"fitted": regularised, "original": plain, "temperature": plain, **rounded}
+        predictor = text_predictor(setup, members, temperatures)
+    more = {"nvib": result.record, "token_temperatures": temperatures, "bundled": options.bundle}
+    manifest = manifest_of(setup, method, fitted, **more)
     assessment = assess(predictor, manifest, setup.plan, setup.seen, options, "nvib-regularise")
-    return save(setup, manifest, fitted, {NVIB_FILE: prior}, assessment)
+    return save(setup, manifest, fitted, {NVIB_FILE: result.tensors}, assessment)
 
 
-def _set_up(opened: Opened, extractor: Extractor) -> Setup:
+def set_up_for_nvib(opened: Opened, extractor: Extractor) -> Setup:
     options, located = opened.options, extractor.located
     if generator_class(located) is not None and options.task != "classification":
         found = find_text_layout(first_table(opened.data), located, options.task, options)

@@ -1,0 +1,106 @@
+"""The default way to set NVIB: fit its variances and its prior, if held-out rows confirm a gain."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+
+from uqtool import distributed
+from uqtool.data.rows import Rows
+from uqtool.fitting.nvib_descent import Descent, curves, divergence, over_batches
+from uqtool.fitting.nvib_learners import Learner
+from uqtool.fitting.nvib_tuning import units_of
+from uqtool.messages import status
+from uqtool.metrics.estimates import Array
+from uqtool.models.temperature import best_temperature
+from uqtool.nvib import Nvib
+from uqtool.nvib.dials import Dials
+from uqtool.nvib.prior import Tuned
+from uqtool.sampling import Positions
+
+PRIOR_STEPS, LEVELLING_STEPS = 8, 1  # as many rows as so many steps hold
+CONFIDENCE = 0.9
+
+
+@dataclass(frozen=True)
+class GradientFit:
+    tuned: dict[str, Tuned] | None  # none if identity won
+    temperature: float  # of the tuned model, on the held-out rows
+    original_temperature: float
+    prior_rows: int
+    details: dict[str, Any]
+
+
+def fit_by_gradient(
+    learner: Learner, nvib: Nvib, rows: Rows, held_out: Rows, anchors: Rows | None, seed: int
+) -> GradientFit:
+    learner.network.requires_grad_(False)
+    some = rows.sample(PRIOR_STEPS * learner.step_rows, seed)
+    with status("Estimating the prior"):
+        with nvib.estimate_prior(sharded=True):
+            start = best_temperature(curves(learner, some))
+        dials, few = Dials(nvib), some.sample(LEVELLING_STEPS * learner.step_rows, seed)
+        dials.level(lambda: [learner.outputs(few.take(each)) for each in learner.batches(few)])
+        dials.start = distributed.shared_out(1, lambda _: [dials.start])[0]  # to the last bit
+    steps = Descent(learner, dials, start, seed).run(rows, anchors)
+
+    with status("Checking the gain on held-out rows"), torch.no_grad():
+        before, tuned = curves(learner, held_out), dials.settings()
+        with nvib.using(tuned):
+            after = curves(learner, held_out)
+    check = confirm(before, after, units_of(held_out))
+    numbers = sum(each.numel() for layer in tuned.values() for each in layer)
+    details = {"rows": len(rows), "steps": steps, "numbers": numbers, "confirmation": check}
+    kept = tuned if check["confirmed"] else None
+    return GradientFit(kept, best_temperature(after), start, len(some), details)
+
+
+def confirm(before: Array, after: Array, units: list[Positions]) -> dict[str, Any]:
+    """Compare two models' curves, each at its best temperature, by a paired t-test over units."""
+    counts = np.array([before[unit, -1].sum() for unit in units])
+    identity, fitted = (
+        np.array([each[unit, each[:, :-1].sum(axis=0).argmin()].sum() for unit in units])
+        for each in (before, after)
+    )
+    total = max(counts.sum(), 1)
+    gain = float((identity - fitted).sum() / total)
+    bound = math.nan
+    if len(units) > 1:
+        error = np.std(identity - fitted - gain * counts, ddof=1) * math.sqrt(len(units)) / total
+        bound = float(gain - stats.t.ppf(CONFIDENCE, len(units) - 1) * error)
+    figures = {
+        "identity_loss": identity.sum() / total,
+        "loss": fitted.sum() / total,
+        "gain": gain,
+        "gain_at_least": bound,
+    }
+    return {
+        "rows": len(before),
+        **{name: float(x) if math.isfinite(x) else None for name, x in figures.items()},
+        "confidence": CONFIDENCE,
+        "confirmed": bound > 0,
+    }
+
+
+@torch.no_grad()
+def drift(learner: Learner, nvib: Nvib, fit: GradientFit, rows: Rows) -> dict[str, Any]:
+    """Return how far the predictions for these rows have moved. It needs no labels."""
+
+    def compare(some: Rows) -> tuple[float, ...]:
+        assert fit.tuned is not None
+        before = learner.outputs(some).logits.float() / fit.original_temperature
+        with nvib.using(fit.tuned):
+            after = learner.outputs(some).logits.float() / fit.temperature
+        changed = (before.argmax(dim=1) != after.argmax(dim=1)).sum()
+        return float(divergence(before, after)), float(changed), len(before)
+
+    found = [each for _, each in over_batches(learner, rows, compare)]
+    nats, changed, count = np.sum(found, axis=0).tolist()
+    return {
+        "rows": len(rows),
+        "divergence": nats / max(count, 1),
+        "changed": changed / max(count, 1),
+    }
