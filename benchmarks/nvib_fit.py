@@ -3,7 +3,7 @@
     python -m benchmarks.nvib_fit [CASE ...] [--rows 25] [--seeds 3] [--methods nvib lora]
 
 LoRA gets NVIB's rows, steps, optimiser and temperature, and the best of four learning rates on the
-held-out rows; its time is that of one rate. `+old` adds the old domain's rows, as --prior-data does.
+held-out rows; its time is that of one rate. `+old` adds the old domain's rows, as --prior-data.
 Every method but `original` has a temperature. ± is the standard error of the paired difference
 from `temperature`, over test rows; with several seeds, each row's scores are averaged first.
 """

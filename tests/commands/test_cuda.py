@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -35,3 +36,19 @@ def test_a_head_fitted_on_a_gpu_loads_on_the_cpu(cli, given, head):
 
     nll = fit["models"]["fitted"]["nll"]["value"]
     assert again["models"]["fitted"]["nll"]["value"] == pytest.approx(nll, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("model", "data"), [("bert", "texts"), ("t5", "pairs"), ("gpt2", "texts")])
+def test_nvib_fitted_on_a_gpu_loads_on_the_cpu(cli, given, monkeypatch, model, data, dtype):
+    monkeypatch.setattr("uqtool.fitting.nvib_gradient.CONFIDENCE", 1e-6)  # keep any fit
+    monkeypatch.setattr("uqtool.fitting.nvib_descent.WANTED_STEPS", 1)
+    options = {"device": "cuda", "dtype": dtype, "no_quantised": True, "max_rows": 30}
+    options |= {"prior_data": pd.read_csv(getattr(given, data))[:8]}
+    fit = uqtool.nvib_regularise(getattr(given, model), getattr(given, data), **options)
+
+    again = uqtool.evaluate(device="cpu")
+
+    nll = fit["models"]["fitted"]["nll"]["value"]
+    assert fit["nvib"]["tuned"]
+    assert again["models"]["fitted"]["nll"]["value"] == pytest.approx(nll, rel=0.03)

@@ -28,6 +28,15 @@ def recipe(given, folder):
                 "out": "writer",
             }
         },
+        {
+            "nvib-regularise": {
+                "model": str(given.gpt2),
+                **texts,
+                "batch-size": 2,
+                "no-quantised": True,
+                "out": "tuned",
+            }
+        },
         {"predict": {"checkpoint": "writer", **pairs, "out": "writer.parquet"}},
     ]
     folder.mkdir()
@@ -66,7 +75,7 @@ def test_two_processes_give_what_one_does(cli, given, tmp_path, monkeypatch, no_
         pd.testing.assert_frame_equal(
             pd.read_parquet(one / name), pd.read_parquet(two / name), atol=1e-2
         )
-    for name in ("head", "searched", "writer"):
+    for name in ("head", "searched", "writer", "tuned"):
         first, second = (
             json.loads(Path(each, name, "report.json").read_text()) for each in (one, two)
         )

@@ -41,6 +41,7 @@ CASES = {  # the model, the rows, and the options
     "text-depths": ("bert", "texts", {}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
+    "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
 }
 
 

@@ -90,7 +90,7 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
             for each in board
         )
         _table(console, ["Head", "Held-out NLL", "Seconds", ""], entries)
-    if report["method"]["name"] == "nvib":
+    if report["method"]["name"] == "nvib" and not report["nvib"].get("tuned"):
         for group in report["nvib"]["layers"]:
             tau = report["nvib"]["taus"][group]
             alpha = "inf" if tau["tau_alpha"] is None else f"{tau['tau_alpha']:.4g}"

@@ -78,6 +78,8 @@ class _Regulariser:
         wanted = self.options.search_rows * (1 + self.needs_probe)
         self.setup = self._with_roles(setup, wanted)
         self.pool = self.setup.fitting.sample(wanted, self.options.seed)
+        if self.way == "gradient":
+            self.setup = replace(self.setup, fitting=self.pool)
         if self.classifies:
             refuse_constant_targets(self.pool.targets, task.labels)
         self.probe_rows = self.validation = self.pool

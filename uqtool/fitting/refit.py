@@ -9,7 +9,7 @@ from uqtool.data.matching import Classes
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.splits import first_table
 from uqtool.data.table import Table
-from uqtool.fitting.setup import Opened
+from uqtool.fitting.setup import Opened, Setup
 from uqtool.messages import listing, warn
 from uqtool.models.manifest import Manifest
 from uqtool.options.declare import flag
@@ -80,3 +80,16 @@ def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -
     if options.input_column or schema.modality == "table":
         return schema.columns
     return schema.find_columns(table, (), labels)
+
+
+def warn_of_tuned_rows(setup: Setup) -> None:
+    """No fold can hold out a row that the backbone's own NVIB has learnt."""
+    parent = setup.opened.parent
+    if parent is None or parent.manifest.nvib is None or not parent.manifest.nvib.tuned:
+        return
+    if count := int(parent.seen().matches(setup.fitting)[0].sum()):
+        warn(
+            f"{count} of the {len(setup.fitting)} fitting rows were also used to fit "
+            f"{parent.folder}, whose NVIB has learnt their labels. The head will be too sure, and "
+            "its sets too small. Fit it on other rows, or on the original model."
+        )

@@ -79,7 +79,9 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     )
     if method == "nvib" and _is_identity(report):
         return overall, f"NVIB is at identity, so attention is unchanged. The result is {clauses}."
-    return overall, f"{subject} is {clauses}."
+    forgets = method == "nvib" and _old_domain_outcome(report) == "worse"
+    cost = f" It is worse than before on {_old_domain(report)['name']}." if forgets else ""
+    return overall, f"{subject} is {clauses}.{cost}"
 
 
 def _comparison(report: Report, name: str, metric: str) -> str:
@@ -105,9 +107,12 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"stored head was fitted on all {_data(report)['fit_rows']:,}."
         )
     for metric in ("nll",) if primary in OVERLAPS else ("accuracy", "rmse"):
-        difference = report["differences"][compared[0]].get(metric) if compared else None
-        if difference and difference["outcome"] != "indistinguishable":
-            yield _comparison(report, compared[0], metric)
+        rival = compared and compared[-1 if metric == "nll" else 0]
+        difference = report["differences"][rival].get(metric) if rival else None
+        if rival and difference and difference["outcome"] != "indistinguishable":
+            yield _comparison(report, rival, metric)
+    if report.get("run", {}).get("command") == "nvib-regularise" and not _is_identity(report):
+        yield _forgetting(report)
     if (ece := fitted.get("ece", {})).get("value") is not None:
         is_off = ece["low"] >= SLIGHT_ECE
         state = "Confidence is measurably off" if is_off else "No clear miscalibration"
@@ -136,6 +141,37 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
         )
 
 
+def _forgetting(report: Report) -> str:
+    if not (old := _old_domain(report)):
+        return (
+            "The model's old domain was not measured, and it may now do worse there. Give such "
+            "inputs as --prior-data, to hold it to its old behaviour and score both."
+        )
+    parts = []
+    if outcome := _old_domain_outcome(report):
+        ours, theirs = (report["models"][x]["shift"][old["name"]] for x in ("fitted", "original"))
+        difference = report["differences"]["original"]["shift"][old["name"]]["nll"]
+        parts.append(
+            f"NLL is {number(ours['nll']['value'])} against original's "
+            f"{number(theirs['nll']['value'])}: {outcome} (difference "
+            f"{interval(difference, signed=True)})"
+        )
+    if "changed" in old:
+        parts.append(
+            f"{old['changed']:.0%} of the top predictions changed, on {old['rows']} unseen rows"
+        )
+    return f"On the old domain, {old['name']}, {'; '.join(parts) or 'nothing was scored'}."
+
+
+def _old_domain(report: Report) -> Mapping[str, Any]:
+    return report["method"]["details"].get("old_domain", {})
+
+
+def _old_domain_outcome(report: Report) -> str | None:
+    shifts = report["differences"].get("original", {}).get("shift", {})
+    return shifts.get(_old_domain(report).get("name"), {}).get("nll", {}).get("outcome")
+
+
 def _corrupted_nll(model: Report) -> float | None:
     """Severity 0 is the clean rows."""
     kinds = model["corruption"].values()
@@ -155,22 +191,17 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
                 "flag."
             )
     elif method == "nvib":
-        if _is_identity(report) and "search" in report["method"]["details"]:
-            yield (
-                "No setting's gain held up on unused validation rows. More rows can confirm a "
-                "smaller gain."
-            )
+        if _is_identity(report) and report["method"]["details"].keys() & {"search", "fit"}:
+            yield "No gain held up on held-out rows. More rows can confirm a smaller gain."
             if report["method"]["settings"]["metric"] in OVERLAPS:
                 yield (
                     "`--metric nll` searches for honest token probabilities, which needs fewer "
                     "rows and less time."
                 )
-        elif "worse" in outcomes.values():
-            yield (
-                "Leave the taus out, so that the search chooses them and can fall back on identity."
-            )
+        elif "worse" in outcomes.values() and not report["nvib"].get("tuned"):
+            yield "Leave the taus and the search out: the default fit learns more from the rows."
         if classifies:
-            yield "Pass this checkpoint to `uqtool fit-head` to put a Bayesian head on it."
+            yield "Compare with `uqtool fit-head` on the original model, which is quicker."
     elif "worse" in outcomes.values():
         other = "`--head temperature`" if method == "auto" else "`--head auto`"
         yield f"Fit again with {other}, on rows like the ones scored here. The features are cached."

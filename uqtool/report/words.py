@@ -40,7 +40,8 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
     if model == "fitted":
         if method == "nvib":
             scaled = "temperature" in report["method"]["details"]
-            return "NVIB, then a temperature" if scaled else "NVIB"
+            name = "NVIB, fitted by gradient" if report["nvib"].get("tuned") else "NVIB"
+            return f"{name}, then a temperature" if scaled else name
         return "the model as it is" if method == "none" else f"the {method} head"
     original = model_name(report, "original")
     if model == "original":
@@ -48,6 +49,8 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
             "a new, cross-validated linear probe" if original == "probe" else "the model as it was"
         )
     if model == "temperature":
+        if report["run"].get("generation"):
+            return "the same text as original, with a temperature on its token probabilities"
         scaled_by = "noise" if "interval_width" in report["models"]["fitted"] else "temperature"
         return f"{original}, with its {scaled_by} fitted on held-out rows"
     return (

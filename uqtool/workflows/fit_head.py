@@ -11,7 +11,7 @@ from uqtool.fitting.cross_validation import cross_validate, fold_splits
 from uqtool.fitting.depths import tap_depths
 from uqtool.fitting.heads import fit_heads
 from uqtool.fitting.learning_curve import learning_curve
-from uqtool.fitting.refit import inherited
+from uqtool.fitting.refit import inherited, warn_of_tuned_rows
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import open_inputs, set_up
 from uqtool.heads.table import find_fitter
@@ -42,6 +42,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
             f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
         )
 
+    warn_of_tuned_rows(setup)
     tap_depths(setup)
     setup = keep_related_together(setup)
     if options.folds:
