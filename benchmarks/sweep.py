@@ -107,7 +107,7 @@ def try_nvib(model: Extractor, rows: list[Any]) -> str:
 @torch.no_grad()
 def require_the_definition(model: Extractor, nvib: Nvib, row: Any) -> None:
     backbone, prior, taus = model.backbone, nvib.prior_tensors(), nvib.taus
-    batch = backbone.prepare([row])
+    batch = backbone.prepare([items_in_memory([row], model.located.modality)[0]])
     fast = backbone(batch).last
     nvib.detach()
     moments = {name: each.float() for name, each in prior.items()}
