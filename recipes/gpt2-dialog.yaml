@@ -1,10 +1,8 @@
-# NVIB for a causal language model, scored by perplexity and sized for a CPU.
+# NVIB for a causal language model, scored by perplexity.
 steps:
   - nvib-regularise:
       model: distilbert/distilgpt2
       data: dialogsum
       input-column: dialogue
-      max-rows: 60
-      max-length: 128
-      trials: 6
+      no-quantised: true
       out: gpt2-dialog

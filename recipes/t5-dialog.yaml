@@ -4,4 +4,5 @@ steps:
       model: google-t5/t5-small
       prior-data: cnn_dailymail
       data: dialogsum
+      no-quantised: true
       out: t5-dialog

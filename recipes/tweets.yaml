@@ -5,4 +5,5 @@ steps:
       model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
       prior-data: sst2
       data: tweeteval
+      no-quantised: true
       out: tweets
