@@ -135,7 +135,7 @@ def _coverage(data: FitData, fit: Fit, prediction: Any, wanted: Tensor) -> Tenso
 
 def _aurocs(data: FitData, fit: Fit, splits: list[Features]) -> list[float]:
     point = point_estimate(data)
-    detector = fit_detector(data, fit, (point.held_out_rows, point.held_out))
+    detector = fit_detector(data, fit, (point.held_out_rows, point.held_out))[0]
     known, *others = (
         detector(fit.head.read(x.last, x.layers), point.layer(x.last), x.last, x.layers)["combined"]
         for x in splits

@@ -1,17 +1,15 @@
 """How often gates and guarantees fail, in simulation: python -m benchmarks.gates [CASE ...]"""
 
 import argparse
-import tempfile
 from collections import Counter
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import torch
 
 import uqtool
+from benchmarks import promises
 from benchmarks.populations import POPULATIONS, Population
 from uqtool.decisions.conformal import ConformalScores, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
@@ -86,12 +84,8 @@ def promised_and_delivered(population: Population, seed: int, **options: Any) ->
     generator = np.random.default_rng(seed)
     rows, new = population.sample(generator), population.new_rows(generator, NEW_GROUPS)
     options |= {"target_error": TARGET_ERROR} if population.classes else {}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch("uqtool.report.files.render_page", return_value=""),
-        patch("uqtool.messages._stderr"),
-    ):
-        out, task = Path(folder, "fit"), "classification" if population.classes else "regression"
+    with promises.quiet_folder() as out:
+        task = "classification" if population.classes else "regression"
         report = uqtool.fit_head(
             data=rows, task=task, out=out, quiet=True, seed=seed, **population.options | options
         )
@@ -135,16 +129,26 @@ def gates() -> None:
     print(f"90% sets from 200 held-out rows cover {coverage(200, RUNS):.1%}")
 
 
+SIMULATIONS = {  # each is given --runs, which only whole fits need
+    "gates": lambda _: gates(),
+    "thresholds": lambda _: promises.thresholds(RUNS),
+    "abstention": lambda _: promises.abstention(RUNS),
+    "by-class": lambda _: promises.by_class(RUNS),
+    "fitted-promises": promises.through_the_commands,
+    "drift": promises.drift,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["gates", *POPULATIONS], metavar="CASE")
+    parser.add_argument("cases", nargs="*", default=[*SIMULATIONS, *POPULATIONS], metavar="CASE")
     parser.add_argument("--runs", type=int, default=50, help="fits for each population")
     parser.add_argument("--split-by", help="none shows what independent splits would report")
     parser.add_argument("--folds", type=int)
     given = parser.parse_args()
-    if "gates" in given.cases:
-        gates()
-    names = [name for name in given.cases if name != "gates"]
+    for name in (name for name in given.cases if name in SIMULATIONS):
+        SIMULATIONS[name](given.runs)
+    names = [name for name in given.cases if name not in SIMULATIONS]
     related_rows(names, given.runs, split_by=given.split_by, folds=given.folds)
 
 

@@ -36,11 +36,16 @@ def is_summary(path: Path) -> bool:
     return " rows, 95% intervals |" in text and bool(_SUMMARY.fullmatch(text))
 
 
+def is_serving_settings(path: Path) -> bool:
+    return path.is_file() and _head(path).startswith('{\n "labels": [')
+
+
+def is_suspects(path: Path) -> bool:
+    return {"file", "line", "chance", "suggested"} <= _column_names(path)
+
+
 def is_predictions(path: Path) -> bool:
-    if path.suffix.lower() == ".parquet":
-        names = _parquet_columns(path)
-    else:
-        names = set(re.findall(r"\w+", _head(path).partition("\n")[0]))
+    names = _column_names(path)
     return "row" in names and ("is_ood" in names or {"prediction", "confidence"} <= names)
 
 
@@ -50,6 +55,12 @@ def is_output_folder(folder: Path) -> bool:
         return True
     others = (each for each in folder.glob("[!.]*") if each.name not in REPORT_FILES)
     return is_report_file(folder / "report.json") and not any(others)
+
+
+def _column_names(path: Path) -> set[str]:
+    if path.suffix.lower() == ".parquet":
+        return _parquet_columns(path)
+    return set(re.findall(r"\w+", _head(path).partition("\n")[0]))
 
 
 def _head(path: Path) -> str:

@@ -79,7 +79,7 @@ def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular)
         task="classification", features=features, targets=labels, classes=4, tabular=tabular
     )
     fit, point = fit_discriminative(data), point_estimate(data)
-    fitted = fit_detector(data, fit, (point.held_out_rows, point.held_out))
+    fitted = fit_detector(data, fit, (point.held_out_rows, point.held_out))[0]
     detector = Detector.from_tensors(fitted.state_dict())
 
     def flagged(rows):
@@ -95,7 +95,7 @@ def test_an_embedding_of_a_known_direction_and_a_strange_length_is_flagged():
     features, labels = clusters(300, 1)
     data = FitData(task="classification", features=features, targets=labels, classes=4)
     fit = fit_discriminative(data)
-    detector, tiny = fit_detector(data, fit, None), features / 50
+    detector, tiny = fit_detector(data, fit, None)[0], features / 50
 
     scores = detector(fit.head(tiny), None, tiny, {})
 

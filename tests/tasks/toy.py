@@ -59,6 +59,12 @@ class Durations:
     def outputs(self, prediction):
         return {"seconds": prediction.mean.exp()}
 
+    def decided(self, prediction, rules):
+        return {"at_most": intervals(prediction, rules.quantile)[1].exp()}
+
+    def tallies(self, scored):
+        return {}
+
     def attack_loss(self, prediction, targets):
         return prediction.nll(targets).sum()
 

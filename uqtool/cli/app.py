@@ -17,11 +17,22 @@ import typer
 from uqtool import __version__
 from uqtool.errors import FitError, InputError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
-from uqtool.options.declare import MAIN, flag
+from uqtool.options.declare import DECISIONS, MAIN, flag
 from uqtool.options.values import DATA_OPTIONS, Several
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
-PANELS = (MAIN, "Gates", "NVIB", "Data", "Model", "Report", "Head", "Generation", "Running")
+PANELS = (
+    MAIN,
+    DECISIONS,
+    "Gates",
+    "NVIB",
+    "Data",
+    "Model",
+    "Report",
+    "Head",
+    "Generation",
+    "Running",
+)
 LEADING = ("model", "checkpoint", "data", "out", "head")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

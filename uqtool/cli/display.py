@@ -13,14 +13,24 @@ from rich.table import Table
 from rich.text import Text
 
 from uqtool.messages import listing, printable
-from uqtool.metrics.table import BRIEF, HEADLINE, METRICS
-from uqtool.report.words import GATE_WORDS, interval, model_name, number
+from uqtool.metrics.table import BRIEF, METRICS
+from uqtool.report.words import (
+    GATE_WORDS,
+    interval,
+    leading_metrics,
+    model_name,
+    number,
+    percent,
+    shown_models,
+)
 
 COLOURS = {
     "better": "green",
     "pass": "green",
     "worse": "red",
     "fail": "red",
+    "unmet": "red",
+    "changed": "yellow",
     "too-few-rows": "yellow",
 }
 LOG_WIDTH = 200
@@ -40,9 +50,15 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
         _report(console, result)
         if command != "evaluate":
             _line(console, f"Checkpoint: {options.out}")
+        if "suspects" in result:
+            _line(console, f"Suspect labels: {result['suspects']:,}, in {options.suspects}")
         _line(console, f"Report: {Path(options.out, 'report.html')}")
     elif command == "predict":
         _line(console, f"Wrote {result['rows']:,} rows to {result['out']}")
+        said = {"flagged": "flagged as outliers", "abstained": "abstained"}
+        if shares := [f"{percent(result[k])} {words}" for k, words in said.items() if k in result]:
+            mix = ", under the batch's own class mix" if result.get("adapted") else ""
+            _line(console, f"{' and '.join(shares)}{mix}.")
     elif command == "export":
         _line(
             console, f"Inputs: {listing(result['inputs'])}. Outputs: {listing(result['outputs'])}."
@@ -50,6 +66,8 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
         _line(
             console, f"Wrote {result['out']}, within {result['largest_difference']:.1g} of predict."
         )
+        if result["files"]:
+            _line(console, f"Beside it: {listing(Path(each).name for each in result['files'])}.")
     elif command == "cache":
         _cache(console, result)
     else:
@@ -57,7 +75,7 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
 
 
 def _report(console: Console, report: Mapping[str, Any]) -> None:
-    verdict, models = report["verdict"], report["models"]
+    verdict, models = report["verdict"], shown_models(report)
     outcome = verdict["outcome"] if report.get("passed", True) else "fail"
     _line(console, f"\n{verdict['headline']}", f"bold {COLOURS.get(outcome, '')}")
     for finding in verdict["findings"]:
@@ -66,8 +84,7 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
     fitted = models["fitted"]
     rows = {
         METRICS[key].label: [each.get(key) for each in models.values()]
-        for key in HEADLINE
-        if key in fitted
+        for key in leading_metrics(report)
     }
     for section, keys in (("ood", ["auroc"]), ("shift", BRIEF)):
         for name, figures in fitted.get(section, {}).items():

@@ -35,6 +35,8 @@ def find_groups(
         equal_pairs(fingerprints),
         relations_of([t for p in parts for t in p.tables]).groups,
     )
+    if isinstance(parts[0].inputs, Vectors) and parts[0].inputs.are_scores:
+        return Found(known)
     pairs = [] if known is None else [equal_pairs(known)]
     distinct = np.flatnonzero(twins[0] == twins[1])
     labels = np.concatenate([part.strata() for part in parts]) if classes else None
@@ -57,6 +59,8 @@ def repeats_by_chance(rows: Rows) -> bool:
     """
     if not isinstance(rows.inputs, Vectors):
         return False
+    if rows.inputs.are_scores:
+        return True
     distinct, first, counts = np.unique(rows.fingerprints(), return_index=True, return_counts=True)
     first, counts = first[:COMPARED_ROWS], counts[:COMPARED_ROWS]  # hashes are in a random order
     cells = rows.inputs.matrix[first]

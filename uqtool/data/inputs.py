@@ -111,6 +111,7 @@ class Items:
 @dataclass(frozen=True)
 class Vectors:
     matrix: NDArray[np.floating[Any]]  # (rows, width)
+    are_scores: bool = False  # a model's, which unrelated rows may well share
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -120,7 +121,7 @@ class Vectors:
         return digest_all(row.tobytes() for row in self.matrix)
 
     def take(self, positions: NDArray[np.int64]) -> "Vectors":
-        return Vectors(self.matrix[positions])
+        return Vectors(self.matrix[positions], self.are_scores)
 
 
 Inputs = Items | Vectors
@@ -131,7 +132,8 @@ def join(parts: Sequence[Inputs]) -> Inputs:
         return parts[0]
     items = [part for part in parts if isinstance(part, Items)]
     if not items:
-        return Vectors(np.concatenate([part.matrix for part in parts if isinstance(part, Vectors)]))
+        vectors = [part for part in parts if isinstance(part, Vectors)]
+        return Vectors(np.concatenate([part.matrix for part in vectors]), vectors[0].are_scores)
     owners = [(part, position) for part in items for position in range(len(part))]
     return Items(
         items[0].modality,

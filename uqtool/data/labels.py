@@ -17,6 +17,10 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, warn
 
 MOST_SPELLINGS = 20  # of 0 and 1 in one column, stray cells included
+_PAIRS = {  # negative, then positive
+    *(("0", "1"), ("-1", "1"), ("-1", "+1"), ("label 0", "label 1"), ("false", "true")),
+    *(("no", "yes"), ("n", "y"), ("negative", "positive"), ("neg", "pos")),
+}
 
 
 def cell_text(cell: object) -> str | None:
@@ -227,3 +231,9 @@ def classes_in(parts: Sequence[Labels]) -> list[str]:
             f"The label -1 counts as a class. If it means no label, remove its {counts['-1']} rows."
         )
     return sorted((each[0] for each in spellings.values()), key=natural_order)
+
+
+def usual_positive(classes: Sequence[str]) -> int | None:
+    """Return the positive one of two classes whose names say which it is, as 0 and 1 do."""
+    pair = tuple(map(label_key, classes))
+    return 1 if pair in _PAIRS else 0 if pair[::-1] in _PAIRS else None

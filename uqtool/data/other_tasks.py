@@ -140,8 +140,9 @@ def check_not_scores(
     what = f"{listing(map(repr, scores))} may hold a model's logged probabilities or logits"
     if scores and is_sure and not is_asked:
         raise InputError(
-            f"{table.name}: {what}, which uqtool cannot score as they are. To fit a new model "
-            "with them as features, name each feature with --input-column."
+            f"{table.name}: {what}. To score or calibrate that model, name them with "
+            "--probability-column or --logit-column. To fit a new one with them as features, name "
+            "each feature with --input-column."
         )
     if scores:
         warn(f"{what}. They serve as features (--input-column), so no figure here is that model's.")

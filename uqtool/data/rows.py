@@ -90,11 +90,11 @@ def read_inputs(
     return Vectors(matrix)
 
 
-def read_segments(rows: Rows, name: str) -> NDArray[Any]:
-    """Return each row's value of `--group-column`."""
+def read_segments(tables: Sequence[Table], name: str, option: str) -> NDArray[Any]:
+    """Return each row's value in a column of categories."""
     values: list[str | None] = []
-    for table in rows.tables:
-        column = table.require(name, "--group-column")
+    for table in tables:
+        column = table.require(name, option)
         if column in table.class_names:
             values += Labels.read(table, column, {}).values
         else:
@@ -103,7 +103,7 @@ def read_segments(rows: Rows, name: str) -> NDArray[Any]:
     segments = [spellings.setdefault(plain(each or ""), each or "(empty)") for each in values]
     if len(spellings) > MOST_SEGMENTS:
         raise InputError(
-            f"--group-column {name} has {len(spellings)} different values, and the limit is "
+            f"{option} {name} has {len(spellings)} different values, and the limit is "
             f"{MOST_SEGMENTS}. Choose a column of categories."
         )
     return np.array(segments, dtype=object)

@@ -12,6 +12,7 @@ from uqtool.data.labels import Labels
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import read_numbers
 from uqtool.data.readers.arrow import from_arrays
+from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_vectors
 from uqtool.errors import InputError
@@ -26,6 +27,8 @@ class InputSchema(BaseModel, extra="forbid"):
     columns: list[str]
     encoding: list[TableColumn] = []  # for a table
     width: int | None = None  # for vectors
+    scores: LoggedScores | None = None
+    outputs: int | None = None  # of the model whose scores were logged
 
     @classmethod
     def describe(
@@ -35,7 +38,14 @@ class InputSchema(BaseModel, extra="forbid"):
         fitting: list[Table],
         scored: list[Table],
         categorical: Sequence[str] = (),
+        scores: LoggedScores | None = None,
     ) -> "InputSchema":
+        if scores is not None:
+            outputs = outputs_of(
+                fitting[0], [fitting[0].require(c, scores.option) for c in columns]
+            )
+            outputs = outputs if scores.kind == "prediction" else max(2, outputs)
+            return cls(modality=modality, columns=columns, scores=scores, outputs=outputs)
         most = {"text": 2, "table": len(columns)}.get(modality, 1)
         if len(columns) > most:
             raise InputError(
@@ -53,6 +63,11 @@ class InputSchema(BaseModel, extra="forbid"):
             schema.width = read_vectors(first, columns[0], None).shape[1]
         return schema
 
+    @property
+    def is_tabular(self) -> bool:
+        """Say whether the features are columns, each with a meaning of its own."""
+        return self.modality in ("table", "scores")
+
     def gap_weights(self) -> list[float]:
         """Weigh a table's features so that a row sums to 1 if it lacks most of its measurements."""
         measured = sum(column.categories is None for column in self.encoding)
@@ -66,6 +81,10 @@ class InputSchema(BaseModel, extra="forbid"):
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:
         if self.modality == "table":
             return self._read_table(table, given)
+        if self.scores is not None:
+            names = given or (["features"] if table.columns == ["features"] else self.columns)
+            found = [table.require(name, "--input-column") for name in names]
+            return Vectors(self.scores.read(table, found, self.outputs), are_scores=True)
         columns = self.find_columns(table, given, labels)
         if self.modality == "vector":
             return Vectors(read_vectors(table, columns[0], self.width))
@@ -130,12 +149,22 @@ class TargetSchema(BaseModel, extra="forbid"):
             )
         return columns
 
-    def stand_in(self, table: Table, inputs: Sequence[str]) -> str:
-        """Return the labels of a table that lacks the stored column, if they are beyond doubt."""
+    def are_absent(self, table: Table, inputs: Sequence[str]) -> bool:
+        """Say whether the rows have no labels at all: no such column, or only empty cells."""
+        columns = [column for name in self.columns if (column := table.find(name))]
+        if not columns and (column := self._other_labels(table, inputs)):
+            columns = [column]
+        return all(Labels.read(table, column, {}).is_empty for column in columns)
+
+    def _other_labels(self, table: Table, inputs: Sequence[str]) -> str | None:
         taken = [column for name in inputs if (column := table.find(name))]
         declared = [column for column in table.class_names if column not in taken]
         column = first_named(table, LABEL_NAMES, taken)
-        column = column or (declared[0] if len(declared) == 1 else None)
+        return column or (declared[0] if len(declared) == 1 else None)
+
+    def stand_in(self, table: Table, inputs: Sequence[str]) -> str:
+        """Return the labels of a table that lacks the stored column, if they are beyond doubt."""
+        column = self._other_labels(table, inputs)
         lacks = f"{table.name} has no column {listing(map(repr, self.columns))}"
         if column is None:
             raise InputError(

@@ -27,6 +27,7 @@ BAND = re.compile(
 class TableColumn(BaseModel, extra="forbid"):
     name: str
     categories: list[str] | None = None  # one feature each; None for a column of numbers
+    spellings: dict[str, int] = {}  # of the categories in the fitting rows, for an exported graph
     fill: float | None = None  # stands in for an empty cell, which a second feature then marks
 
     @property
@@ -96,7 +97,10 @@ def describe_column(
                 f"for a category is {MOST_CATEGORIES}. Leave it out with --ignore-column "
                 f"or, for free text, give a MODEL to read it."
             )
-        return TableColumn(name=name, categories=sorted(counts, key=natural_order))
+        categories = sorted(counts, key=natural_order)
+        written = {text for each in columns for text in _spelt(*each).values()} - set(categories)
+        spellings = {text: categories.index(label_key(text)) for text in sorted(written)}
+        return TableColumn(name=name, categories=categories, spellings=spellings)
     try:
         numbers = np.concatenate([read_numbers(*each) for each in columns])
     except UnreadableRowsError as error:
@@ -118,10 +122,14 @@ def _categories(table: Table, column: str) -> list[str]:
             f"{table.name}: {column!r} holds several values a row. Pass it as the only "
             "--input-column, or leave it out."
         )
-    cells = table.column(column).to_pylist()
+    keys = {cell: label_key(text) for cell, text in _spelt(table, column).items()}
+    return [keys.get(cell, "") for cell in table.column(column).to_pylist()]
+
+
+def _spelt(table: Table, column: str) -> dict[object, str]:
     names = dict(enumerate(table.class_names.get(column, ())))
-    keys = {cell: label_key(cell_text(names.get(cell, cell)) or "") for cell in set(cells)}
-    return [keys[cell] for cell in cells]
+    cells = table.column(column).unique().to_pylist()
+    return {cell: cell_text(names.get(cell, cell)) or "" for cell in cells}
 
 
 def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.float32]:

@@ -30,6 +30,8 @@ class ConformalScores(Frozen):
     correct: Tensor | None  # (rows,)
     groups: Tensor | None  # (rows,), equal for related rows
     known: Tensor | None  # (classes,): those that a set may hold, if not all
+    labels: Tensor | None  # (rows,)
+    segments: Tensor | None  # (rows,), by --coverage-by
 
     @classmethod
     def of(
@@ -38,6 +40,7 @@ class ConformalScores(Frozen):
         targets: Tensor,
         groups: Tensor | None = None,
         known: Tensor | None = None,
+        segments: Tensor | None = None,
     ) -> "ConformalScores":
         confidence = correct = None
         if isinstance(prediction, NumberPrediction):
@@ -52,11 +55,23 @@ class ConformalScores(Frozen):
             if known is not None:
                 scores = scores.where(known[targets, None], torch.inf)
         return cls(
-            nonconformity=scores, confidence=confidence, correct=correct, groups=groups, known=known
+            nonconformity=scores,
+            confidence=confidence,
+            correct=correct,
+            groups=groups,
+            known=known,
+            labels=None if correct is None else targets,
+            segments=segments,
         )
 
+    def take(self, rows: Tensor) -> "ConformalScores":
+        parts = {k: x if x is None or k == "known" else x[rows] for k, x in self._buffers.items()}
+        return ConformalScores(**parts)  # type: ignore[arg-type]
+
     @classmethod
-    def out_of_fold(cls, data: FitData, fit: Fit) -> "ConformalScores":
+    def out_of_fold(
+        cls, data: FitData, fit: Fit, segments: Tensor | None = None
+    ) -> "ConformalScores":
         """Score the held-out rows, and let rows that no fold could hold out stand for new classes.
 
         New rows have an unseen class about as often as fitting rows are alone in theirs.
@@ -77,16 +92,22 @@ class ConformalScores(Frozen):
                 ClassPrediction(log_probs=torch.cat([prediction.log_probs, unseen])),
             )
         groups = None if data.relations.groups is None else data.groups()[rows]
-        return cls.of(prediction, data.targets[rows], groups, _known_classes(data))
+        segments = None if segments is None else segments[rows]
+        return cls.of(prediction, data.targets[rows], groups, _known_classes(data), segments)
 
     @classmethod
     def on_new_rows(
-        cls, data: FitData, fit: Fit, new: FitData, fences: Fences | None = None
+        cls,
+        data: FitData,
+        fit: Fit,
+        new: FitData,
+        fences: Fences | None = None,
+        segments: Tensor | None = None,
     ) -> "ConformalScores":
         groups = None if new.relations.groups is None else new.groups()
         predict = partial(fences.predict, fit.head) if fences else fit.head.read
         prediction = predict(new.features, new.layers)
-        return cls.of(prediction, new.targets, groups, _known_classes(data))
+        return cls.of(prediction, new.targets, groups, _known_classes(data), segments)
 
     def quantile(self, coverage: float) -> Tensor:  # (targets,)
         """Return the ⌈(n + 1)·coverage⌉-th smallest score, where a group may count as one row."""
@@ -115,9 +136,8 @@ class ConformalScores(Frozen):
     def threshold(self, target_error: float) -> float:
         """Return the lowest confidence above which the error rate is provably within the target.
 
-        Each candidate gets a Clopper-Pearson bound, at a level shared out among them all. Where
-        none qualifies the result is infinite, and every row abstains. Related rows count for less,
-        by their design effect.
+        This is the rule of checkpoints that store no reference; `selection.py` has today's. Each
+        candidate gets a Clopper-Pearson bound, at a level shared out among them all.
         """
         assert self.confidence is not None and self.correct is not None
         confidence, wrong = self.confidence.cpu().numpy(), ~self.correct.cpu().numpy()
@@ -154,6 +174,14 @@ def prediction_sets(
     return (likely if known is None else likely & known) | (
         log_probs >= log_probs.amax(dim=1, keepdim=True) - TIE
     )
+
+
+def outlier_sets(
+    prediction: ClassPrediction, lenient: Tensor, known: Tensor | None = None
+) -> Tensor:  # (rows, classes), bool
+    """No held-out row vouches for an outlier, so its set is wider, and never a single class."""
+    second = prediction.log_probs.topk(2, dim=1).values[:, 1:]
+    return prediction_sets(prediction, torch.maximum(lenient, -second), known)
 
 
 def intervals(prediction: NumberPrediction, quantile: Tensor) -> tuple[Tensor, Tensor]:

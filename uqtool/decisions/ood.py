@@ -124,12 +124,13 @@ class Detector(Frozen):
 
 def fit_detector(
     data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None, gaps: Sequence[float] = ()
-) -> Detector:
+) -> tuple[Detector, Tensor, Scores]:
     """Standardise and threshold every score on rows that were kept from whatever computes it.
 
-    `logits` holds rows, and the plain linear head's held-out logits for them.
+    `logits` holds rows, and the plain linear head's held-out logits for them. Return the
+    detector, those rows and their scores.
     """
-    reference = _held_out_scores(data, fit, logits)
+    rows, reference = _held_out_scores(data, fit, logits)
     sums = [_standardised_sum(reference, _members(data, reference))]
     if "early-mahalanobis" in reference:
         weights, offset = _standardised_sum(reference, ["early-mahalanobis"])
@@ -146,9 +147,10 @@ def fit_detector(
         thresholds=torch.full_like(sums[0][0], torch.inf),
         fences=Fences.fit(data, gaps),
     )
-    for name, values in {"combined": detector.combine(reference), **reference}.items():
+    reference = {"combined": detector.combine(reference), **reference}
+    for name, values in reference.items():
         detector.thresholds[SCORES.index(name)] = values.quantile(1 - FALSE_ALARMS)
-    return detector
+    return detector, rows, reference
 
 
 def _members(data: FitData, reference: Scores) -> list[str]:
@@ -168,8 +170,10 @@ def _standardised_sum(reference: Scores, names: list[str]) -> tuple[Tensor, Tens
     return weights / spread, -total.mean() / spread
 
 
-def _held_out_scores(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None) -> Scores:
-    """Return every score on the rows for which all of them have a held-out value."""
+def _held_out_scores(
+    data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, Scores]:
+    """Return the rows for which every score has a held-out value, and those values."""
     parts = [(fit.held_out_rows, head_scores(fit.held_out))]
     if logits is not None:
         energy = [-each.double().logsumexp(dim=1) for each in logits[1].split(ROWS_AT_ONCE)]
@@ -188,7 +192,7 @@ def _held_out_scores(data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | No
         for name, values in found.items():
             scores.setdefault(name, blank.clone())[rows] = values
     complete = torch.stack(list(scores.values())).isfinite().all(dim=0)
-    return {name: values[complete] for name, values in scores.items()}
+    return complete.nonzero()[:, 0], {name: values[complete] for name, values in scores.items()}
 
 
 def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:

@@ -14,13 +14,15 @@ from uqtool.data.rows import Rows
 from uqtool.evaluation.examples import examples
 from uqtool.evaluation.privacy import private_folders, without_folders
 from uqtool.evaluation.stress import stressed
-from uqtool.messages import transcript
+from uqtool.messages import transcript, warn
 from uqtool.metrics import classification, ood
 from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
 from uqtool.models.base import HeldOut, Predictor
 from uqtool.models.manifest import Manifest
 from uqtool.options.commands import ScoringOptions
+from uqtool.report import ability
+from uqtool.report.batch_verdict import batch_verdict
 from uqtool.report.files import FORMAT, Bundle, RowScores
 from uqtool.report.verdict import verdict
 from uqtool.tasks.base import Task
@@ -41,12 +43,23 @@ class Assessment:
     curves: dict[str, Any] = field(default_factory=dict)
     examples: list[dict[str, Any]] = field(default_factory=list)
 
+    @classmethod
+    def begin(
+        cls, task: Task, manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
+    ) -> "Assessment":
+        heading = _heading(manifest, plan, options, command)
+        return cls(task, options.seed, heading, private_folders(options, manifest))
+
     def finished(self) -> Bundle:
-        record = transcript()
+        record, is_labelled = transcript(), self.report.get("labelled", True)
+        for each in ability.warnings(self.report) if is_labelled else ():
+            warn(each)
         self.report |= {"warnings": list(record.warnings), "notes": list(record.notes)}
         for key in ("run", "warnings", "notes"):
             self.report[key] = without_folders(self.report[key], self.private)
-        self.report["verdict"] = verdict(self.report, self.task.primary)
+        self.report["verdict"] = (
+            verdict(self.report, self.task.primary) if is_labelled else batch_verdict(self.report)
+        )
         return Bundle(self.report, self.row_scores, self.curves, self.examples)
 
     def add(self, path: Place, by_model: dict[str, Any], section: str = "models") -> None:
@@ -77,12 +90,7 @@ def assess(
 ) -> Assessment:
     """`parts` share out the test rows, if `predictor` was fitted on them too."""
     task = predictor.task
-    result = Assessment(
-        task,
-        options.seed,
-        _heading(manifest, plan, options, command),
-        private_folders(options, manifest),
-    )
+    result = Assessment.begin(task, manifest, plan, options, command)
     parts = parts or [HeldOut(predictor, plan.test, np.arange(len(plan.test)))]
     is_out_of_fold = parts[0].predictor is not predictor
     if is_out_of_fold:
@@ -93,7 +101,7 @@ def assess(
         seen.check(rows, "they are not outliers")
 
     def record(key: str, rows: Rows, scored: Scored) -> Scored:
-        groups = _groups(predictor, rows, plan.grouping)
+        groups = groups_of(predictor, rows, plan.grouping)
         frames = {
             m: f if groups is None else f | {"group": groups} for m, f in scored.frames.items()
         }
@@ -114,7 +122,8 @@ def assess(
         result.add_summary(path, summary)
     latent = parts[0].predictor.latent_space(parts[0].rows)
     result.curves = task.curves(test) | {"latent": latent}
-    _add_decisions(result, predictor.thresholds(), test)
+    _add_decisions(result, predictor.thresholds(manifest.fit_rows), test)
+    result.report |= task.tallies(test)
     for name, scored in outliers.items():
         _add_detection(result, name, test, scored)
     for path, scored in stressed(parts, plan, test.groups, options):
@@ -124,7 +133,7 @@ def assess(
     return result
 
 
-def _groups(predictor: Predictor, rows: Rows, grouping: Grouping) -> Groups:
+def groups_of(predictor: Predictor, rows: Rows, grouping: Grouping) -> Groups:
     if rows.relations.groups is None and grouping.split_by:
         rows = rows.grouped(named_groups(rows.tables, grouping.split_by))
     return predictor.groups(rows) if grouping.finds_copies else None

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from PIL import Image, ImageOps
 from uqtool.data.inputs import Items
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
+from uqtool.metrics.estimates import Array
+from uqtool.report.words import percent
 from uqtool.tasks.base import Gallery, Task
 from uqtool.tasks.plan import Plan
 from uqtool.tasks.scored import Scored
@@ -21,25 +24,34 @@ LONGEST_TEXT = 400  # characters
 
 
 def examples(
-    task: Task, schema: InputSchema, plan: Plan, test: Scored, outliers: dict[str, Scored]
+    task: Task,
+    schema: InputSchema,
+    plan: Plan,
+    test: Scored,
+    outliers: dict[str, Scored],
+    usual: Array | None = None,
 ) -> list[dict[str, Any]]:
-    def shown(gallery: Gallery, rows: Rows, scored: Scored) -> dict[str, Any]:
+    """`usual` holds outlier scores to rank a row among, if not those of the test rows."""
+    among = "test rows" if usual is None else "usual rows"
+    usual = test.frames["fitted"].get("ood_score") if usual is None else usual
+
+    def shown(gallery: Gallery, rows: Rows, scored: Scored, is_own: bool = False) -> dict[str, Any]:
         items, scores = [], scored.frames["fitted"].get("ood_score")
         for row in gallery.order[: SHOWN_IMAGES if schema.modality == "image" else SHOWN_OTHERS]:
             facts = [(name, _short(fact)) for name, fact in task.facts(rows, scored, row)]
-            facts += [] if scores is None else [("score", f"{scores[row]:.3g}")]
+            if scores is not None and usual is not None and not is_own:
+                facts.append(
+                    ("stranger than", f"{percent((usual < scores[row]).mean())} of {among}")
+                )
             items.append(_content(schema, rows, row) | {"facts": facts})
         return {"title": gallery.title, "reading": gallery.reading, "items": items}
 
-    galleries = [shown(own, plan.test, test)] if (own := task.gallery(test)) else []
-    if "ood_score" in test.frames["fitted"]:
-        reading = (
-            "The test rows with the highest outlier scores: look for a kind that your data lacks."
-        )
+    own = task.gallery(test) if plan.test.targets is not None or not task.schema.columns else None
+    galleries = [shown(own, plan.test, test, is_own=True)] if own else []
+    if "ood_score" in test.frames["fitted"] and schema.modality != "scores":
+        reading = "The rows with the highest outlier scores: look for a kind that your data lacks."
         order = np.argsort(-test.frames["fitted"]["ood_score"], kind="stable")
-        galleries.append(
-            shown(Gallery("The strangest test inputs", reading, order), plan.test, test)
-        )
+        galleries.append(shown(Gallery("The strangest inputs", reading, order), plan.test, test))
         for name, scored in outliers.items():
             reading = "The outliers with the lowest scores: these would pass for known inputs."
             order = np.argsort(scored.frames["fitted"]["ood_score"], kind="stable")
@@ -61,10 +73,21 @@ def _content(schema: InputSchema, rows: Rows, row: int) -> dict[str, str]:
         return where | {"image": _thumbnail(inputs[row])}
     if isinstance(inputs, Items) and inputs.modality == "text":
         return where | {"text": " ‖ ".join(map(_short, inputs[row]))}
-    if schema.modality == "table":
+    if schema.is_tabular:
         columns = [column for name in schema.columns if (column := table.find(name))]
-        return where | {"text": _short(", ".join(f"{c} {table.cell(c, 0)}" for c in columns))}
+        return where | {
+            "text": _short(", ".join(f"{c} {_brief(table.cell(c, 0))}" for c in columns))
+        }
     return where
+
+
+def _brief(cell: object) -> str:
+    """Write long decimals, also those in a text or a list, with four digits."""
+    return re.sub(r"\d+\.\d{5,}(e[-+]?\d+)?", lambda found: _rounded(float(found[0])), str(cell))
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
 
 
 def _short(text: str) -> str:

@@ -14,28 +14,35 @@ from uqtool.data.matching import warn_if_permuted
 from uqtool.data.rows import Rows
 from uqtool.data.splits import warn_of_absent_classes
 from uqtool.decisions.conformal import ConformalScores
+from uqtool.decisions.fences import Fences
 from uqtool.decisions.ood import fit_detector
+from uqtool.decisions.reference import Columns, Reference
 from uqtool.errors import InputError
 from uqtool.fitting.depths import with_depths
+from uqtool.fitting.promises import decisions_of, segments_of
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter, Head
 from uqtool.heads.baselines import fit_baselines, unscaled
-from uqtool.heads.predictions import ClassPrediction
+from uqtool.heads.predictions import ClassPrediction, some_rows
 from uqtool.heads.probe import point_estimate
 from uqtool.messages import collecting, note, status, warn
+from uqtool.models.base import HeldOut
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions
 from uqtool.options.heads import HeadSettings
+from uqtool.sampling import Relations, folds
 from uqtool.tasks.base import HeadTask
 
 NEAR_PERFECT = 0.98
 CHECKED_ROWS = 20_000
 NOTABLE_LONE_SHARE = 0.02
+SPREAD_FOLDS = 5
 
 
 class Fitted(NamedTuple):
     predictor: HeadPredictor
-    details: dict[str, Any]  # what the fit chose
+    fit: Fit
+    rows: Rows  # that it was made on
     warnings: list[str]  # every later report repeats them
 
 
@@ -90,6 +97,7 @@ def fit_heads(
     A baseline's name as the fitter takes that baseline, on those features.
     """
     source, options = source or setup.source, setup.options
+    decisions = decisions_of(setup)
     if count := getattr(options, "calibration_rows", None):
         setup = setup.calibrating_on(count)
     rows = setup.fitting
@@ -102,7 +110,8 @@ def fit_heads(
             data = _read(setup, rows, source)
         if data.classifies:
             _check_classes(setup, plain)
-        with status(f"Fitting {getattr(options, 'head', 'the calibration')}") as step:
+        name = (not setup.layout.scores and getattr(options, "head", None)) or "the calibration"
+        with status(f"Fitting {name}") as step:
             data = replace(data, progress=step)
             # First, as it may be refused.
             fit = None if isinstance(fitter, str) else with_depths(setup, rows, fitter)(data)
@@ -110,23 +119,36 @@ def fit_heads(
             if source is not setup.source:
                 own = Baselines.fit(data)
             fit = fit or own.as_fit(str(fitter))
-            detector = fit_detector(data, fit, own.logits, setup.reader.schema.gap_weights())
+            gaps = setup.reader.schema.gap_weights()
+            detector, scored, outlier_scores = fit_detector(data, fit, own.logits, gaps)
         for each in fit.warnings:
             warn(each)
-    if setup.calibration is None:
-        scores = ConformalScores.out_of_fold(data, fit)
-    else:
-        new = _read(setup, setup.calibration, source)
-        scores = ConformalScores.on_new_rows(data, fit, new, detector.fences)
+    if setup.layout.scores and data.classifies:  # no probability is too far out to calibrate
+        detector.fences = Fences.widest(detector.landmarks.last)
     predictor = HeadPredictor(
         task=cast(HeadTask, setup.task),
         members={"fitted": Member(source, fit.head), **baselines.members(setup.source)},
-        decisions=Decisions().overridden(options),
+        decisions=Decisions(),
         tabular=setup.tabular,
         detector=detector,
-        conformal=scores,
     )
-    return Fitted(predictor, fit.details, said.warnings)
+    columns = Columns.of(data) if setup.tabular else None
+    if setup.calibration is None:
+        segments = segments_of(rows, decisions, setup.device)
+        conformal = ConformalScores.out_of_fold(data, fit, segments)
+        order = fit.held_out_rows.argsort()
+        held_out = some_rows(fit.held_out, order[torch.isin(fit.held_out_rows[order], scored)])
+        bare = replace(data, features=data.features[:, :0], layers={}).take(scored)
+        segments = None if segments is None else segments[scored]
+        reference = Reference.of(bare, held_out, outlier_scores, segments, columns)
+    else:
+        new = _read(setup, setup.calibration, source)
+        segments = segments_of(setup.calibration, decisions, setup.device)
+        conformal = ConformalScores.on_new_rows(data, fit, new, detector.fences, segments)
+        held_out, outlier_scores, _ = predictor.assessed(Features(new.features, new.layers))
+        reference = Reference.of(new, held_out, outlier_scores, segments, columns)
+    predictor = replace(predictor, decisions=decisions, conformal=conformal, reference=reference)
+    return Fitted(predictor, fit, rows, said.warnings)
 
 
 def plain_heads(setup: Setup) -> HeadPredictor:
@@ -156,7 +178,7 @@ def plain_heads(setup: Setup) -> HeadPredictor:
         task=task,
         members={"fitted": members["original"]} | members,
         decisions=decisions,
-        tabular=False,
+        tabular=setup.tabular,
     )
 
 
@@ -207,3 +229,22 @@ def _check_own_head(setup: Setup, rows: Rows, data: FitData) -> None:
             "probably trained on them. Its calibration needs rows it has not seen: give those as "
             "--data."
         )
+
+
+def logged_numbers(setup: Setup) -> list[HeldOut]:
+    """A logged number states no spread, so each fold's is that of the other folds' errors."""
+    rows, parts = setup.plan.test, []
+    data, relations = _read(setup, rows, setup.source), Relations(rows.relations.groups)
+    for others, held_out in folds(np.zeros(len(rows)), SPREAD_FOLDS, data.seed, relations):
+        if len(others) < 2:
+            raise InputError(f"{rows.name} has too few rows to measure its errors. Give more.")
+        member = Member(setup.source, Baselines.fit(data.take(others)).original)
+        predictor = HeadPredictor(
+            task=cast(HeadTask, setup.task),
+            members={"fitted": member, "original": member},
+            decisions=Decisions(ood_score="entropy").overridden(setup.options),
+            tabular=True,
+        )
+        parts.append(HeldOut(predictor, rows.take(held_out), held_out))
+    note("The predictions state no spread, so each row gets the RMSE of other rows as its own.")
+    return parts

@@ -52,7 +52,11 @@ def _curve(
     smallest = max(SMALLEST_SUBSET, 2 * len(data.targets.unique()) if data.classifies else 0)
     assert isinstance(part.predictor, HeadPredictor)
     bare = replace(
-        part.predictor, decisions=Decisions(ood_score="entropy"), detector=None, conformal=None
+        part.predictor,
+        decisions=Decisions(ood_score="entropy", positive=setup.options.positive),
+        detector=None,
+        conformal=None,
+        reference=None,
     )
     curve = [(total, bare.score(part.rows))]
     for size in (size for power in range(1, HALVINGS + 1) if (size := total >> power) >= smallest):

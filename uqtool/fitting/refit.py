@@ -13,6 +13,7 @@ from uqtool.fitting.setup import Opened, Setup
 from uqtool.messages import listing, warn
 from uqtool.models.manifest import Manifest
 from uqtool.options.declare import flag
+from uqtool.tasks.logged_layout import logged_kind
 
 
 def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
@@ -40,7 +41,11 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
         stored["time_column"] = grouping.time_column
         if (outlier := manifest.data.ood_label) and outlier in Labels.of(table, labels, {}).values:
             stored["ood_label"] = outlier
-    decisions = manifest.decisions.model_dump(exclude_defaults=True)
+    decisions = manifest.decisions.overridden(options).model_dump(
+        exclude_defaults=True, exclude={"segments"}
+    )
+    if (scores := manifest.inputs.scores) is not None and not logged_kind(options):
+        stored[f"{scores.kind}_column"] = stored.pop("input_column")
     kept = {k: v for k, v in (stored | decisions).items() if getattr(options, k) in (None, [])}
     if manifest.method.name != "nvib":
         same = ["its classes"] * (manifest.task == "classification")
@@ -77,7 +82,7 @@ def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | 
 
 def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -> list[str]:
     schema = manifest.inputs
-    if options.input_column or schema.modality == "table":
+    if options.input_column or schema.is_tabular:
         return schema.columns
     return schema.find_columns(table, (), labels)
 

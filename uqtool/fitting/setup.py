@@ -22,7 +22,7 @@ from uqtool.data.sources import Source
 from uqtool.data.splits import Splits, divide, open_labelled, undivided
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
-from uqtool.messages import Transcript, collecting, note
+from uqtool.messages import Transcript, collecting, listing, note
 from uqtool.models.loaders import through_module
 from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.models.text import TextPredictor
@@ -31,6 +31,7 @@ from uqtool.options.parse import warn_if_given
 from uqtool.sampling import split
 from uqtool.tasks.base import Layout, Task, refuse_options
 from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.logged_layout import logged_kind
 from uqtool.tasks.plan import Plan, make_plan
 from uqtool.tasks.reader import RowReader
 from uqtool.tasks.table import find_task
@@ -87,7 +88,7 @@ class Setup:
 
     @property
     def tabular(self) -> bool:
-        return self.layout.modality == "table"
+        return self.reader.schema.is_tabular
 
     def divided(self, splits: Splits, options: Any = None) -> "Setup":
         """Return the same task under another split. A table's encoding is settled anew."""
@@ -113,6 +114,11 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     module = ModuleFeatures(model, taps) if isinstance(model, nn.Module) else None
     given: Any = options if module is None else through_module(module, options)
     data = open_labelled(given.data, given)
+    if (kind := logged_kind(options)) and model is not None and not _is_of_scores(model):
+        raise InputError(
+            f"--{kind}-column takes the place of a model. Leave the model out; a checkpoint "
+            "remembers its columns, and --input-column renames them."
+        )
     if model is None or module is not None:
         refuse_model_options(options, None)
         if module is None:
@@ -131,6 +137,11 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
         raise InputError(f"The checkpoint {model} has no backbone, so it cannot serve as MODEL.")
     refuse_model_options(options, parent.manifest.backbone)
     return Opened(given, data, parent.extractor(runtime), parent=parent)
+
+
+def _is_of_scores(model: object) -> bool:
+    is_stored = isinstance(model, str) and checkpoint.is_checkpoint(Path(model).expanduser())
+    return is_stored and Stored.read(str(model)).manifest.inputs.scores is not None
 
 
 def set_up(
@@ -170,6 +181,11 @@ def set_up(
     has_head = generation is None and not getattr(options, "no_own_head", False)
     own = source.card.own_head if has_head else None
     task, own_head = kind.describe(layout, splits.fitting, (splits.test or splits.fitting)[0], own)
+    if layout.scores is not None and own_head is None:
+        raise InputError(
+            f"The labels ({listing(task.labels)}) are not the classes of the logged scores. Match "
+            "them with --label-map."
+        )
     return Setup(
         opened=opened,
         layout=layout,
@@ -193,7 +209,12 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
                 f"({splits.words}; --test-data)."
             )
         schema = InputSchema.describe(
-            layout.modality, layout.inputs, tables or splits.test, splits.test, layout.categorical
+            layout.modality,
+            layout.inputs,
+            tables or splits.test,
+            splits.test,
+            layout.categorical,
+            layout.scores,
         )
         reader = RowReader(schema, task, options)
         if not splits.test:
@@ -205,7 +226,9 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
             fitting = (
                 reader.labelled("the fitting rows", *tables) if tables else test.take(np.arange(0))
             )
-        plan = make_plan(reader, options, test, layout.grouping, splits.outliers)
+        plan = make_plan(
+            reader, options, test, layout.grouping, splits.outliers, options.coverage_by
+        )
     return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}
 
 
@@ -219,7 +242,7 @@ def text_predictor(
 def _own_features(module: ModuleFeatures | None, layout: Layout) -> Precomputed:
     """A module does not say what its outputs mean, so they are taken to suit the task."""
     if module is None:
-        return Precomputed()
+        return Precomputed(layout.own_head)
     return Precomputed(
         module.own_head and replace(module.own_head, problem=layout.task), module.taps
     )

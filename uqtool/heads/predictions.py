@@ -4,12 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
-from scipy.special import stdtr, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
 from torch import Tensor
-from torch.special import ndtr, ndtri
+from torch.special import ndtr
 
 ONE_DEVIATION = 0.6827  # the share of a Gaussian within it
 TILT = 1e-7  # of a doubted row's logits, so that its likeliest class stays so
@@ -42,6 +44,17 @@ class ClassPrediction:
 
     def nll(self, labels: Tensor) -> Tensor:  # (rows,) -> (rows,)
         return -self.log_probs.gather(1, labels[:, None])[:, 0]
+
+    def log_odds(self, positive: int) -> Tensor:  # (rows,)
+        """Of one class against the rest. Unlike its probability, they never round to a tie."""
+        others = torch.cat([self.log_probs[:, :positive], self.log_probs[:, positive + 1 :]], dim=1)
+        return self.log_probs[:, positive] - others.logsumexp(dim=1)
+
+    def shifted(self, shift: Tensor | None) -> Self:
+        """Follow a new class mix. `shift` is each class's log of new share over old."""
+        if shift is None:
+            return self
+        return replace(self, log_probs=(self.log_probs + shift).log_softmax(dim=1))
 
     def doubted(self, rows: Tensor, spread: Tensor | None) -> Self:
         """Give the marked rows every class alike. All of that doubt is epistemic."""
@@ -113,7 +126,7 @@ class GaussianPrediction(NumberPrediction):
         return ndtr((targets - self.mean) / self.std)
 
     def quantile(self, level: float) -> Tensor:
-        return self.mean + self.std * ndtri(self.mean.new_tensor(level))
+        return self.mean + self.std * float(ndtri(level))
 
     def crps(self, targets: Tensor) -> Tensor:
         z = (targets - self.mean) / self.std
@@ -139,6 +152,10 @@ class StudentPrediction(NumberPrediction):
         return z.new_tensor(stdtr(self.dof.cpu().numpy(), z.cpu().numpy()))
 
     def quantile(self, level: float) -> Tensor:
+        if torch.compiler.is_compiling():  # ONNX has no such function, so a polynomial stands in
+            nodes = (1 + np.cos(np.pi * (np.arange(40) + 0.5) / 40)) / 4  # of 1 / dof
+            terms = np.polyfit(nodes, stdtrit(1 / nodes, level), 10).tolist()
+            return self.mean + self.scale * reduce(lambda a, b: a / self.dof + b, terms)
         return self.mean + self.scale * self.mean.new_tensor(stdtrit(self.dof.cpu().numpy(), level))
 
     def crps(self, targets: Tensor) -> Tensor:
@@ -176,3 +193,8 @@ def softening(logit_variance: Tensor) -> Tensor:  # (rows, classes) -> (rows,)
     # The probit constant π/8 applies to the difference of two logits, which has twice the variance.
     constant = math.pi / 4 if logit_variance.shape[1] == 2 else math.pi / 8
     return (1 + constant * logit_variance.double().mean(dim=1)).sqrt()
+
+
+def some_rows(prediction: P, rows: Tensor) -> P:
+    parts = {name: x[rows] for name, x in vars(prediction).items() if x is not None}
+    return replace(prediction, **parts)

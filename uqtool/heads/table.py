@@ -4,6 +4,7 @@ from uqtool.errors import InputError
 from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
 from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperature
+from uqtool.heads.calibrator import CalibratorHead
 from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
@@ -36,6 +37,7 @@ KINDS: dict[str, type[Head]] = {
     head.kind: head
     for head in (
         AmountHead,
+        CalibratorHead,
         ConstantNoiseHead,
         DepthHead,
         DiffusionClassifierHead,

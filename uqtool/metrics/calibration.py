@@ -15,6 +15,7 @@ from torch import Tensor
 from uqtool.metrics.estimates import Array, Estimate, Statistic, Z, estimate, proportion
 
 BINS = 15
+FEWEST_IN_A_POINT = 25
 HALF_NORMAL_TAIL = 2.4  # deviations from the mean of |e| to its 97.5th percentile
 COUNT, CONFIDENCE, HITS, SQUARED_GAP, NULL_VARIANCE = range(5)  # the sums kept for each bin
 
@@ -96,11 +97,17 @@ def classwise_ece(sums: Array, rows: int, inflation: float = 1.0) -> Estimate:
 
 
 def reliability(sums: Array, inflation: float = 1.0) -> dict[str, list[float]]:
-    """Return the points of a reliability diagram, for the bins that have rows."""
-    filled = sums[sums[:, COUNT] > 0]
+    """Return the points of a reliability diagram. A thin bin joins the next, or it would zigzag."""
+    least, merged = min(FEWEST_IN_A_POINT, sums[:, COUNT].sum() / 3), [np.zeros(sums.shape[1])]
+    for each in sums[sums[:, COUNT] > 0]:
+        merged += [each] if merged[-1][COUNT] >= least else [merged.pop() + each]
+    if len(merged) > 1 and merged[-1][COUNT] < least:
+        merged.append(merged.pop() + merged.pop())
+    filled = np.array(merged)[[each[COUNT] > 0 for each in merged]]
     shares = [proportion(each[HITS], round(each[COUNT]), inflation=inflation) for each in filled]
     return {
         "confidence": (filled[:, CONFIDENCE] / filled[:, COUNT]).tolist(),
         "count": filled[:, COUNT].tolist(),
+        "bins": sums[:, COUNT].tolist(),
         **{end: [share[end] for share in shares] for end in ("value", "low", "high")},
     }

@@ -30,9 +30,13 @@ from uqtool.metrics.estimates import (
 CURVE_POINTS = 200
 
 
-def row_scores(log_probs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+def row_scores(
+    log_probs: Tensor, labels: Tensor, prediction: Tensor | None = None
+) -> dict[str, Tensor]:
+    """`prediction` is the likeliest class, unless a threshold has chosen another."""
     probabilities = log_probs.exp()
-    confidence, prediction = probabilities.max(dim=1)
+    prediction = probabilities.argmax(dim=1) if prediction is None else prediction
+    confidence = probabilities.gather(1, prediction[:, None])[:, 0]
     nll = -log_probs.gather(1, labels[:, None])[:, 0]
     return {
         "label": labels,
@@ -107,17 +111,17 @@ def selective(frame: Frame, answered: Array, groups: Groups = None) -> dict[str,
 def per_class(
     frame: Frame, classes: Sequence[str], groups: Groups = None
 ) -> dict[str, dict[str, Estimate]]:
-    def by(key: str, if_empty: str) -> list[Estimate]:
+    def by(key: str, hits: str, if_empty: str) -> list[Estimate]:
         ends = np.bincount(frame[key], minlength=len(classes)).cumsum()[:-1]
         return [
-            share(frame["correct"][rows], some(groups, rows), if_empty)
+            share(frame[hits][rows], some(groups, rows), if_empty)
             for rows in np.split(frame[key].argsort(), ends)
         ]
 
-    recall, precision = (
-        by("label", "no row has this class"),
-        by("prediction", "it was never predicted"),
-    )
-    return {
-        name: {"recall": recall[i], "precision": precision[i]} for i, name in enumerate(classes)
+    found = {
+        "recall": by("label", "correct", "no row has this class"),
+        "precision": by("prediction", "correct", "it was never predicted"),
     }
+    if "covered" in frame:
+        found["coverage"] = by("label", "covered", "no row has this class")
+    return {name: {key: x[i] for key, x in found.items()} for i, name in enumerate(classes)}

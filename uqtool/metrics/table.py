@@ -12,6 +12,18 @@ class Metric(NamedTuple):
 
 METRICS = {
     "accuracy": Metric("Accuracy", "The share of rows predicted rightly.", "higher", "brief"),
+    "estimated_accuracy": Metric(
+        "Estimated accuracy", "Judged from confidence and outliers, with no labels.", rank="brief"
+    ),
+    "estimated_rmse": Metric(
+        "Estimated RMSE", "Judged from the predicted spreads, with no labels.", rank="brief"
+    ),
+    "drift": Metric(
+        "Drift", "The largest share of rows that moved, in strangeness or a column.", rank="brief"
+    ),
+    "outlier_share": Metric(
+        "Outlier share", "At least this share is unlike the fitting rows.", rank="brief"
+    ),
     "rmse": Metric("RMSE", "The root of the mean squared error.", "lower", "brief"),
     "rouge_l": Metric(
         "ROUGE-L", "Overlap with the reference summary, from 0 to 1.", "higher", "brief"
@@ -43,6 +55,18 @@ METRICS = {
     "ece": Metric(
         "ECE", "The gap between top-class confidence and accuracy, over 15 bins.", "lower", "brief"
     ),
+    "balanced_accuracy": Metric("Balanced accuracy", "The mean of the classes' recalls.", "higher"),
+    "recall": Metric("Recall", "The share of positive rows that were found."),
+    "precision": Metric("Precision", "The share of rows called positive that are."),
+    "f1": Metric(
+        "F1", "Recall and precision in one: the positive class's, or the classes' mean.", "higher"
+    ),
+    "auroc": Metric(
+        "AUROC", "How often a class's row outranks another's; 0.5 is chance.", "higher"
+    ),
+    "average_precision": Metric(
+        "Average precision", "Precision over all thresholds; chance is the class's share.", "higher"
+    ),
     "ece_equal_mass": Metric("ECE, equal mass", "The same, with as many rows in each bin."),
     "ece_classwise": Metric("ECE, class-wise", "The same for each class's probability, averaged."),
     "confidence_gap": Metric(
@@ -58,12 +82,10 @@ METRICS = {
     "answered": Metric("Answered", "The share of rows that do not abstain."),
     "answered_error": Metric("Error if answered", "The error rate on rows that do not abstain."),
     # Of each set of outliers, and of each class.
-    "auroc": Metric("AUROC", better="higher"),
     "aupr": Metric("AUPR"),
     "fpr95": Metric("FPR95"),
-    "flagged": Metric("Flagged"),
-    "recall": Metric("Recall"),
-    "precision": Metric("Precision"),
+    "flagged": Metric("Flagged", "The share of rows flagged as outliers."),
+    "share": Metric("Share"),
 }
 HEADLINE = [name for name, metric in METRICS.items() if metric.rank != "detail"]
 BRIEF = [name for name, metric in METRICS.items() if metric.rank == "brief"]

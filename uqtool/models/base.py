@@ -1,12 +1,13 @@
 """What the commands ask of a model, whatever its task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from uqtool.data.inputs import Inputs
 from uqtool.data.rows import Rows
+from uqtool.data.table import Table
 from uqtool.metrics.estimates import Groups
 from uqtool.sampling import Positions
 from uqtool.tasks.base import Task
@@ -18,13 +19,16 @@ class Predictor(Protocol):
     def task(self) -> Task: ...
 
     def predictions(
-        self, inputs: Inputs, name: str, cached: bool = True
+        self, inputs: Inputs, name: str, cached: bool = True, tables: Sequence[Table] = ()
     ) -> Iterator[dict[str, Any]]:
-        """Yield the columns that `predict` writes, a batch of rows at a time."""
+        """Yield the columns that `predict` writes, a batch of rows at a time.
+
+        `tables` are those that the inputs were read from, if any.
+        """
 
     def score(self, rows: Rows) -> Scored: ...
 
-    def thresholds(self) -> dict[str, Any]:
+    def thresholds(self, fit_rows: int | None) -> dict[str, Any]:
         """Return the settings and the thresholds of its decisions, if it makes any."""
 
     def groups(self, rows: Rows) -> Groups:

@@ -1,12 +1,12 @@
 """Heads on their features: predictions for inputs, and per-row scores for a report."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,15 +20,20 @@ from uqtool.checkpoint import tensors_digest
 from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
+from uqtool.data.table import Table
+from uqtool.decisions.class_mix import estimate_mix, only_the_mix_changed
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector, Scores, head_scores
+from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.depth.head import DepthHead
-from uqtool.heads.predictions import ClassPrediction, Prediction
+from uqtool.heads.predictions import ClassPrediction, Prediction, concatenate
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array, Frame, Groups
+from uqtool.models.base import Predictor
 from uqtool.models.manifest import Decisions
+from uqtool.models.policy import Policy
 from uqtool.sampling import sample
 from uqtool.tasks.base import HeadTask, Rules, as_array
 from uqtool.tasks.scored import Scored
@@ -39,7 +44,7 @@ FAR_ROWS = (
     "as outliers, and get no confident prediction."
 )
 LATENT_ROWS = 800
-SHOWN_TARGET_ERRORS = (0.01, 0.02, 0.05, 0.1)
+MIX_NUMBERS = 2**23  # rows × classes, from which to estimate a batch's mix
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class HeadPredictor:
     tabular: bool
     detector: Detector | None = None  # a plain model has neither this nor conformal scores
     conformal: ConformalScores | None = None
+    reference: Reference | None = None
+    shift: Tensor | None = None  # (classes,): the log of a batch's class mix over the assumed one
 
     def __post_init__(self) -> None:
         known = (
@@ -84,9 +91,12 @@ class HeadPredictor:
                 f"This model has no --ood-score {self.decisions.ood_score}. "
                 f"Use one of: {', '.join(known)}."
             )
-        if self.decisions.target_error and not self._can_abstain:
-            raise InputError("--target-error needs a fitted classifier. Leave it out.")
-        self._rules()  # refuses a coverage that the held-out rows cannot promise
+        _ = self.policy.rules  # refuses what the held-out rows cannot promise
+
+    @cached_property
+    def policy(self) -> Policy:
+        classifies, parts = self.task.problem == "classification", (self.conformal, self.reference)
+        return Policy(self.decisions, self.task.labels, classifies, *parts, self.shift)
 
     @property
     def device(self) -> str:
@@ -98,7 +108,7 @@ class HeadPredictor:
 
     def modules(self) -> list[nn.Module]:
         heads = [member.head for member in self.members.values()]
-        others = [self.members["fitted"].backbone, self.detector, self.conformal]
+        others = [self.members["fitted"].backbone, self.detector, self.conformal, self.reference]
         return [*heads, *(each for each in others if each is not None)]
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
@@ -149,14 +159,27 @@ class HeadPredictor:
             return head_scores(prediction, logits)
         return self.detector(prediction, logits, features.last, features.layers)
 
+    def rules_for(self, score: Tensor | None, segments: Tensor | None) -> Rules:
+        """Return the rules for rows with these outlier scores and values of --coverage-by."""
+        flagged = None
+        if score is not None and self.ood_threshold is not None:
+            flagged = ~(score <= self.ood_threshold)  # NaN too
+        rules = self.policy.rules.for_rows(flagged, segments)
+        if segments is None and self.decisions.coverage_column and rules.quantile is not None:
+            return rules._replace(quantile=rules.quantile[-1])  # the widest
+        return rules
+
     def predictions(
-        self, inputs: Inputs, name: str, cached: bool = True
+        self, inputs: Inputs, name: str, cached: bool = True, tables: Sequence[Table] = ()
     ) -> Iterator[dict[str, Any]]:
-        fitted, rules = self.members["fitted"], self._rules()
-        for _, features in self._batches(fitted.features(inputs, name, cached)):
+        fitted, segments = self.members["fitted"], self.policy.segments_of(tables)
+        for rows, features in self._batches(fitted.features(inputs, name, cached)):
             prediction, scores, far = self.assessed(features)
-            score = as_array(scores[self.decisions.ood_score])
-            outliers = {"ood_score": score, "is_ood": ~(score <= self.ood_threshold)}  # NaN too
+            if isinstance(prediction, ClassPrediction):
+                prediction = prediction.shifted(self.shift)
+            score = scores[self.decisions.ood_score]
+            rules = self.rules_for(score, None if segments is None else segments[rows])
+            outliers = {"ood_score": as_array(score), "is_ood": as_array(rules.flagged)}
             columns = self.task.columns(prediction, rules, outliers)
             if "abstain" in columns:
                 columns["abstain"] |= as_array(far)
@@ -164,25 +187,39 @@ class HeadPredictor:
                 warn(FAR_ROWS.format(name))
             yield columns
 
+    def survey(self, inputs: Inputs, name: str, cached: bool = True) -> tuple[Prediction, Scores]:
+        """Return the predictions and outlier scores of the rows, or of many spread among them."""
+        features = self.members["fitted"].features(inputs, name, cached)
+        if len(inputs) > (most := MIX_NUMBERS // len(self.task.labels)):
+            features = features.take(sample(np.zeros(len(inputs)), most, 0))
+        predictions, scores, _ = zip(
+            *(self.assessed(batch) for _, batch in self._batches(features)), strict=True
+        )
+        joined = {key: torch.cat([part[key] for part in scores]) for key in scores[0]}
+        return concatenate(predictions), joined
+
     def score(self, rows: Rows) -> Scored:
         readers = {each.source: each for each in reversed(self.members.values())}
         found = {source: each.features(rows.inputs, rows.name) for source, each in readers.items()}
         features = {name: found[each.source] for name, each in self.members.items()}
-        return self.score_features(features, rows.targets)
+        return self.score_features(features, rows.targets, self._segments(rows))
 
-    def score_features(self, features: dict[str, Features], targets: Array | None) -> Scored:
+    def score_features(
+        self, features: dict[str, Features], targets: Array | None, segments: Tensor | None = None
+    ) -> Scored:
         parts: dict[str, list[Scores]] = defaultdict(list)
         totals: dict[str, dict[str, Any]] = defaultdict(dict)
         outlier_parts: list[Scores] = []
         beyond: list[Tensor] = []
         for name, member in self.members.items():
-            rules = self._rules() if name == "fitted" else Rules(self.decisions.coverage)
+            rules = self.policy.baseline
             for rows, batch in self._batches(features[name]):
                 if name == "fitted":
                     prediction, every_score, far = self.assessed(batch)
                     outlier_parts.append(every_score)
                     beyond.append(far)
                     score = every_score.get(self.decisions.ood_score)
+                    rules = self.rules_for(score, None if segments is None else segments[rows])
                 else:
                     # The baselines get the same fences, so that they stay finite and comparable.
                     prediction = self._predict(member.head, batch)
@@ -199,14 +236,8 @@ class HeadPredictor:
         scored = Scored(frames, totals, outlier_scores=_join(outlier_parts))
         return self._decided(scored, as_array(torch.cat(beyond)))
 
-    def thresholds(self) -> dict[str, Any]:
-        found: dict[str, Any] = self.decisions.model_dump() | {"ood_threshold": self.ood_threshold}
-        if self.conformal is not None:
-            found["held_out_rows"] = len(self.conformal.nonconformity)
-        for target, least in self._abstention().items():
-            entry = {"target_error": target, "threshold": least if least < math.inf else None}
-            found.setdefault("abstention", []).append(entry)
-        return found
+    def thresholds(self, fit_rows: int | None) -> dict[str, Any]:
+        return self.policy.described(fit_rows) | {"ood_threshold": self.ood_threshold}
 
     def groups(self, rows: Rows) -> Groups:
         fitted, original = self.members["fitted"], self.members["original"]
@@ -225,38 +256,44 @@ class HeadPredictor:
             "labels": rows.targets[shown]
         }
 
-    @property
-    def _can_abstain(self) -> bool:
-        return self.conformal is not None and self.conformal.correct is not None
-
-    def _rules(self) -> Rules:
-        coverage, target = self.decisions.coverage, self.decisions.target_error
-        if self.conformal is None:
-            return Rules(coverage)
-        abstain_below = target and self.conformal.threshold(target)
-        return Rules(
-            coverage, self.conformal.quantile(coverage), abstain_below, self.conformal.known
-        )
+    def _segments(self, rows: Rows) -> Tensor | None:
+        """Outliers may lack the column, as no set of theirs is scored."""
+        column = self.decisions.coverage_column
+        if rows.targets is None and column and not rows.tables[0].find(column):
+            return None
+        return self.policy.segments_of(rows.tables)
 
     def _decided(self, scored: Scored, far: Array) -> Scored:
         frame, flagged, answered = scored.frames["fitted"], None, {}
         if self.ood_threshold is not None:
             flagged = ~(frame["ood_score"] <= self.ood_threshold)
-        for target, threshold in self._abstention().items():
+        for target, threshold in self.policy.abstention.items():
             answered[target] = (frame["confidence"] >= threshold) & ~far
         return replace(scored, flagged=flagged, answered=answered)
-
-    def _abstention(self) -> dict[float, float]:
-        """Return the least confidence to answer with, for each target error that reports show."""
-        if self.conformal is None or not self._can_abstain:
-            return {}
-        targets = {*SHOWN_TARGET_ERRORS, self.decisions.target_error or SHOWN_TARGET_ERRORS[0]}
-        return {target: self.conformal.threshold(target) for target in sorted(targets)}
 
     def _batches(self, features: Features) -> Iterator[tuple[slice, Features]]:
         for start in range(0, len(features.last), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             yield rows, features.take(rows).to(self.device)
+
+
+def adapted(model: Predictor, inputs: Inputs, name: str, cached: bool = True) -> "HeadPredictor":
+    """Return the model under these rows' class mix, or as it is where that is not safe."""
+    if not isinstance(model, HeadPredictor) or model.task.problem != "classification":
+        raise InputError("--adapt follows a class mix, so it is for classifiers. Leave it out.")
+    if (reference := model.reference) is None:
+        raise InputError("--adapt needs what only a newer checkpoint stores. Fit it again.")
+    prediction, scores = model.survey(inputs, name, cached)
+    assert isinstance(prediction, ClassPrediction)
+    mix = estimate_mix(prediction.log_probs, reference.class_mix)
+    cause = f"The rows of {name} differ from the fitting rows in more than their class mix"
+    if only_the_mix_changed(reference, scores, mix, None):
+        try:
+            return replace(model, shift=(mix / reference.class_mix).log())
+        except InputError:
+            cause = f"Too few held-out rows are like {name} to keep the checkpoint's promises"
+    warn(f"{cause}, so --adapt left the probabilities as they were.")
+    return model
 
 
 def _join(parts: list[Scores]) -> Frame:

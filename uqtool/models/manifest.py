@@ -12,10 +12,12 @@ from uqtool.data.relations import Grouping
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.data.splits import Origin
 from uqtool.errors import InputError
-from uqtool.options.values import OodScore
+from uqtool.options.values import TARGETS, OodScore
 from uqtool.tasks.base import Task
 from uqtool.tasks.table import HEAD_TASKS, TEXT_TASKS, find_task
 from uqtool.tasks.text_layout import Generation
+
+BY_CLASS = "class"
 
 
 class Method(BaseModel, extra="forbid", frozen=True):
@@ -41,10 +43,27 @@ class Decisions(BaseModel, extra="forbid", frozen=True):
     coverage: float = 0.9
     target_error: float | None = None
     ood_score: OodScore = "combined"
+    coverage_by: str | None = None  # BY_CLASS, or a column
+    segments: list[str] = []  # that column's values
+    positive: str | None = None
+    target_recall: float | None = None
+    target_precision: float | None = None
+    miss_cost: float | None = None
+
+    @property
+    def coverage_column(self) -> str | None:
+        return None if self.coverage_by == BY_CLASS else self.coverage_by
+
+    @property
+    def sets_threshold(self) -> bool:
+        return bool(self.target_recall or self.target_precision or self.miss_cost)
 
     def overridden(self, options: Any) -> "Decisions":
+        """A target takes the place of a stored one of any kind."""
         given = {name: getattr(options, name, None) for name in type(self).model_fields}
-        return self.model_copy(update={k: v for k, v in given.items() if v is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        cleared = dict.fromkeys(TARGETS if given.keys() & TARGETS else ())
+        return self.model_copy(update=cleared | given)
 
 
 class NvibRecord(BaseModel, extra="forbid", frozen=True):
@@ -93,6 +112,10 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
         if name not in HEAD_TASKS | TEXT_TASKS:
             raise ValueError(name)
         return name
+
+    @property
+    def fit_rows(self) -> int | None:
+        return self.data.fit_rows if self.data else None
 
     def build_task(self) -> Task:
         return find_task(self.task)(self.task, self.labels, self.targets)

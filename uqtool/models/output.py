@@ -31,13 +31,14 @@ def prediction_batches(
     kept: list[str] | None = None,
     cached: bool = True,
     errors: Mapping[int, str] | None = None,
+    copies_paths: bool = True,
 ) -> Iterator[pa.Table]:
     """`errors` are by position in `table`, of the rows that `inputs` leaves out."""
     are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
     is_read = ~np.isin(np.arange(len(positions)), list(errors or ()))
     places, ends = is_read.cumsum() - 1, np.append(np.flatnonzero(is_read), len(positions))
-    start = done = 0
-    for columns in model.predictions(inputs, name, cached):
+    start, done, tables = 0, 0, [] if table is None else [table.take(ends[:-1])]
+    for columns in model.predictions(inputs, name, cached, tables):
         found = pa.table({key: _to_arrow(values) for key, values in columns.items()})
         rows = np.arange(start, start := ends[done + len(found)])
         if errors is not None:
@@ -46,13 +47,13 @@ def prediction_batches(
         done += int(is_read[rows].sum())
 
         leading: dict[str, Any] = {"row": pa.array(positions[rows])}
-        if table is not None and table.is_listing:
+        if table is not None and table.is_listing and copies_paths:
             leading["path"] = table.take(rows).column("path")
         elif are_files:
             assert isinstance(inputs, Items)
             paths = (inputs.raw(int(places[row])) if is_read[row] else None for row in rows)
             leading["path"] = pa.array([path and _text(str(path)) for path in paths], pa.string())
-        elif table is not None and "path" in table.columns and table.lines is None:
+        elif copies_paths and table is not None and "path" in table.columns and table.lines is None:
             leading["path"] = table.take(rows).column("path")
         for column in kept or ():
             assert table is not None

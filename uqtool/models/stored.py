@@ -20,6 +20,7 @@ from uqtool.checkpoint import Tensors, tensors_digest
 from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
+from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
@@ -130,6 +131,8 @@ class Stored:
         refuse_options(type(task), options)
         refuse_model_options(options, self.manifest.backbone)
         changes: dict[str, Any] = {"decisions": self.manifest.decisions.overridden(options)}
+        if changes["decisions"].coverage_column not in (None, self.manifest.decisions.coverage_by):
+            raise InputError("--coverage-by can name a column only in a fit. Fit again with it.")
         plain = extractor = self.extractor(runtime)
         if extractor is not None and extractor.variant and self.manifest.method.name == "nvib":
             plain = extractor.changed(None)
@@ -150,9 +153,12 @@ class Stored:
                 task=cast(HeadTask, task),
                 members=members | {"fitted": Member(extractor or source, members["fitted"].head)},
                 decisions=changes["decisions"],
-                tabular=self.manifest.inputs.modality == "table",
+                tabular=self.manifest.inputs.is_tabular,
                 detector=Detector.from_tensors(tensors, "detector."),
                 conformal=ConformalScores.from_tensors(tensors, "held_out."),
+                reference=Reference.from_tensors(tensors, "reference.")
+                if "reference.scores" in tensors
+                else None,
             )
         return self.manifest.model_copy(update=changes), predictor
 
@@ -169,6 +175,7 @@ class Stored:
 def head_tensors(predictor: HeadPredictor) -> Tensors:
     parts: dict[str, Any] = {name: predictor.members[name].head for name in STORED_MODELS}
     parts |= {"detector": predictor.detector, "held_out": predictor.conformal}
+    parts["reference"] = predictor.reference
     return nn.ModuleDict(parts).state_dict()
 
 

@@ -20,6 +20,7 @@ from uqtool.backbones.spec import Card
 from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items, digest_all
 from uqtool.data.rows import Rows
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import note, progress, status, warn
 from uqtool.metrics.estimates import Array, Frame, Groups
@@ -118,7 +119,7 @@ class TextPredictor:
         )
 
     def predictions(
-        self, inputs: Inputs, name: str, cached: bool = True
+        self, inputs: Inputs, name: str, cached: bool = True, tables: Sequence[Table] = ()
     ) -> Iterator[dict[str, Any]]:
         """`confidence` is the geometric mean of the output's token probabilities."""
         every_text, generator = texts_of(inputs), self.generator()
@@ -166,7 +167,7 @@ class TextPredictor:
                 warn(f"{rows.name}: {cut} of {len(rows)} rows were cut to fit (--max-length).")
         return Scored(frames, outputs=outputs)
 
-    def thresholds(self) -> dict[str, Any]:
+    def thresholds(self, fit_rows: int | None) -> dict[str, Any]:
         return {}
 
     def groups(self, rows: Rows) -> Groups:

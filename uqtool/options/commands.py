@@ -3,7 +3,16 @@
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-from uqtool.options.declare import GATES, GENERATION, INPUT, MODEL, REPORT, RUNNING, option
+from uqtool.options.declare import (
+    DECISIONS,
+    GATES,
+    GENERATION,
+    INPUT,
+    MODEL,
+    REPORT,
+    RUNNING,
+    option,
+)
 from uqtool.options.heads import HeadName, HeadSettings
 from uqtool.options.values import (
     DEFAULT_CHECKPOINT,
@@ -96,14 +105,33 @@ class DecisionOptions:
     coverage: float | None = option(
         None,
         "The share of rows that sets and intervals must cover; else the checkpoint's, or 0.9.",
+        DECISIONS,
         above=0,
         below=1,
     )
     target_error: float | None = option(
-        None, "Abstain so that answered rows err at most this often.", above=0, below=1
+        None, "Abstain so that answered rows err at most this often.", DECISIONS, above=0, below=1
+    )
+    coverage_by: str | None = option(
+        None,
+        "Promise the coverage for each class, or for each value of a column.",
+        DECISIONS,
+        metavar="class|COLUMN",
+    )
+    positive: str | None = option(
+        None, "The class to find; else 1, yes, or the rarer of two.", DECISIONS, metavar="LABEL"
+    )
+    target_recall: float | None = option(
+        None, "Call rows positive so as to find this share of them.", DECISIONS, above=0, below=1
+    )
+    target_precision: float | None = option(
+        None, "Call rows positive so that this share of those are.", DECISIONS, above=0, below=1
+    )
+    miss_cost: float | None = option(
+        None, "What a missed positive costs, if a false alarm costs 1.", DECISIONS, above=0
     )
     ood_score: OodScore | None = option(
-        None, "The outlier score; else the checkpoint's, or combined.", metavar="NAME"
+        None, "The outlier score; else the checkpoint's, or combined.", DECISIONS, metavar="NAME"
     )
 
 
@@ -134,6 +162,21 @@ class GenerationOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoggedOptions:
+    probability_column: list[str] = option(
+        [],
+        "A model's logged probabilities, in place of MODEL: a column for each class, a pattern "
+        "such as 'p_*', one column of lists, or one column for two classes. Repeatable.",
+        INPUT,
+        metavar="NAME",
+    )
+    logit_column: list[str] = option([], "The same for logits. Repeatable.", INPUT, metavar="NAME")
+    prediction_column: list[str] = option(
+        [], "A regressor's logged predictions. Repeatable.", INPUT, metavar="NAME"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(RunOptions, ReportOptions, ModelOptions, LabelOptions):
     """What every command that writes a report takes."""
 
@@ -156,7 +199,7 @@ class FittingOptions(ScoringOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitHeadOptions(HeadSettings, FittingOptions):
+class FitHeadOptions(HeadSettings, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
 
     Example: uqtool fit-head timm/resnet18.a1_in1k --data cifar10
@@ -188,6 +231,9 @@ class FitHeadOptions(HeadSettings, FittingOptions):
         below=101,
     )
     learning_curve: bool = option(False, "Refit on growing subsets of the labels.", REPORT)
+    suspects: str | None = option(
+        None, "Write the fitting rows whose labels look wrong.", REPORT, metavar="FILE"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +285,7 @@ class NvibOptions(GenerationOptions, FittingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(GenerationOptions, ScoringOptions):
+class EvaluateOptions(GenerationOptions, LoggedOptions, ScoringOptions):
     """Score a checkpoint or a plain model, write a report, and apply gates.
 
     Example: uqtool evaluate --ood svhn --require 'ece<=0.05'
@@ -248,7 +294,9 @@ class EvaluateOptions(GenerationOptions, ScoringOptions):
     checkpoint: Any = option(
         DEFAULT_CHECKPOINT, "A checkpoint's folder, or a plain model.", argument=True
     )
-    data: Any = option(None, "Labelled rows; else the checkpoint's own test rows. Repeatable.")
+    data: Any = option(
+        None, "Rows, with labels or none; else the checkpoint's own test rows. Repeatable."
+    )
     out: str = option(DEFAULT_REPORT, "The report's folder.", metavar="FOLDER")
     require: list[str] = option(
         [], "A gate such as 'ood.svhn.auroc>=0.9'. Repeatable.", GATES, metavar="EXPR"
@@ -277,6 +325,9 @@ class PredictOptions(LoadOptions, InputOptions):
     overwrite: bool = _overwrite()
     skip_unreadable: bool = option(
         False, "Mark a row that cannot be read in the column error, and go on.", INPUT
+    )
+    adapt: bool = option(
+        False, "Follow this batch's class mix, if nothing else changed.", DECISIONS
     )
     keep_column: list[str] = option([], "Copy a column. Repeatable.", INPUT, metavar="NAME")
     json: bool = _json()

@@ -4,7 +4,7 @@ from typing import Literal
 
 Problem = Literal["classification", "regression"]  # what a head can be fitted for
 TextTask = Literal["summarisation", "translation", "language-modelling"]
-Modality = Literal["image", "text", "audio", "table", "vector"]
+Modality = Literal["image", "text", "audio", "table", "vector", "scores"]
 Pooling = Literal["mean", "cls", "last", "max"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Decimal = Literal["point", "comma"]
@@ -23,6 +23,7 @@ OodScore = Literal[
 
 DEFAULT_CHECKPOINT = "uq-checkpoint"
 DEFAULT_REPORT = "uq-report"
+TARGETS = ("target_error", "target_recall", "target_precision", "miss_cost")  # one at a time
 DATA_OPTIONS = ("data", "test_data", "prior_data")  # which may be repeated
 
 

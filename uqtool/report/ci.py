@@ -6,8 +6,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from uqtool.messages import printable
-from uqtool.metrics.table import HEADLINE, METRICS
-from uqtool.report.words import GATE_WORDS, model_name, with_interval
+from uqtool.metrics.table import METRICS
+from uqtool.report.words import GATE_WORDS, leading_metrics, model_name, shown_models, with_interval
 
 
 def junit_xml(report: Mapping[str, Any]) -> str:
@@ -30,7 +30,7 @@ def junit_xml(report: Mapping[str, Any]) -> str:
 
 
 def markdown(report: Mapping[str, Any]) -> str:
-    verdict, models = report["verdict"], report["models"]
+    verdict, models = report["verdict"], shown_models(report)
     blocks = [f"## {_text(verdict['headline'])}", _bullets(verdict["findings"])]
     if report["gates"]:
         rows = (
@@ -39,8 +39,7 @@ def markdown(report: Mapping[str, Any]) -> str:
         blocks.append(_table(["Gate", "Result", "Measured"], rows))
     shown = {
         METRICS[key].label: [each.get(key) for each in models.values()]
-        for key in HEADLINE
-        if key in models["fitted"]
+        for key in leading_metrics(report)
     }
     for name in models["fitted"].get("ood", ()):
         shown[f"AUROC, {name}"] = [each["ood"][name]["auroc"] for each in models.values()]

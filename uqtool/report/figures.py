@@ -6,7 +6,7 @@ from typing import Any
 
 from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import plots
-from uqtool.report.words import model_name, number
+from uqtool.report.words import model_name, number, shown_models
 
 Data = Mapping[str, Any]
 MAIN_MODELS = ("fitted", "original", "temperature")
@@ -25,6 +25,7 @@ def figures(report: Data, curves: Data) -> list[Figure]:
     with plots.styled():
         return [
             *_calibration(report, curves),
+            *_ranking(report, curves),
             *_outliers(report, curves),
             *_stress(report),
             *_method(report, curves),
@@ -32,7 +33,8 @@ def figures(report: Data, curves: Data) -> list[Figure]:
 
 
 def _shown(report: Data, by_model: Data) -> dict[str, Any]:
-    return {model_name(report, m): each for m, each in by_model.items() if m in MAIN_MODELS}
+    shown = shown_models(report).keys() & MAIN_MODELS
+    return {model_name(report, m): each for m, each in by_model.items() if m in shown}
 
 
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
@@ -74,10 +76,33 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
             "a given error rate."
         )
         panels = {"": plots.lines(series, "Share of rows answered", "Error rate")}
-        yield Figure("risk-coverage", "decisions", "Risk and coverage", reading, panels)
+        yield Figure("risk-coverage", "decisions", "Errors against rows answered", reading, panels)
+
+
+def _ranking(report: Data, curves: Data) -> Iterator[Figure]:
+    if not (by_model := _shown(report, curves.get("ranking", {}))):
+        return
+    fitted, positive = report["models"]["fitted"], report["decisions"].get("positive")
+    roc, found = ({m: x[key] for m, x in by_model.items()} for key in ("roc", "precision_recall"))
+    point = tuple(fitted.get(key, {}).get("value") for key in ("recall", "precision"))
+    panels = {
+        "ROC": plots.lines(roc, "False alarms among the rest", "Recall", diagonal=True),
+        "Precision and recall": plots.lines(
+            found, "Recall", "Precision", point=None if None in point else point
+        ),
+    }
+    reading = "Each point is a threshold, and a higher curve is better. " + (
+        "The dot is the threshold in use." if positive else "All the classes are pooled."
+    )
+    yield Figure("ranking", "ranking", "Every threshold", reading, panels)
 
 
 def _outliers(report: Data, curves: Data) -> Iterator[Figure]:
+    if "batch" in curves:
+        threshold, names = report["decisions"]["ood_threshold"], ("usual", "these rows")
+        reading = "Rows further right are less like the fitting rows."
+        panels = {"": plots.histogram(curves["batch"], threshold, names)}
+        yield Figure("batch", "batch", "Outlier scores", reading, panels)
     for index, (name, points) in enumerate(curves.get("ood", {}).items()):
         roc = _shown(report, points["roc"])
         panels = {

@@ -19,7 +19,9 @@ FEWEST_ROWS = 30
 FALSE_ALARMS = 0.05  # that any one of the comparisons with an equally good baseline fails
 ROUNDING = 1e-5  # of a figure, as between two devices
 OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-SECTIONS = ("ood", "shift", "group", "class", "target", "corruption", "fgsm")
+SECTIONS = ("ood", "shift", "group", "class", "target", "corruption", "fgsm", "column")
+UNLABELLED = ("drift", "outlier_share", "estimated_accuracy", "estimated_rmse", "share")
+EITHER_WAY = ("flagged", "answered", "set_size")
 
 Figures = Mapping[str, Mapping[str, Any]]  # by dotted key
 
@@ -65,12 +67,23 @@ class Requirement:
     def __str__(self) -> str:
         return f"{self.key}{self.sign}{self.limit:g}"
 
-    def check_early(self, sets: Mapping[str, Collection[str]]) -> None:
+    def check_early(self, sets: Mapping[str, Collection[str]], *, labelled: bool = True) -> None:
         """Refuse what cannot be in the report, given the names of the sets to be scored."""
         path, _, metric = self.key.lower().rpartition(".")
         section, _, name = path.partition(".")
         if metric not in METRICS:
             raise self._unknown(metric, METRICS)
+        if labelled and metric in UNLABELLED:
+            raise InputError(
+                f"--require {self} is for rows without labels, and these have them. Gate on a "
+                "measured figure, such as accuracy, or drop the label column."
+            )
+        if not labelled and metric not in (*UNLABELLED, *EITHER_WAY):
+            instead = "estimated_rmse" if metric in ("rmse", "crps") else "estimated_accuracy"
+            raise InputError(
+                f"--require {self} needs labels, and these rows have none. Name them with "
+                f"--label-column, or gate on {instead}, drift or outlier_share."
+            )
         if path and section not in SECTIONS:
             raise self._unknown(section, SECTIONS)
         if section in sets and name not in map(str.lower, sets[section]):
@@ -102,6 +115,13 @@ class Requirement:
 
     def _unknown(self, name: str, known: Collection[str]) -> InputError:
         close = difflib.get_close_matches(name, list(known), n=1)
+        if "accuracy" in known and self.key.lower() in (
+            "auroc",
+            "average_precision",
+            "recall",
+            "precision",
+        ):
+            return InputError(f"--require {self} is here for one class. Name it with --positive.")
         hint = f"Did you mean {close[0]}?" if close else f"It has {listing(known, 20)}."
         return InputError(f"--require {self}: the report has no {name!r}. {hint}")
 

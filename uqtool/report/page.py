@@ -7,8 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import words
+from uqtool.report.batch_verdict import moved_classes, moved_columns
 
 MOST_CLASSES_SHOWN = 200
+MOST_SHARES_SHOWN = 12
 
 
 def render_page(
@@ -25,12 +27,17 @@ def render_page(
     )
     pages.filters |= {"number": words.number, "interval": words.interval, "setting": _setting}
     pages.globals |= {"words": words, "METRICS": METRICS, "brief": BRIEF}
+    shared = {"report": report, "figures": figures(report, curves), "examples": examples}
+    if not report.get("labelled", True):
+        return pages.get_template("batch.html").render(
+            **shared,
+            moved_columns=moved_columns(report),
+            moved_classes=moved_classes(report)[:MOST_SHARES_SHOWN],
+        )
     classes = report["models"]["fitted"].get("class", {})
     with_rows = [name for name, each in classes.items() if each["recall"]["rows"]]
     return pages.get_template("page.html").render(
-        report=report,
-        figures=figures(report, curves),
-        examples=examples,
+        **shared,
         weakest_classes=sorted(with_rows, key=lambda name: classes[name]["recall"]["value"])[
             :MOST_CLASSES_SHOWN
         ],

@@ -58,6 +58,7 @@ def lines(
     diagonal: bool = False,
     ticks: Sequence[float] = (),
     log: bool = False,
+    point: Sequence[Any] | None = None,
 ) -> str:
     axes = _axes(x_label, y_label)
     if diagonal:
@@ -81,6 +82,8 @@ def lines(
                 alpha=0.13,
                 linewidth=0,
             )
+    if point is not None:
+        axes.plot(*point, "o", color=BLUE, markersize=7, markeredgecolor="white", zorder=5)
     if log:
         axes.set_xscale("log")
         axes.minorticks_off()
@@ -110,20 +113,25 @@ def reliability(points: Mapping[str, Any], model: str) -> str:
     counts = axes.figure.add_axes(
         (0.17, 0.14, 0.79, 0.16), xlabel="Confidence", ylabel="Count", xlim=(0, 1)
     )
-    centres = (np.minimum((confidence * 15).astype(int), 14) + 0.5) / 15
-    counts.bar(centres, points["count"], 0.06, color=colour, alpha=0.55, log=True)
+    bins = np.array(points["bins"])
+    centres = (np.arange(len(bins)) + 0.5) / len(bins)
+    counts.bar(centres[bins > 0], bins[bins > 0], 0.06, color=colour, alpha=0.55, log=True)
     counts.set_ylim(bottom=0.7)
     counts.minorticks_off()
-    counts.set_yticks([1, max(points["count"])])
+    counts.set_yticks([1, bins.max()])
     counts.yaxis.set_major_formatter(
         FuncFormatter(lambda n, _: f"{n / 1000:.0f}k" if n >= 1e4 else f"{n:.0f}")
     )
     return _address(axes)
 
 
-def histogram(points: Mapping[str, Any], threshold: float | None) -> str:
+def histogram(
+    points: Mapping[str, Any],
+    threshold: float | None,
+    names: Sequence[str] = ("test rows", "outliers"),
+) -> str:
     axes = _axes("Outlier score", "Share of rows")
-    for key, label, colour in (("known", "test rows", BLUE), ("outliers", "outliers", "#c2457b")):
+    for key, label, colour in zip(("known", "outliers"), names, (BLUE, "#c2457b"), strict=True):
         axes.stairs(points[key], points["edges"], fill=True, alpha=0.5, color=colour, label=label)
     if threshold is not None:
         axes.axvline(threshold, color=INK, linestyle="--", linewidth=1, label="threshold")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uqtool.metrics.table import METRICS, OVERLAPS, loss_sign
+from uqtool.report import ability
 from uqtool.report.words import interval, model_name, number
 
 BASELINES = ("original", "temperature")
@@ -22,34 +23,37 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
         if name in report["models"] and not (is_plain and name == "original")
     ]
     outcomes = {name: report["differences"][name][metric]["outcome"] for name in compared}
-    outcome, headline = _headline(report, outcomes)
-    if unpassed := [gate for gate in report.get("gates", ()) if gate["status"] != "pass"]:
-        failed = any(gate["status"] == "fail" for gate in unpassed)
-        cause = "did not pass" if failed else "had too few rows to tell"
-        headline = (
-            f"Do not ship{'' if failed else ' yet'}: {len(unpassed)} of {len(report['gates'])} "
-            f"gates {cause}. {headline}"
-        )
-    elif report.get("gates"):
-        headline = f"Every gate passed. {headline}"
+    outcome, comparison = _headline(report, outcomes)
+    lead = (gates_sentence(report) + ability.ability(report)).strip()
     return {
-        "outcome": outcome,
+        "outcome": "unmet" if ability.unmet_target(report.get("decisions", {})) else outcome,
         "metric": metric,
         "against": outcomes,
-        "headline": headline,
+        "headline": f"{lead} {comparison}".strip(),
+        "ability": lead,
+        "comparison": comparison,
         "findings": [
             *(_comparison(report, name, metric) for name in compared),
+            *ability.findings(report),
             *_findings(report, compared, metric),
         ],
         "next": list(_advice(report, outcomes, metric)),
     }
 
 
+def gates_sentence(report: Report, advice: str | None = None) -> str:
+    if unpassed := [gate for gate in report.get("gates", ()) if gate["status"] != "pass"]:
+        failed = any(gate["status"] == "fail" for gate in unpassed)
+        cause = "did not pass" if failed else "had too few rows to tell"
+        advice = advice or f"Do not ship{'' if failed else ' yet'}"
+        return f"{advice}: {len(unpassed)} of {len(report['gates'])} gates {cause}. "
+    return "Every gate passed. " if report.get("gates") else ""
+
+
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     method = report["method"]["name"]
-    subject = {"nvib": "The regularised model", "none": "The model"}.get(
-        method, f"The {method} head"
-    )
+    subjects = {"nvib": "The regularised model", "calibrator": "The calibrated model"}
+    subject = (subjects | {"none": "The model"}).get(method, f"The {method} head")
     names = {
         "original": "the original model"
         if report["original"] == "checkpoint"
@@ -106,7 +110,9 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"Each row was predicted by a head fitted without it, in {report['folds']} folds. The "
             f"stored head was fitted on all {_data(report)['fit_rows']:,}."
         )
-    for metric in ("nll",) if primary in OVERLAPS else ("accuracy", "rmse"):
+    # A threshold gives up accuracy on purpose.
+    others = ("rmse",) if "threshold" in report.get("decisions", {}) else ("accuracy", "rmse")
+    for metric in ("nll",) if primary in OVERLAPS else others:
         rival = compared and compared[-1 if metric == "nll" else 0]
         difference = report["differences"][rival].get(metric) if rival else None
         if rival and difference and difference["outcome"] != "indistinguishable":
@@ -187,8 +193,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     elif method == "none":
         if classifies:
             yield (
-                "Run `uqtool fit-head` for calibrated confidence, prediction sets and an outlier "
-                "flag."
+                "Run `uqtool fit-head` for calibrated confidence, prediction sets and abstention."
             )
     elif method == "nvib":
         if _is_identity(report) and report["method"]["details"].keys() & {"search", "fit"}:
@@ -203,16 +208,15 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         if classifies:
             yield "Compare with `uqtool fit-head` on the original model, which is quicker."
     elif "worse" in outcomes.values():
-        other = "`--head temperature`" if method == "auto" else "`--head auto`"
-        yield f"Fit again with {other}, on rows like the ones scored here. The features are cached."
+        other = "`--head temperature`" if method in ("auto", "calibrator") else "`--head auto`"
+        yield f"Fit again with {other}, on rows like the ones scored here."
     elif outcomes.get("temperature") == "indistinguishable" and method not in (
         "auto",
+        "calibrator",
         "temperature",
     ):
-        yield (
-            "`--head auto` tries the other heads on the cached features, and `--learning-curve` "
-            "shows whether more labels would help."
-        )
+        curve = ", and `--learning-curve` shows whether more labels would help"
+        yield f"`--head auto` tries the other heads{curve * ('learning_curve' not in report)}."
     within_noise = any(
         outcome == "indistinguishable" and not _is_nil(report["differences"][name][metric])
         for name, outcome in outcomes.items()
@@ -221,6 +225,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     if (
         report["rows"] < FEW_TEST_ROWS
         and data.get("is_split")
+        and not report.get("folds")
         and method != "nvib"
         and data["fit_rows"] < 4 * FEW_TEST_ROWS
     ):
@@ -244,11 +249,12 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             )
     for name, figures in fitted.get("ood", {}).items():
         if (auroc := figures["auroc"]["value"]) is not None and auroc < WEAK_AUROC:
-            yield (
-                f"{name} is hard to tell from the test rows. Compare the scores in the report, "
-                "and set `--ood-score`."
-            )
-    if classifies and "ood" not in fitted and method != "none":
+            scores = report.get("ood_scores", {}).get(name, {})
+            better = any((each["low"] or 0) > auroc for each in scores.values())
+            fix = " Another score does better: compare them in the report, and set `--ood-score`."
+            yield f"{name} is hard to tell from the test rows.{fix * better}"
+    has_inputs = report.get("run", {}).get("inputs", {}).get("modality") != "scores"
+    if classifies and "ood" not in fitted and method != "none" and has_inputs:
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
 
 

@@ -1,8 +1,10 @@
 """How metrics, models and numbers are named and written, on every output alike."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from uqtool.metrics.table import BRIEF, HEADLINE
 
 GATE_WORDS = {"pass": "pass", "fail": "fail", "too-few-rows": "too few rows to tell"}
 
@@ -12,11 +14,38 @@ def number(value: float | None, signed: bool = False, like: float | None = None)
     if value is None:
         return "n/a"
     size = abs(value if like is None else like)
-    if 0 < size < 1e-6:
-        return format(value, "+.1e" if signed else ".1e")
+    if 0 < size < 1e-4 or size >= 1e6:
+        return format(value, "+" * signed + (".1e" if size < 1 else ".2e"))
     magnitude = math.floor(math.log10(size)) if size else 0
     decimals = 1 - magnitude if magnitude < -3 else min(3, max(0, 3 - magnitude))
     return format(value, f"{'+' if signed else ''},.{decimals}f")
+
+
+def percent(share: float, decimals: int | None = None) -> str:
+    """Never round to 0% or 100% what is not."""
+    if decimals is None:
+        decimals = int(0 < min(share, 1 - share) < 0.095 and abs(share - round(share, 2)) > 1e-9)
+    if 0 < min(share, 1 - share) < 0.0005:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{share:.{decimals}%}"
+
+
+def shown_models(report: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain model's `original` is its `fitted` again."""
+    is_plain = report["method"]["name"] == "none"
+    return {k: x for k, x in report["models"].items() if not (is_plain and k == "original")}
+
+
+def leading_metrics(report: Mapping[str, Any], usual: Sequence[str] = HEADLINE) -> list[str]:
+    """Put first what the user asked to have promised."""
+    fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
+    asked = ["recall", "precision"] if "threshold" in decisions else []
+    asked += ["answered", "answered_error"] if decisions.get("target_error") else []
+    return [key for key in [*asked, *usual] if key in fitted]
+
+
+def tiles(report: Mapping[str, Any]) -> list[str]:
+    return leading_metrics(report, BRIEF)
 
 
 def interval(figure: Mapping[str, Any], signed: bool = False) -> str:
@@ -42,6 +71,8 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
             scaled = "temperature" in report["method"]["details"]
             name = "NVIB, fitted by gradient" if report["nvib"].get("tuned") else "NVIB"
             return f"{name}, then a temperature" if scaled else name
+        if method == "calibrator":
+            return "the calibrated scores"
         return "the model as it is" if method == "none" else f"the {method} head"
     original = model_name(report, "original")
     if model == "original":

@@ -11,6 +11,7 @@ from uqtool.data.matching import Classes
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
+from uqtool.data.scores import LoggedScores
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
@@ -37,6 +38,8 @@ class Layout:
     grouping: Grouping
     categorical: Sequence[str] = ()  # inputs that the user calls so
     classes: Classes | None = None  # of the checkpoint that is fitted again
+    scores: LoggedScores | None = None  # if the inputs are a model's outputs
+    own_head: OwnHead | None = None  # which passes those on as they are
 
     def label_columns(self, table: Table) -> list[str]:
         return self.targets.find_columns(table, [], self.inputs)
@@ -54,12 +57,27 @@ def mistakes(order: Array) -> Gallery:
 
 
 class Rules(NamedTuple):
-    """How a prediction becomes a decision. A baseline has only the coverage."""
+    """How a prediction becomes a decision. A baseline has only the coverage and `positive`."""
 
     coverage: float
-    quantile: Tensor | None = None  # of the conformal scores
+    quantile: Tensor | None = None  # of the conformal scores; may differ by class or by row
     abstain_below: float | None = None
     known: Tensor | None = None  # (classes,): those that a set may hold, if not all
+    positive: int | None = None
+    threshold: float | None = None  # the log-odds from which a row is called positive
+    lenient: Tensor | None = None  # the quantile for outliers
+    flagged: Tensor | None = None  # (rows,): the outliers
+
+    def for_rows(self, flagged: Tensor | None, segments: Tensor | None) -> "Rules":
+        """Also moves the tensors to the rows' device, as a loaded model may have moved."""
+        if flagged is None or self.quantile is None:
+            return self
+        tensors = {
+            k: x.to(flagged.device) for k, x in self._asdict().items() if isinstance(x, Tensor)
+        }
+        if segments is not None:
+            tensors["quantile"] = tensors["quantile"][segments.to(flagged.device)]
+        return self._replace(**tensors, flagged=flagged)  # type: ignore[arg-type]
 
 
 class Task(Protocol):
@@ -103,6 +121,9 @@ class Task(Protocol):
 
     def curves(self, scored: Scored) -> dict[str, Any]: ...
 
+    def tallies(self, scored: Scored) -> dict[str, Any]:
+        """Return further entries of the report, such as the commonest confusions."""
+
     def gallery(self, scored: Scored) -> Gallery | None:
         """Return the test rows most worth a look."""
 
@@ -128,6 +149,9 @@ class HeadTask(Task, Protocol):
 
     def outputs(self, prediction: Any) -> dict[str, Tensor]:
         """Return what the module's `forward` and the exported graph give."""
+
+    def decided(self, prediction: Any, rules: Rules) -> dict[str, Tensor]:
+        """Return the decisions among `columns` as tensors, which the exported graph gives too."""
 
     def attack_loss(self, prediction: Any, targets: Tensor) -> Tensor: ...
 

@@ -15,12 +15,12 @@ from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
 from uqtool.data.splits import warn_of_absent_classes
 from uqtool.data.table import Table, plain
-from uqtool.decisions.conformal import prediction_sets
+from uqtool.decisions.conformal import outlier_sets, prediction_sets
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.messages import note, warn
-from uqtool.metrics import classification
+from uqtool.metrics import classification, ranking
 from uqtool.metrics.calibration import classwise_sums
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
@@ -29,6 +29,8 @@ from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_a
 from uqtool.tasks.scored import Scored
 
 MOST_CLASSES = 30_000
+MOST_RANKED_CLASSES = 50  # for AUROC without --positive, which keeps every probability
+SHOWN_CONFUSIONS = 10
 
 
 @dataclass
@@ -82,37 +84,58 @@ class Classification:
     def row_scores(
         self, prediction: ClassPrediction, targets: Tensor | None, rules: Rules
     ) -> dict[str, Tensor]:
+        decided, log_probs = self.decided(prediction, rules), prediction.log_probs
+        inside = decided.get("prediction_set")
+        sizes = {} if inside is None else {"set_size": inside.sum(dim=1)}
         if targets is None:
-            top, predicted = prediction.log_probs.max(dim=1)
-            return {"prediction": predicted, "confidence": top.exp()}
-        scores = classification.row_scores(prediction.log_probs, targets)
-        if rules.quantile is None:
-            return scores
-        inside = prediction_sets(prediction, rules.quantile, rules.known)
-        covered = inside.gather(1, targets[:, None])[:, 0]
-        return scores | {"covered": covered, "set_size": inside.sum(dim=1)}
+            return {name: decided[name] for name in ("prediction", "confidence")} | sizes
+        scores = classification.row_scores(log_probs, targets, decided["prediction"])
+        if rules.positive is not None:
+            scores["positive_score"] = prediction.log_odds(rules.positive)
+            scores["is_positive"] = targets == rules.positive
+            scores["called_positive"] = decided["prediction"] == rules.positive
+        elif len(self.labels) <= MOST_RANKED_CLASSES:
+            scores["probabilities"] = log_probs.exp().float()
+        if inside is not None:
+            scores["covered"] = inside.gather(1, targets[:, None])[:, 0]
+        return scores | sizes
 
     def totals(self, prediction: ClassPrediction, targets: Tensor) -> Frame:
         return {"class_bins": classwise_sums(prediction.log_probs.exp(), targets)}
 
+    def decided(self, prediction: ClassPrediction, rules: Rules) -> dict[str, Tensor]:
+        log_probs = ranked = prediction.log_probs
+        if rules.threshold is not None and rules.positive is not None:
+            is_called = prediction.log_odds(rules.positive) >= rules.threshold
+            is_positive = torch.arange(len(self.labels), device=ranked.device) == rules.positive
+            ranked = log_probs.where(is_called[:, None] == is_positive, -torch.inf)
+        top, predicted = ranked.max(dim=1)
+        found = {"prediction": predicted, "confidence": top.exp()}
+        if rules.quantile is not None:
+            inside = prediction_sets(prediction, rules.quantile, rules.known)
+            if rules.lenient is not None and rules.flagged is not None:
+                wider = outlier_sets(prediction, rules.lenient, rules.known)
+                inside = inside | (wider & rules.flagged[:, None])
+            found["prediction_set"] = inside | (ranked == top[:, None])
+        if rules.abstain_below is not None:
+            found["abstain"] = ~(found["confidence"] >= rules.abstain_below)
+        return found
+
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
-        assert rules.quantile is not None
         labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
-        inside = as_array(prediction_sets(prediction, rules.quantile, rules.known))
-        pairs = zip(inside, probabilities, strict=True)
+        decided = {name: as_array(x) for name, x in self.decided(prediction, rules).items()}
+        pairs = zip(decided.pop("prediction_set"), probabilities, strict=True)
         ranked = [np.flatnonzero(row)[np.argsort(-p[row])] for row, p in pairs]
-        columns = {
-            "prediction": labels[probabilities.argmax(axis=1)],
-            "confidence": probabilities.max(axis=1),
+        return {
+            "prediction": labels[decided.pop("prediction")],
+            "confidence": decided.pop("confidence"),
             "probabilities": probabilities,
             "aleatoric": as_array(prediction.aleatoric, like=prediction.log_probs[:, 0]),
             "epistemic": as_array(prediction.epistemic, like=prediction.log_probs[:, 0]),
             **outliers,
             "prediction_set": [labels[each].tolist() for each in ranked],
+            **decided,
         }
-        if rules.abstain_below is not None:
-            columns["abstain"] = ~(columns["confidence"] >= rules.abstain_below)
-        return columns
 
     def outputs(self, prediction: ClassPrediction) -> dict[str, Tensor]:
         return {"probabilities": prediction.log_probs.exp()}
@@ -124,7 +147,7 @@ class Classification:
         return (others.logsumexp(dim=1) + prediction.nll(targets)).sum()
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
-        return classification.statistics(frame)
+        return classification.statistics(frame) | ranking.statistics(frame)
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         warn_of_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
@@ -141,6 +164,29 @@ class Classification:
                 m: classification.reliability_curve(f, groups) for m, f in frames.items()
             },
             "risk_coverage": {m: classification.risk_curve(f) for m, f in frames.items()},
+            "ranking": {m: found for m, f in frames.items() if (found := _ranking_curves(f))},
+        }
+
+    def tallies(self, scored: Scored) -> dict[str, Any]:
+        frame, size = scored.frames["fitted"], len(self.labels)
+        counts, wrong = np.bincount(frame["label"]), ~frame["correct"]
+        pairs, rows = np.unique(
+            frame["label"][wrong] * size + frame["prediction"][wrong], return_counts=True
+        )
+        return {
+            "commonest_class": {
+                "name": self.labels[counts.argmax()],
+                "share": float(counts.max() / counts.sum()),
+            },
+            "confusions": [
+                {
+                    "label": self.labels[pairs[at] // size],
+                    "prediction": self.labels[pairs[at] % size],
+                    "rows": int(rows[at]),
+                    "share_of_label": float(rows[at] / counts[pairs[at] // size]),
+                }
+                for at in np.argsort(-rows, kind="stable")[:SHOWN_CONFUSIONS]
+            ],
         }
 
     def gallery(self, scored: Scored) -> Gallery:
@@ -152,6 +198,18 @@ class Classification:
         frame = scored.frames["fitted"]
         said = ("said", f"{self.labels[frame['prediction'][row]]}, {frame['confidence'][row]:.1%}")
         return [said] if rows.targets is None else [said, ("label", self.labels[rows.targets[row]])]
+
+
+def _ranking_curves(frame: Frame) -> dict[str, dict[str, Array]]:
+    """Without a positive class, every pair of a row and a class is pooled."""
+    if "positive_score" in frame:
+        scores, positive = frame["positive_score"], frame["is_positive"]
+    elif "probabilities" in frame:
+        scores = frame["probabilities"].ravel()
+        positive = (frame["label"][:, None] == np.arange(frame["probabilities"].shape[1])).ravel()
+    else:
+        return {}
+    return ranking.curves(scores, positive) if 0 < positive.sum() < len(positive) else {}
 
 
 def _labels(layout: Layout, table: Table) -> Labels:

@@ -19,6 +19,7 @@ from uqtool.metrics import generation
 from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
+from uqtool.options.values import TARGETS
 from uqtool.tasks.base import Facts, Gallery, Layout
 from uqtool.tasks.scored import Scored
 
@@ -35,7 +36,7 @@ class TextGeneration:
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("ood", "ood_label", "ood_score"),
         "needs an outlier score, which written text lacks; --shift scores other data",
-    ) | {"target_error": "does not apply to written text"}
+    ) | dict.fromkeys((*TARGETS, "positive", "coverage_by"), "does not apply to written text")
     idle: ClassVar[Sequence[str]] = ("coverage", "label_map")
 
     @classmethod
@@ -94,6 +95,9 @@ class TextGeneration:
     def curves(self, scored: Scored) -> dict[str, Any]:
         sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
         return {"reliability": {model: reliability(each) for model, each in sums.items()}}
+
+    def tallies(self, scored: Scored) -> dict[str, Any]:
+        return {}
 
     def gallery(self, scored: Scored) -> Gallery | None:
         if not scored.outputs:

@@ -23,6 +23,7 @@ from uqtool.options.commands import ScoringOptions
 from uqtool.options.declare import flag
 from uqtool.options.values import Modality
 from uqtool.tasks.base import Layout
+from uqtool.tasks.logged_layout import find_logged_layout, logged_kind
 from uqtool.tasks.table import find_head_task
 
 
@@ -38,6 +39,8 @@ def find_layout(
     `own_head` loads the model, so it is called only where the labels leave the task in doubt.
     """
     table = first_table(source)
+    if kind := logged_kind(options):
+        return find_logged_layout(table, kind, options)
     inputs, labels, ignored, categorical = _named_columns(table, options)
     segments = [c for name in [options.group_column] if name and (c := table.find(name))]
     grouping = named_grouping(table, options.split_by, getattr(options, "time_column", None))

@@ -32,6 +32,7 @@ def make_plan(
     test: Rows,
     grouping: Grouping,
     set_aside: dict[str, Table],
+    coverage_by: str | None,
 ) -> Plan:
     """`set_aside` holds the outliers of --ood-label, under that label."""
     modality = reader.schema.modality
@@ -42,12 +43,13 @@ def make_plan(
     ood = reader.named_sets(options.ood, "--ood")
     for name, table in set_aside.items():
         ood.setdefault(name, reader.unlabelled(name, table).sample(options.max_rows, options.seed))
+    column = options.group_column or (coverage_by if coverage_by != "class" else None)
     plan = Plan(
         test=test,
         grouping=grouping,
         ood=ood,
         shift=reader.named_sets(options.shift, "--shift"),
-        segments=read_segments(test, options.group_column) if options.group_column else None,
+        segments=read_segments(test.tables, column, "--group-column") if column else None,
         fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),
     )
     for rows in (test, *plan.ood.values(), *plan.shift.values()):

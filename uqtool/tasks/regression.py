@@ -19,7 +19,7 @@ from uqtool.messages import listing, note, warn
 from uqtool.metrics import regression
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.options.values import Problem
+from uqtool.options.values import TARGETS, Problem
 from uqtool.sampling import strata_of_numbers
 from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
 from uqtool.tasks.scored import Scored
@@ -38,7 +38,8 @@ class Regression:
 
     problem: ClassVar[Problem] = "regression"
     refused: ClassVar[Mapping[str, str]] = NO_GENERATION | dict.fromkeys(
-        ("label_map", "ood_label", "target_error"), "is for classifiers (--task classification)"
+        ("label_map", "ood_label", "positive", *TARGETS),
+        "is for classifiers (--task classification)",
     )
 
     @classmethod
@@ -116,6 +117,9 @@ class Regression:
     def outputs(self, prediction: NumberPrediction) -> dict[str, Tensor]:
         return {"mean": self._floored(prediction.mean), "std": prediction.std}
 
+    def decided(self, prediction: NumberPrediction, rules: Rules) -> dict[str, Tensor]:
+        return dict(zip(("low", "high"), self._interval(prediction, rules), strict=True))
+
     def attack_loss(self, prediction: NumberPrediction, targets: Tensor) -> Tensor:
         return (prediction.mean - targets).abs().sum()
 
@@ -148,6 +152,9 @@ class Regression:
                 for index, target in enumerate(self.labels[:SCATTERED_TARGETS])
             },
         }
+
+    def tallies(self, scored: Scored) -> dict[str, Any]:
+        return {}
 
     def gallery(self, scored: Scored) -> Gallery:
         return mistakes(np.argsort(-scored.frames["fitted"]["nll"].sum(axis=1), kind="stable"))

@@ -7,14 +7,19 @@ from typing import Any
 from uqtool.errors import InputError
 from uqtool.messages import recording
 from uqtool.options.commands import FitHeadOptions, NvibOptions, ReportOptions
+from uqtool.options.declare import flag
 from uqtool.options.heads import check_settings
 from uqtool.options.parse import parse_options, warn_if_given
-from uqtool.options.values import Problem
+from uqtool.options.values import TARGETS, Problem
 
 
 def parse(command: str, given: Mapping[str, Any]) -> Any:
     """Return the command's options, having refused all that can be without reading a file."""
     options = parse_options(command, given)
+    if len(given_targets := [flag(name) for name in TARGETS if getattr(options, name, None)]) > 1:
+        raise InputError(
+            f"{' and '.join(given_targets[:2])} would each undo the other's promise. Give one."
+        )
     if isinstance(options, FitHeadOptions):
         if options.folds and options.test_data is not None:
             raise InputError("--folds reports on the rows of --data. Give --test-data as --shift.")

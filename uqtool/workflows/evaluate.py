@@ -1,5 +1,6 @@
 """`evaluate`: score a checkpoint or a plain model, write a report, and apply gates."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,25 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.evaluation.baseline import Baseline
+from uqtool.evaluation.batch import assess_batch
 from uqtool.files import write_files
-from uqtool.fitting.heads import plain_heads
+from uqtool.fitting.heads import logged_numbers, plain_heads
+from uqtool.fitting.promises import with_promises
 from uqtool.fitting.setup import open_inputs, set_up, text_predictor
-from uqtool.messages import warn
-from uqtool.models.base import Predictor
+from uqtool.messages import listing, note, warn
+from uqtool.models.base import HeldOut, Predictor
+from uqtool.models.heads import HeadPredictor
 from uqtool.models.loaders import checked_module, through_module
 from uqtool.models.manifest import Manifest, Method
 from uqtool.models.stored import SPLIT_FILE, STORED_MODELS, Stored
 from uqtool.options.commands import EvaluateOptions
+from uqtool.options.declare import flag
 from uqtool.options.values import DEFAULT_CHECKPOINT, Several
 from uqtool.report.ci import junit_xml, markdown
 from uqtool.report.files import report_files
 from uqtool.report.gates import Requirement, flatten
 from uqtool.tasks.layout import find_layout
+from uqtool.tasks.logged_layout import logged_kind
 from uqtool.tasks.plan import Plan, make_plan
 from uqtool.tasks.reader import RowReader, rows_digest
 from uqtool.tasks.text_layout import find_text_layout
@@ -38,6 +44,7 @@ from uqtool.workflows.outputs import check_report_places
 from uqtool.workflows.saving import manifest_of
 
 TEMPERATURE_ROWS = 1000  # for a plain model
+NEED_LABELS = ("baseline", "ood", "ood_label", "shift", "group_column", "corrupt", "fgsm")
 
 
 def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[str, Any]:
@@ -46,19 +53,34 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
     model = options.checkpoint
     if not isinstance(model, str) and options.data is None:
         raise InputError("A torch.nn.Module needs rows to be scored on. Pass a DataLoader as data.")
-    if isinstance(model, str) and (
-        checkpoint.is_checkpoint(Path(model).expanduser())
-        or model == DEFAULT_CHECKPOINT
-        or options.data is None
+    parts: Sequence[HeldOut] = ()
+    if logged_kind(options) and (model != DEFAULT_CHECKPOINT or options.data is None):
+        raise InputError(
+            "Logged scores are scored as they are, with --data and no model. A checkpoint "
+            "remembers its columns, and --input-column renames them."
+        )
+    if (
+        not logged_kind(options)
+        and isinstance(model, str)
+        and (
+            checkpoint.is_checkpoint(Path(model).expanduser())
+            or model == DEFAULT_CHECKPOINT
+            or options.data is None
+        )
     ):
         manifest, predictor, plan, seen = _open_checkpoint(options, module)
     else:
-        manifest, predictor, plan, seen = _open_plain_model(options)
+        manifest, predictor, plan, seen, parts = _open_plain_model(options)
+    is_labelled = plan.test.targets is not None or not predictor.task.schema.columns
     for each in requirements:
-        each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]})
+        each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]}, labelled=is_labelled)
     baseline = Baseline(Path(options.baseline), predictor.task) if options.baseline else None
 
-    assessment = assess(predictor, manifest, plan, seen, options, "evaluate")
+    if is_labelled:
+        assessment = assess(predictor, manifest, plan, seen, options, "evaluate", parts)
+    else:
+        assert isinstance(predictor, HeadPredictor)
+        assessment = assess_batch(predictor, manifest, plan, options)
     report = assessment.report
     gates = [each.decide(flatten(report["models"]["fitted"])) for each in requirements]
     if baseline is not None:
@@ -89,9 +111,12 @@ def _open_checkpoint(
         test, outliers = _remembered(stored, reader, options)
     else:
         source = open_labelled(options.data, options)
-        columns = reader.label_columns(source.scored_table()) if label else []
-        splits = undivided(source, options, columns, label)
-        test, outliers = reader.labelled(source.name, *splits.test), splits.outliers
+        if _lacks_labels(source.scored_table(), reader, predictor):
+            test, outliers = reader.unlabelled(source.name, source.scored_table(), main=True), {}
+        else:
+            columns = reader.label_columns(source.scored_table()) if label else []
+            splits = undivided(source, options, columns, label)
+            test, outliers = reader.labelled(source.name, *splits.test), splits.outliers
     test = test.sample(options.max_rows, options.seed)
     for warning in manifest.warnings:
         warn(warning)
@@ -99,19 +124,42 @@ def _open_checkpoint(
     if options.split_by:
         grouping, test = named_grouping(test.tables[0], options.split_by, None), test.grouped(None)
     elif options.data is not None and not grouping.split_by:
-        labels = reader.label_columns(test.tables[0])
-        classes = (
-            labels[0] if getattr(predictor.task, "problem", None) == "classification" else None
-        )
+        labels = [] if test.targets is None else reader.label_columns(test.tables[0])
+        classifies = getattr(predictor.task, "problem", None) == "classification"
+        classes = labels[0] if labels and classifies else None
         grouping = grouping.model_copy(update={"time_column": None})
         grouping = with_guessed_groups(
             grouping, test.tables[0], [*labels, *manifest.inputs.columns], classes
         )
-    return manifest, predictor, make_plan(reader, options, test, grouping, outliers), stored.seen()
+    plan = make_plan(reader, options, test, grouping, outliers, manifest.decisions.coverage_by)
+    return manifest, predictor, plan, stored.seen()
 
 
-def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Plan, Seen]:
-    opened = open_inputs(options.checkpoint, options)
+def _lacks_labels(table: Table, reader: RowReader, predictor: Predictor) -> bool:
+    """Say whether the rows are to be judged as a batch, having refused what then cannot be."""
+    options, inputs = reader.options, reader.options.input_column or reader.schema.columns
+    if not isinstance(predictor, HeadPredictor) or options.label_column or options.labels:
+        return False
+    if not predictor.task.schema.are_absent(table, inputs):
+        return False
+    wanted = listing(map(repr, predictor.task.schema.columns))
+    lacks = f"{table.name} has no labels in a column {wanted} (--label-column)"
+    if predictor.reference is None:
+        raise InputError(
+            f"{lacks}. To judge such a batch, fit the checkpoint again with this version."
+        )
+    for name in NEED_LABELS:
+        if getattr(options, name):
+            raise InputError(f"{lacks}, and {flag(name)} needs them.")
+    note(f"{lacks}, so its figures are estimates.")
+    return True
+
+
+def _open_plain_model(
+    options: EvaluateOptions,
+) -> tuple[Manifest, Predictor, Plan, Seen, Sequence[HeldOut]]:
+    parts: Sequence[HeldOut] = ()
+    opened = open_inputs(None if logged_kind(options) else options.checkpoint, options)
     data, extractor = opened.data, opened.extractor
     predictor: Predictor
     if extractor is not None and generator_class(extractor.located) is not None:
@@ -123,10 +171,14 @@ def _open_plain_model(options: EvaluateOptions) -> tuple[Manifest, Predictor, Pl
         task = "regression" if own and own.problem == "regression" else None
         layout = find_layout(data, modality, task, opened.options, opened.own_head)
         has_other_rows = len(data.splits.keys() & {"train", "validation", "test"}) > 1
-        setup = set_up(opened, layout, validation_only=True, fits=has_other_rows)
+        setup = with_promises(set_up(opened, layout, validation_only=True, fits=has_other_rows))
         setup = replace(setup, fitting=setup.fitting.sample(TEMPERATURE_ROWS, options.seed))
-        predictor = plain_heads(setup)
-    return manifest_of(setup, Method(name="none")), predictor, setup.plan, setup.seen
+        if layout.scores and not (setup.classifies or has_other_rows):
+            parts = logged_numbers(setup)
+            predictor = parts[0].predictor
+        else:
+            predictor = plain_heads(setup)
+    return manifest_of(setup, Method(name="none")), predictor, setup.plan, setup.seen, parts
 
 
 def _remembered(

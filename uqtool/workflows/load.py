@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
 from uqtool.data.sources import Reader
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.models.base import Predictor
+from uqtool.models.heads import adapted
 from uqtool.models.loaders import batches_of, checked_module
 from uqtool.models.manifest import Manifest
 from uqtool.models.output import prediction_batches
@@ -56,15 +58,16 @@ class Model(nn.Module):
         return self._model.forward(first, batch)
 
     @torch.no_grad()
-    def predict(self, inputs: Any) -> pd.DataFrame:
+    def predict(self, inputs: Any, *, adapt: bool = False) -> pd.DataFrame:
         """Return what the `predict` command writes.
 
         Takes images, paths, texts, text pairs or sounds in a list, a DataFrame, a matrix of
-        features, or for a plain module its tensors or a DataLoader.
+        features, or for a plain module its tensors or a DataLoader. `adapt` is the command's.
         """
-        rows = self._read(inputs)
+        rows, table = self._read(inputs)
+        model = adapted(self._model, rows, "the inputs", cached=False) if adapt else self._model
         batches = prediction_batches(
-            self._model, rows, "the inputs", np.arange(len(rows)), cached=False
+            model, rows, "the inputs", np.arange(len(rows)), table, cached=False, copies_paths=False
         )
         return pa.concat_tables(batches).to_pandas()
 
@@ -72,21 +75,20 @@ class Model(nn.Module):
         """Return each text's summary, translation or continuation."""
         if not isinstance(self._model, TextPredictor):
             raise InputError("This checkpoint does not write text. Use `predict`.")
-        return self._model.generate(self._read(texts))
+        return self._model.generate(self._read(texts)[0])
 
-    def _read(self, inputs: Any) -> Inputs:
+    def _read(self, inputs: Any) -> tuple[Inputs, Table | None]:
         schema = self._manifest.inputs
         if self._module is not None:
             batches = [inputs] if isinstance(inputs, Mapping) else batches_of(inputs)
-            return Vectors(self._module.read(batches)[0].numpy())
+            return Vectors(self._module.read(batches)[0].numpy()), None
         is_table = isinstance(inputs, pd.DataFrame | Mapping) or hasattr(inputs, "column_names")
         is_path = isinstance(inputs, os.PathLike) or (
             isinstance(inputs, str) and schema.modality != "text"
         )
-        if is_table or is_path or schema.modality in ("table", "vector"):
-            return schema.read(
-                Reader().open(inputs).scored_table(), (), self._manifest.targets.columns
-            )
+        if is_table or is_path or schema.modality in ("table", "vector", "scores"):
+            table = Reader().open(inputs).scored_table()
+            return schema.read(table, (), self._manifest.targets.columns), table
         objects = [inputs] if isinstance(inputs, str | bytes | Image.Image) else list(inputs)
         if not objects:
             raise InputError("There are no inputs. Pass at least one.")
@@ -96,4 +98,4 @@ class Model(nn.Module):
         ):
             wanted = "a pair of texts" if len(schema.columns) == 2 else "one text"
             raise InputError(f"The model was fitted on {wanted} for each row. Pass each input so.")
-        return items
+        return items, None

@@ -13,6 +13,7 @@ from uqtool.evaluation.assessment import assess
 from uqtool.fitting.heads import fit_heads
 from uqtool.fitting.nvib import regularise
 from uqtool.fitting.nvib_tuning import given_taus
+from uqtool.fitting.promises import with_promises
 from uqtool.fitting.setup import Opened, Setup, open_inputs, set_up, text_predictor
 from uqtool.heads.base import Linear
 from uqtool.heads.baselines import unscaled
@@ -49,7 +50,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     predictor: Predictor
     if setup.generation is None:
         fitted = fit_heads(setup, result.head, regularised)
-        method = method.model_copy(update={"details": method.details | fitted.details})
+        method = method.model_copy(update={"details": method.details | fitted.fit.details})
         predictor = _with_ablations(fitted.predictor, rounded, alone=bool(variant and not given))
     else:
         fitted = None
@@ -75,7 +76,7 @@ def set_up_for_nvib(opened: Opened, extractor: Extractor) -> Setup:
         raise InputError(
             f"nvib-regularise does no {layout.task}. Use fit-head, or pass --task classification."
         )
-    return set_up(opened, layout, validation_only=True)
+    return with_promises(set_up(opened, layout, validation_only=True))
 
 
 def _with_ablations(

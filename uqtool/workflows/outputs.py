@@ -8,9 +8,18 @@ from uqtool import checkpoint
 from uqtool.data.places import input_paths
 from uqtool.errors import InputError
 from uqtool.files import check_writable, is_stream, standard_stream
-from uqtool.options.commands import EvaluateOptions, FittingOptions
+from uqtool.models.output import WRITERS
+from uqtool.options.commands import EvaluateOptions, FitHeadOptions, FittingOptions
 from uqtool.options.declare import flag
-from uqtool.own_files import REPORT_FILES, is_junit, is_predictions, is_report_file, is_summary
+from uqtool.own_files import (
+    REPORT_FILES,
+    is_junit,
+    is_predictions,
+    is_report_file,
+    is_serving_settings,
+    is_summary,
+    is_suspects,
+)
 
 
 def check_checkpoint_folder(options: FittingOptions) -> None:
@@ -24,6 +33,18 @@ def check_checkpoint_folder(options: FittingOptions) -> None:
             raise InputError(
                 f"--out {out} would replace the input {_input(name, path)}. Change --out."
             )
+
+
+def check_suspects_file(options: FitHeadOptions) -> None:
+    if options.suspects is not None:
+        path = Path(options.suspects).expanduser()
+        if path.suffix.lower() not in WRITERS:
+            raise InputError(f"--suspects {path} must end in one of: {', '.join(WRITERS)}.")
+        if path.name in REPORT_FILES:
+            raise InputError(f"--suspects {path} has the name of a report's file. Change it.")
+        _check_replaceable(path, "--suspects", is_suspects, options)
+        if path.exists() and not (options.overwrite or is_stream(path)):
+            raise InputError(f"{path} exists. Pass --overwrite, or another --suspects.")
 
 
 def check_report_places(options: EvaluateOptions) -> None:
@@ -63,6 +84,12 @@ def check_new_file(options: Any) -> None:
             )
     if not options.overwrite:
         raise InputError(f"{out} exists. Pass --overwrite, or another --out.")
+
+
+def check_companions(paths: list[Path], settings: Path, options: Any) -> None:
+    """The files beside an export are uqtool's to replace if its settings file lies among them."""
+    for path in paths:
+        _check_replaceable(path, "--out", lambda _: is_serving_settings(settings), options)
 
 
 def _check_replaceable(

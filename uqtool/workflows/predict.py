@@ -1,11 +1,14 @@
 """`predict`: one output row for each input row, in order."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from uqtool import distributed
 from uqtool.data.inputs import Inputs, Items
@@ -15,10 +18,12 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.files import replacing_file
 from uqtool.messages import warn
+from uqtool.models.heads import adapted
 from uqtool.models.loaders import checked_module
 from uqtool.models.output import WRITERS, prediction_batches
 from uqtool.models.stored import Stored
 from uqtool.options.commands import PredictOptions
+from uqtool.report.ability import unmet_target
 from uqtool.sampling import sample
 from uqtool.workflows.outputs import check_new_file
 
@@ -57,8 +62,17 @@ def predict(options: PredictOptions) -> dict[str, Any]:
                 "predictions for them are better than new rows will get. Do not measure it on them."
             )
 
-    batches = prediction_batches(
-        model, inputs, source.name, records[positions], table, kept, errors=errors
+    summary: dict[str, Any] = {"rows": len(table), "out": str(out)}
+    if options.adapt:
+        model = adapted(model, inputs, source.name)
+        summary["adapted"] = model.shift is not None
+    if unmet := unmet_target(model.thresholds(manifest.fit_rows)):
+        warn(unmet)
+    batches = _counting(
+        prediction_batches(
+            model, inputs, source.name, records[positions], table, kept, errors=errors
+        ),
+        summary,
     )
     if distributed.is_first():
         with replacing_file(out) as draft:
@@ -67,9 +81,18 @@ def predict(options: PredictOptions) -> dict[str, Any]:
         for _ in batches:
             pass
     distributed.wait_for_all()
-    return {"rows": len(table), "out": str(out)} | (
-        {} if errors is None else {"unreadable": len(errors)}
-    )
+    return summary | ({} if errors is None else {"unreadable": len(errors)})
+
+
+def _counting(batches: Iterator[pa.Table], summary: dict[str, Any]) -> Iterator[pa.Table]:
+    """Add up, in `summary`, the shares of rows that are flagged and that abstain."""
+    counts: Counter[str] = Counter()
+    for batch in batches:
+        for column, name in (("is_ood", "flagged"), ("abstain", "abstained")):
+            if column in batch.column_names:
+                counts[name] += pc.sum(batch[column]).as_py()
+                summary[name] = counts[name] / summary["rows"]
+        yield batch
 
 
 def _readable(table: Table, read: Callable[[Table], Inputs]) -> tuple[Inputs, dict[int, str]]:

@@ -44,7 +44,7 @@ def manifest_of(
         generation=setup.generation,
         inputs=setup.reader.schema,
         targets=task.schema,
-        decisions=Decisions().overridden(setup.options),
+        decisions=fitted.predictor.decisions if fitted else Decisions().overridden(setup.options),
         seed=setup.options.seed,
         **more,
     )

@@ -1,0 +1,199 @@
+"""A model's logged outputs, read in place of the model: probabilities, logits or numbers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from scipy.special import log_softmax
+
+from uqtool.data.numbers import read_numbers
+from uqtool.data.table import Table, is_list, is_text, plain
+from uqtool.data.tabular import read_vectors
+from uqtool.errors import InputError, UnreadableRowsError
+from uqtool.messages import note, warn
+
+Kind = Literal["probability", "logit", "prediction"]
+Matrix = NDArray[np.float64]
+
+LEAST_PROBABILITY = 1e-9  # stands for a logged zero, whose NLL would be infinite
+ABOVE_ONE_IN_PERCENT = 0.05  # of a column's rows; fewer are stray cells
+MOST_ROUNDING = 0.1  # of a row's sum
+TELLING_ROWS = 30
+SAMPLE_ROWS = 20_000
+
+
+class LoggedScores(BaseModel, extra="forbid", frozen=True):
+    kind: Kind
+    in_percent: bool = False  # of a single column, which has no sum to tell by
+    is_list: bool = False  # all in one column
+
+    @property
+    def option(self) -> str:
+        return f"--{self.kind}-column"
+
+    @classmethod
+    def describe(cls, kind: Kind, table: Table, columns: Sequence[str]) -> "LoggedScores":
+        values = _usual(table, columns)
+        is_unit = len(values) >= TELLING_ROWS and values.min() >= 0 and values.max() <= 1
+        if kind == "logit" and is_unit:
+            raise InputError(
+                f"{table.name}: every logit in {columns[0]!r} lies between 0 and 1, so they are "
+                "probably probabilities. Name them with --probability-column."
+            )
+        is_single = kind == "probability" and values.shape[1] == 1
+        return cls(
+            kind=kind,
+            in_percent=is_single and _exceed_one(values),
+            is_list=values.shape[1] > len(columns),
+        )
+
+    def read(self, table: Table, columns: Sequence[str], width: int | None = None) -> Matrix:
+        """Return each class's log-probability, or the predicted numbers: (rows, outputs)."""
+        values = _matrix(table, columns)
+        if self.kind == "probability":
+            values = np.log(self._probabilities(table, columns, values).clip(LEAST_PROBABILITY))
+        elif self.kind == "logit":
+            values = np.pad(values, ((0, 0), (int(values.shape[1] == 1), 0)))
+        if width not in (None, values.shape[1]):
+            raise InputError(
+                f"{table.name} has scores for {values.shape[1]} outputs, where the checkpoint's "
+                f"model had {width}. Give that model's scores."
+            )
+        return values if self.kind == "prediction" else log_softmax(values, axis=1)
+
+    def _probabilities(self, table: Table, columns: Sequence[str], values: Matrix) -> Matrix:
+        usual = _usual(table, columns)
+        if values.shape[1] > 1:
+            in_percent = np.median(usual.sum(axis=1)) > 10
+        else:
+            in_percent = _exceed_one(usual) or self._is_still_percent(table, columns[0], usual)
+        if in_percent:
+            note(f"{table.name}: the probabilities are in percent.")
+            values, usual = values / 100, usual / 100
+        if len(outside := np.flatnonzero(((values < -1e-6) | (values > 1 + 1e-6)).any(axis=1))):
+            problem = (
+                "a probability lies outside 0 to 1 (or 100%). Correct it; logits and "
+                "log-probabilities go in --logit-column."
+            )
+            table.refuse(dict.fromkeys(outside.tolist(), problem))
+        if values.shape[1] == 1:
+            return np.hstack([1 - values, values])
+        totals = values.sum(axis=1)
+        if len(wrong := np.flatnonzero(np.abs(totals - 1) > _rounding(usual))):
+            fix = "Name a column for every class, or correct the row."
+            table.refuse(
+                {at: f"the probabilities sum to {totals[at]:.3g}. {fix}" for at in wrong.tolist()}
+            )
+        return values
+
+    def _is_still_percent(self, table: Table, column: str, usual: Matrix) -> bool:
+        """Small numbers may be either, unless their cells have a percent sign."""
+        if not self.in_percent:
+            return False
+        cells = table.arrow[column]
+        if is_text(cells.type) and pc.any(pc.match_substring(cells.cast(pa.string()), "%")).as_py():
+            return False
+        if usual.max() <= 1:
+            warn(
+                f"{table.name}: {column!r} is read in percent, as it was in the fit, though no "
+                "value is above 1. If these are shares, multiply them by 100."
+            )
+        return True
+
+
+def score_columns(table: Table, given: Sequence[str], option: str) -> list[str]:
+    """Each of `given` is a column's name, or a pattern such as p_*."""
+    columns: list[str] = []
+    for name in given:
+        if table.find(name) is None and re.search(r"[*?]", name):
+            pattern = name.casefold().replace("[", "[[]")
+            found = [each for each in table.columns if fnmatchcase(each.casefold(), pattern)]
+            columns += found or [table.require(name, option)]
+        else:
+            columns.append(table.require(name, option))
+    return list(dict.fromkeys(columns))
+
+
+def outputs_of(table: Table, columns: Sequence[str]) -> int:
+    return _usual(table, columns).shape[1]
+
+
+def distinguishing_parts(columns: Sequence[str]) -> list[str]:
+    """Return the names without the words that all share: p_cat and p_dog give cat and dog."""
+    words = [re.findall(r"[^\W\d_]+|\d+|.", column) for column in columns]
+    start = _shared(words)
+    end = _shared([each[start:][::-1] for each in words])
+    parts = ["".join(each[start : len(each) - end]).strip() for each in words]
+    return parts if all(map(plain, parts)) else list(columns)
+
+
+def _shared(lists: list[list[str]]) -> int:
+    """Return how many entries all the lists start with."""
+    return len([*takewhile(lambda entries: len(set(entries)) == 1, zip(*lists, strict=False))])
+
+
+def _matrix(table: Table, columns: Sequence[str]) -> Matrix:
+    if len(columns) == 1 and (is_list(table.type(columns[0])) or _holds_lists(table, columns[0])):
+        return _lists(table, columns[0])
+    values = np.column_stack([read_numbers(table, column) for column in columns])
+    empty = np.isnan(values)
+    if len(rows := np.flatnonzero(empty.any(axis=1))):
+        fix = "Fill the cell, or remove the row."
+        table.refuse(
+            {at: f"{columns[empty[at].argmax()]!r} is empty. {fix}" for at in rows.tolist()}
+        )
+    return values
+
+
+def _holds_lists(table: Table, column: str) -> bool:
+    return is_text(table.type(column)) and str(table.cell(column, 0)).lstrip().startswith("[")
+
+
+def _lists(table: Table, column: str) -> Matrix:
+    """A CSV file holds a list as text, with commas or, from numpy, with spaces."""
+    if is_list(table.type(column)):
+        read_vectors(table, column, None)  # names the rows of another length
+        return np.array(table.column(column).to_pylist(), dtype=np.float64)
+    rows = [re.findall(r"[^\s,;\[\]]+", cell or "") for cell in table.column(column).to_pylist()]
+    width, problems = int(np.median([len(row) for row in rows])), {}
+    values = np.zeros((len(rows), width))
+    for at, row in enumerate(rows):
+        try:
+            values[at] = np.array(row, dtype=np.float64).reshape(width)
+        except ValueError:
+            values[at] = np.nan
+        if not np.isfinite(values[at]).all():
+            problems[at] = f"{column!r} is not a list of {width} numbers. Correct the row."
+    if problems:
+        table.refuse(problems)
+    return values
+
+
+def _usual(table: Table, columns: Sequence[str]) -> Matrix:
+    """Return readable rows from the whole file, so that all its splits are read alike."""
+    rows = np.arange(0, len(table.arrow), -(-len(table.arrow) // SAMPLE_ROWS))
+    while True:
+        try:
+            return _matrix(replace(table, rows=rows), columns)
+        except UnreadableRowsError as error:
+            if not len(rows := np.delete(rows, list(error.problems))):
+                raise
+
+
+def _exceed_one(values: Matrix) -> bool:
+    return bool((values > 1.001).mean() >= ABOVE_ONE_IN_PERCENT)
+
+
+def _rounding(values: Matrix) -> float:
+    """Return how far a row's sum can stray, if its numbers were rounded as these seem to be."""
+    steps = (10.0**-decimals for decimals in range(1, 5))
+    step = next((s for s in steps if np.allclose(values / s, (values / s).round(), atol=1e-3)), 0)
+    return min(MOST_ROUNDING, values.shape[1] * step / 2) + 0.005  # bfloat16 has 8 bits

@@ -1,0 +1,191 @@
+"""Judging a batch that has no labels, against the held-out rows that its checkpoint stores."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.data.inputs import Vectors
+from uqtool.data.schema import InputSchema
+from uqtool.decisions.class_mix import estimate_mix, mix_errors, only_the_mix_changed
+from uqtool.decisions.reference import Reference
+from uqtool.evaluation.assessment import Assessment, groups_of
+from uqtool.evaluation.examples import examples
+from uqtool.heads.predictions import ClassPrediction, NumberPrediction
+from uqtool.metrics import drift, ood
+from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share
+from uqtool.models.heads import HeadPredictor
+from uqtool.models.manifest import Manifest
+from uqtool.options.commands import ScoringOptions
+from uqtool.report.files import RowScores
+from uqtool.tasks.base import as_array
+from uqtool.tasks.plan import Plan
+from uqtool.tasks.reader import row_hashes
+from uqtool.tasks.scored import Scored
+
+MOST_CLASSES = 2000  # for a class mix
+
+
+def assess_batch(
+    predictor: HeadPredictor, manifest: Manifest, plan: Plan, options: ScoringOptions
+) -> Assessment:
+    reference, rows = predictor.reference, plan.test
+    assert reference is not None
+    result = Assessment.begin(predictor.task, manifest, plan, options, "evaluate")
+    scored = replace(predictor.score(rows), groups=groups_of(predictor, rows, plan.grouping))
+    frame, name = scored.frames["fitted"], predictor.decisions.ood_score
+    assert scored.flagged is not None and predictor.ood_threshold is not None
+    usual_scores = as_array(reference.score(name))
+    groups = (None if reference.groups is None else as_array(reference.groups), scored.groups)
+
+    checks = {"scores": drift.score_check(usual_scores, frame["ood_score"], groups)}
+    columns = _column_checks(reference, manifest.inputs, rows.inputs, scored.groups)
+    risk = drift.FALSE_ALARMS / (1 + bool(columns))
+    overall, by_column = (drift.drift(each, len(rows), risk) for each in (checks, columns))
+    figures: dict[str, Any] = {
+        "drift": drift.largest([*overall.values(), *by_column.values()]),
+        "outlier_share": drift.outlier_share(usual_scores, frame["ood_score"], groups),
+        "flagged": share(scored.flagged, scored.groups),
+    }
+    usual: dict[str, Any] = {"flagged": float((usual_scores > predictor.ood_threshold).mean())}
+    result.report |= {"labelled": False, "usual": usual}
+    prediction, scores = predictor.survey(rows.inputs, rows.name)
+    if isinstance(prediction, ClassPrediction):
+        _add_classes(predictor, scored, figures, usual)
+        if len(predictor.task.labels) <= MOST_CLASSES:
+            mix = estimate_mix(prediction.log_probs, reference.class_mix)
+            is_safe = only_the_mix_changed(reference, scores, mix, None)
+            result.report["only_the_mix_changed"] = is_safe
+            _add_mix(predictor, prediction, mix if is_safe else None, figures, usual)
+    else:
+        _add_error(reference, prediction, figures, usual)
+    if by_column:
+        figures["column"] = {column: {"drift": each} for column, each in by_column.items()}
+
+    result.add((), {"fitted": figures})
+    result.report["decisions"] = predictor.thresholds(manifest.fit_rows)
+    result.row_scores["test"] = RowScores(row_hashes(predictor.task, rows), {"fitted": frame})
+    result.curves = {"batch": ood.histograms(usual_scores, frame["ood_score"])}
+    if not options.no_examples:
+        result.examples = examples(predictor.task, manifest.inputs, plan, scored, {}, usual_scores)
+    return result
+
+
+def estimated_accuracy(
+    confidence: Array, doubt: Array, strangeness: Array, outliers: float, usual: tuple[Array, float]
+) -> tuple[float, float, float]:
+    """Return the estimate and the ends of its range. `usual` is held-out doubts and accuracy.
+
+    The top is the mean confidence, and the bottom counts the outliers as wrong. Between them lies
+    average thresholded confidence (Garg and others, arXiv 2201.04234).
+    """
+    top = float(confidence.mean())
+    ordinary = np.argsort(strangeness)[: round((1 - outliers) * len(confidence))]
+    bottom = float(confidence[ordinary].sum() / len(confidence))
+    thresholded = float((doubt <= np.quantile(usual[0], usual[1])).mean())
+    return min(max(thresholded, bottom), top), bottom, top
+
+
+def _add_classes(
+    predictor: HeadPredictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
+) -> None:
+    reference, frame, decisions = predictor.reference, scored.frames["fitted"], predictor.decisions
+    assert reference is not None and reference.log_probs is not None
+    rules = predictor.rules_for(reference.score(decisions.ood_score), reference.segments)
+    held_out = ClassPrediction(log_probs=reference.log_probs.double())
+    decided = {name: as_array(x) for name, x in predictor.task.decided(held_out, rules).items()}
+    accuracy = float((decided["prediction"] == as_array(reference.labels)).mean())
+    doubts = as_array(reference.score("entropy")), scored.outlier_scores["entropy"]
+    if decisions.sets_threshold:  # a row may then be wrong though the model is sure
+        doubts = -decided["confidence"], -frame["confidence"]
+    outliers = figures["outlier_share"]["value"]
+    value, bottom, top = estimated_accuracy(
+        frame["confidence"], doubts[1], frame["ood_score"], outliers, (doubts[0], accuracy)
+    )
+    rows = len(frame["confidence"])
+    sizes = drift.effective_rows(np.ones(rows), scored.groups), len(doubts[0])
+    reach = Z * math.sqrt(max(value * (1 - value), 1 / sum(sizes)) * sum(1 / n for n in sizes))
+    figures["estimated_accuracy"] = estimate(
+        value, max(bottom - reach, 0), min(top + reach, 1), rows
+    )
+    figures["set_size"] = _mean(frame["set_size"], sizes[0])
+    usual |= {"estimated_accuracy": accuracy}
+    usual["set_size"] = float(decided["prediction_set"].sum(axis=1).mean())
+    if decisions.target_error:
+        figures["answered"] = share(scored.answered[decisions.target_error], scored.groups)
+        usual["answered"] = float(1 - decided["abstain"].mean())
+
+
+def _add_mix(
+    predictor: HeadPredictor,
+    prediction: ClassPrediction,
+    mix: Tensor | None,
+    figures: dict[str, Any],
+    usual: dict[str, Any],
+) -> None:
+    """Without a `mix` to trust, give the mean probabilities."""
+    assert predictor.reference is not None
+    assumed, rows = predictor.reference.class_mix, len(prediction.log_probs)
+    if mix is None:
+        mix = prediction.log_probs.exp().mean(dim=0)
+        errors = (mix * (1 - mix) / rows).sqrt()
+    else:
+        # The head's own picture of the classes is only as good as its fitting rows.
+        fit_error = mix * (1 - mix) / len(predictor.reference.scores)
+        errors = (mix_errors(prediction.log_probs, assumed, mix).square() + fit_error).sqrt()
+    ends = torch.stack([mix, mix - Z * errors, mix + Z * errors], dim=1).clamp(0, 1).tolist()
+    labels = predictor.task.labels
+    figures["class"] = {
+        name: {"share": estimate(*each, rows)}  # type: ignore[call-arg]
+        for name, each in zip(labels, ends, strict=True)
+    }
+    usual["class"] = dict(zip(labels, assumed.tolist(), strict=True))
+
+
+def _add_error(
+    reference: Reference,
+    prediction: NumberPrediction,
+    figures: dict[str, Any],
+    usual: dict[str, Any],
+) -> None:
+    """Scale the held-out RMSE by how much the predicted variances have grown."""
+    errors, variances = as_array(reference.squared_errors), as_array(reference.variances)
+    now = as_array(prediction.std.square())
+    before = np.sqrt(errors.mean(axis=0))
+    value = float((before * np.sqrt(now.mean(axis=0) / variances.mean(axis=0))).mean())
+    spreads = [
+        (x.var(axis=0) / (x.mean(axis=0) ** 2).clip(min=1e-300)).mean() for x in (errors, now)
+    ]
+    # Both the held-out rows' errors and the batch's own are samples.
+    variance = spreads[0] / len(errors) + sum(spreads) / len(now)
+    factor = math.exp(Z * math.sqrt(variance) / 2)
+    figures["estimated_rmse"] = estimate(value, value / factor, value * factor, len(now))
+    usual["estimated_rmse"] = float(before.mean())
+
+
+def _column_checks(
+    reference: Reference, schema: InputSchema, inputs: Any, groups: Groups
+) -> dict[str, drift.Check]:
+    if (columns := reference.columns) is None or not isinstance(inputs, Vectors):
+        return {}
+    cuts, below, checks, start = as_array(columns.cuts), as_array(columns.below), {}, 0
+    rows = drift.effective_rows(np.ones(len(inputs)), groups)
+    widths = {column.name: column.width for column in schema.encoding}
+    for name, width in (widths or {"scores": len(cuts)}).items():
+        features, levels = np.nonzero(~np.isnan(cuts[start : start + width]))
+        places = list(zip(features + start, levels, strict=True))
+        now = [
+            (inputs.matrix[:, f] <= cuts[f, at] + 1e-9 * abs(cuts[f, at])).mean()
+            for f, at in places
+        ]
+        usual = drift.Shares(below[features + start, levels], float(columns.rows))
+        checks[name], start = drift.Check(usual, drift.Shares(np.array(now), rows)), start + width
+    return checks
+
+
+def _mean(values: Array, independent_rows: float) -> Estimate:
+    mean, reach = float(values.mean()), Z * values.std() / math.sqrt(independent_rows)
+    return estimate(mean, mean - reach, mean + reach, len(values))

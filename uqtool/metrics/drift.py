@@ -1,0 +1,114 @@
+"""Whether a batch is spread as reference rows were, by the share of each below some cuts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate
+
+FALSE_ALARMS = 0.05
+SCORE_LEVELS = (0.25, 0.5, 0.8, 0.9, 0.95, 0.98)
+ORDINARY = 0.8  # the share of reference rows that outliers are taken to lie beyond
+# Held-out rows are scored against fewer fitting rows than new ones, and so seem a little stranger.
+MILDER_BY_DESIGN = 0.2
+LEAST_DRIFT = 1e-4
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The share of rows at or below each cut, and how many independent rows they are worth."""
+
+    below: Array
+    rows: float
+
+    @classmethod
+    def of(
+        cls, values: Array, cuts: Array, groups: Groups, weights: Array | None = None
+    ) -> "Shares":
+        weights = np.ones(len(values)) if weights is None else weights
+        below = np.array([np.average(values <= cut, weights=weights) for cut in cuts])
+        return cls(below, effective_rows(weights, groups))
+
+    def reach(self, z: float) -> tuple[Array, Array]:
+        """Return the distances to the two ends of Wilson's interval."""
+        p, n = self.below, self.rows
+        centre = (p * n + z**2 / 2) / (n + z**2)
+        half = z * np.sqrt((p * (1 - p)).clip(min=0) * n + z**2 / 4) / (n + z**2)
+        return p - centre + half, centre + half - p
+
+
+@dataclass(frozen=True)
+class Check:
+    reference: Shares
+    batch: Shares
+    slack: float = 0.0  # a rise of the batch's shares that does not count
+
+
+def effective_rows(weights: Array, groups: Groups) -> float:
+    """Kish's count, with a group's rows taken to be wholly alike."""
+    totals = (
+        weights
+        if groups is None
+        else np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+    )
+    return float(totals.sum() ** 2 / np.square(totals).sum())
+
+
+def score_check(
+    reference: Array, batch: Array, groups: tuple[Groups, Groups], weights: Array | None = None
+) -> Check:
+    """Look at the tail as well as the middle, since a few strange rows move only that."""
+    cuts = np.unique(np.quantile(reference, SCORE_LEVELS, method="lower"))
+    cuts = cuts + 1e-5 * np.abs(cuts)  # ties stay ties after a device's rounding
+    ours = Shares.of(reference, cuts, groups[0], weights)
+    return Check(ours, Shares.of(batch, cuts, groups[1]), MILDER_BY_DESIGN)
+
+
+def drift(checks: Mapping[str, Check], rows: int, risk: float) -> dict[str, Estimate]:
+    """Return each check's largest change of a share. Its interval is above 0 only if it is real.
+
+    Fisher's exact tests decide that, with the `risk` shared out among all the cuts.
+    """
+    tests = sum(len(each.batch.below) * (1 if each.slack else 2) for each in checks.values())
+    return {name: _largest_change(each, rows, risk / tests) for name, each in checks.items()}
+
+
+def largest(figures: list[Estimate]) -> Estimate:
+    ends = (max(each[end] for each in figures) for end in ("value", "low", "high"))
+    return estimate(*ends, figures[0]["rows"])  # type: ignore[call-arg]
+
+
+def outlier_share(reference: Array, batch: Array, groups: tuple[Groups, Groups]) -> Estimate:
+    """Return the share of rows that must be outliers, for so few to look ordinary."""
+    cut = np.quantile(reference, [ORDINARY], method="lower")
+    cut = cut + 1e-5 * np.abs(cut)
+    usual, now = (Shares.of(x, cut, g) for x, g in zip((reference, batch), groups, strict=True))
+    ratio = float(now.below[0] / usual.below[0])
+    (usual_down, usual_up), (now_down, now_up) = usual.reach(Z), now.reach(Z)
+    rise, fall = (
+        float(np.hypot(a, ratio * b)[0] / usual.below[0])
+        for a, b in ((now_up, usual_down), (now_down, usual_up))
+    )
+    value, low, high = np.clip([1 - ratio, 1 - ratio - rise, 1 - ratio + fall], 0, 1)
+    return estimate(value, low, high, len(batch))
+
+
+def _largest_change(check: Check, rows: int, level: float) -> Estimate:
+    old, new = check.reference, check.batch
+    sizes = round(old.rows), round(new.rows)
+    counts = [np.round(each.below * size) for each, size in zip((old, new), sizes, strict=True)]
+    drawn = stats.hypergeom(sum(sizes), counts[0] + counts[1], sizes[1])
+    fall = old.below - new.below
+
+    def bounds(z: float) -> tuple[Array, Array]:  # Newcombe's, on the fall
+        (old_down, old_up), (new_down, new_up) = old.reach(z), new.reach(z)
+        return fall - np.hypot(old_down, new_up), fall + np.hypot(old_up, new_down)
+
+    (least, most), (low, high) = bounds(stats.norm.isf(level)), bounds(Z)
+    fell = drawn.cdf(counts[1]) <= level
+    rose = (drawn.sf(counts[1] - 1) <= level) & (-most > check.slack if check.slack else True)
+    proven = np.concatenate([least[fell], -most[rose] - check.slack]).clip(min=LEAST_DRIFT)
+    value = max(fall.max(), -fall.min() - check.slack, 0)
+    return estimate(value, proven.max(initial=0), max(high.max(), -low.min() - check.slack), rows)

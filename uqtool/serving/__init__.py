@@ -1,0 +1,1 @@
+"""A checkpoint as files that serve it without torch."""

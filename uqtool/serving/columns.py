@@ -1,0 +1,139 @@
+"""A graph that reads a table's own columns, or logged scores, and encodes them itself."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.data.labels import label_key
+from uqtool.data.schema import InputSchema
+from uqtool.data.scores import LEAST_PROBABILITY
+from uqtool.data.tabular import TableColumn
+from uqtool.models.heads import HeadPredictor
+from uqtool.serving.graph import SEGMENT, Batch, trace
+
+PREFIX = "input."  # before a column's name, which might else be an output's
+LABEL_OPSET = ("ai.onnx.ml", 2)
+
+
+def columns_graph(predictor: HeadPredictor, schema: InputSchema, example: dict[str, Any]) -> Any:
+    """`example` holds some rows, by column."""
+    from onnx import TensorProto, helper
+
+    decisions, traced = predictor.decisions, {}
+    lookups: dict[str, tuple[str, dict[str, int] | None, int]] = {}  # with the code of other texts
+    for place, name in enumerate(schema.columns):
+        column = schema.encoding[place] if schema.encoding else TableColumn(name=name)
+        codes = None if column.categories is None else _codes(column.categories, column.spellings)
+        lookups[f"column{place}"] = name, codes, -1
+    if (segment := decisions.coverage_column) is not None:
+        own = next(
+            (x.name for x in schema.encoding if label_key(x.name) == label_key(segment)), segment
+        )
+        lookups[SEGMENT] = own, _codes(decisions.segments, {}), len(decisions.segments)
+    for inner, (name, codes, _) in lookups.items():
+        values = example[name]
+        traced[inner] = torch.tensor(values) if codes is None else torch.zeros(len(values)).long()
+    model = trace(predictor, traced, partial(_scores if schema.scores else _table, schema))
+
+    inputs: dict[str, Any] = {}
+    numbers = {name for name, codes, _ in lookups.values() if codes is None}
+    for used in list(model.graph.input):
+        name, codes, other = lookups[used.name]
+        shape, source = ["rows", *np.shape(example[name])[1:]], PREFIX + name
+        if codes is not None and name in numbers:  # a number that --coverage-by reads as text
+            source += ".text"
+        kind = TensorProto.DOUBLE if codes is None else TensorProto.STRING
+        inputs[source] = helper.make_tensor_value_info(source, kind, shape)
+        if codes is None:
+            node = helper.make_node("Identity", [source], [used.name])
+        else:
+            table: Any = {"keys_strings": [*codes], "values_int64s": [*codes.values()]}
+            node = helper.make_node(
+                "LabelEncoder",
+                [source],
+                [used.name],
+                domain=LABEL_OPSET[0],
+                default_int64=other,
+                **table,
+            )
+        model.graph.node.insert(0, node)
+    del model.graph.input[:]
+    model.graph.input.extend(inputs.values())
+    model.opset_import.append(helper.make_opsetid(*LABEL_OPSET))
+    return model
+
+
+def example_columns(
+    predictor: HeadPredictor, schema: InputSchema, features: Tensor
+) -> dict[str, Any]:
+    """Return rows, by column, that resemble these features."""
+    rows, found, start = len(features), {}, 0
+    if schema.scores is not None:
+        values = features if schema.scores.kind == "prediction" else features.log_softmax(dim=1)
+        if schema.scores.kind == "probability":
+            values = values.exp() * (100 if schema.scores.in_percent else 1)
+        if len(schema.columns) == values.shape[1]:
+            found = dict(zip(schema.columns, values.T.numpy(), strict=True))
+        elif schema.scores.is_list:
+            found = {schema.columns[0]: values.numpy()}
+        else:
+            rival = values[:, 0] * (schema.scores.kind == "logit")
+            found = {schema.columns[0]: (values[:, 1] - rival).numpy()}
+    for column in schema.encoding:
+        if column.categories is None:
+            found[column.name] = features[:, start].numpy().copy()
+            found[column.name][-1] = found[column.name][-1] if column.fill is None else np.nan
+        else:
+            found[column.name] = np.resize(np.array(column.categories, dtype=object), rows)
+        start += column.width
+    segment, known = predictor.decisions.coverage_column, set(map(label_key, found))
+    if segment is not None and label_key(segment) not in known:
+        found[segment] = np.resize(np.array(predictor.decisions.segments, dtype=object), rows)
+    return found
+
+
+def _codes(categories: list[str], spellings: dict[str, int]) -> dict[str, int]:
+    """ONNX cannot fold letter case, so the usual spellings are listed."""
+    codes: dict[str, int] = {}
+    for code, name in enumerate(categories):
+        forms = (name.lower(), name.upper(), name.title(), name.capitalize(), name)
+        codes |= {text: code for form in forms for text in (form.replace(" ", "_"), form)}
+    return codes | {name: code for code, name in enumerate(categories)} | spellings
+
+
+def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
+    parts, unknown = [], []
+    for place, column in enumerate(schema.encoding):
+        cells = batch.pop(f"column{place}")[:, None]
+        if column.categories is not None:
+            parts.append((cells == torch.arange(len(column.categories))).double())
+            unknown.append(cells < 0)
+        elif column.fill is None:
+            parts.append(cells)
+        else:
+            fill = torch.tensor(column.fill, dtype=torch.float64)
+            parts += [cells.where(cells == cells, fill), (cells != cells).double()]
+    more = (
+        {"unknown_category": torch.cat(unknown, dim=1).double().sum(dim=1) > 0} if unknown else {}
+    )
+    return batch | {"features": torch.cat(parts, dim=1)}, more
+
+
+def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
+    assert schema.scores is not None
+    cells = [batch.pop(f"column{place}") for place in range(len(schema.columns))]
+    values = cells[0] if cells[0].ndim == 2 else torch.stack(cells, dim=1)
+    is_single = values.shape[1] == 1
+    if schema.scores.kind == "probability":
+        if is_single:
+            values = values / (100 if schema.scores.in_percent else 1)
+            values = torch.cat([1 - values, values], dim=1)
+        least = torch.tensor(LEAST_PROBABILITY, dtype=torch.float64)
+        values = torch.maximum(values / values.sum(dim=1, keepdim=True), least).log()
+    elif schema.scores.kind == "logit" and is_single:
+        values = torch.cat([torch.zeros_like(values), values], dim=1)
+    features = values if schema.scores.kind == "prediction" else values.log_softmax(dim=1)
+    return batch | {"features": features}, {}

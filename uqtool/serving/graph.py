@@ -1,0 +1,131 @@
+"""The backbone, the head and its decisions as one ONNX graph."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from uqtool.backbones.spec import Features
+from uqtool.errors import InputError
+from uqtool.heads.core.amounts import AmountPrediction
+from uqtool.messages import warn
+from uqtool.models.heads import HeadPredictor
+
+SEGMENT = "segment"  # the input that holds each row's place among the values of --coverage-by
+LARGEST_GRAPH = 2**31 - 2**24  # bytes: one ONNX file holds 2 GiB
+
+Batch = dict[str, Tensor]
+Encode = Callable[[Batch], tuple[Batch, Batch]]  # to the usual inputs, and further outputs
+
+
+class Graph(nn.Module):
+    def __init__(self, predictor: HeadPredictor, names: list[str], encode: Encode | None) -> None:
+        super().__init__()
+        fitted = predictor.members["fitted"]
+        self.predictor, self.names, self.encode = predictor, names, encode
+        self.backbone = fitted.backbone
+        self.head, self.detector = fitted.head, predictor.detector
+        self.original = predictor.members["original"].head
+        self.threshold: Any = predictor.ood_threshold
+
+    def named(self, *inputs: Tensor) -> dict[str, Tensor]:
+        predictor, batch = self.predictor, dict(zip(self.names, inputs, strict=True))
+        batch, more = (batch, {}) if self.encode is None else self.encode(batch)
+        segments = batch.pop(SEGMENT, None)
+        features = self.backbone(batch) if self.backbone else Features(batch["features"])
+        prediction, scores, far = predictor.assessed(features)
+        score = scores[predictor.decisions.ood_score]
+        flagged = ~(score <= self.threshold)
+        outputs = predictor.task.outputs(prediction) | {"ood_score": score, "is_ood": flagged}
+        if isinstance(prediction, AmountPrediction):
+            warn(
+                "ONNX cannot compute this head's skewed intervals, so the graph has no low and "
+                "high. Serve them with uqtool.load."
+            )
+        else:
+            rules = predictor.policy.rules.for_rows(flagged, segments)
+            outputs |= predictor.task.decided(prediction, rules)
+        if "abstain" in outputs:
+            outputs["abstain"] = outputs["abstain"] | far
+        return {k: x.float() if x.is_floating_point() else x for k, x in (outputs | more).items()}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named(*inputs).values())
+
+
+def trace(predictor: HeadPredictor, batch: Batch, encode: Encode | None = None) -> Any:
+    """Return the ONNX model, for batches of any size and texts of any length."""
+    graph = Graph(predictor, list(batch), encode).eval()
+    if sum(each.nbytes for each in graph.state_dict().values()) > LARGEST_GRAPH:
+        raise InputError("This model is over the 2 GiB that one ONNX file holds. Use uqtool.load.")
+    with torch.no_grad():  # NVIB also folds its constants in this pass, which cannot be traced
+        outputs = list(graph.named(*batch.values()))
+    is_text = "input_ids" in batch
+    axes = tuple(
+        {0: "rows"} | ({1: "tokens"} if is_text and x.ndim > 1 else {}) for x in batch.values()
+    )
+    for name in ("torch.onnx", "torch._export", "torch.export", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            torch.no_grad(),
+        ):
+            program: Any = torch.onnx.export(
+                graph,
+                tuple(batch.values()),
+                input_names=list(batch),
+                dynamic_shapes=(axes,),
+                dynamo=True,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+        raise InputError(
+            f"torch cannot export this model ({cause}). Serve it with uqtool.load."
+        ) from error
+    _name_outputs(program.model.graph, outputs)
+    return program.model_proto
+
+
+def difference(
+    model: bytes, batch: Mapping[str, Any], predicted: Mapping[str, Any], labels: list[str]
+) -> float:
+    """Return the largest difference from `predict`, relative to each output's size if above 1."""
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        given = {each.name: np.asarray(batch[each.name]) for each in session.get_inputs()}
+        found = zip(session.get_outputs(), session.run(None, given), strict=True)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise InputError(
+            f"onnxruntime cannot run this graph ({error}). Serve it with uqtool.load."
+        ) from error
+    expected = dict(predicted)
+    if "prediction_set" in expected:
+        expected["prediction"] = np.array(list(map(labels.index, expected["prediction"])))
+        expected["prediction_set"] = np.array(
+            [np.isin(labels, x) for x in expected["prediction_set"]]
+        )
+    differences = []
+    for output, values in found:
+        if parts := [x for key, x in expected.items() if key.partition(".")[0] == output.name]:
+            wanted = np.column_stack(parts).astype(np.float64)
+            scale = 1 if output.name == "prediction" else max(1, np.abs(wanted).max())
+            differences.append(np.abs(values.reshape(wanted.shape) - wanted).max() / scale)
+    return float(np.max(differences))
+
+
+def _name_outputs(graph: Any, names: list[str]) -> None:
+    """The exporter calls a value after its operator, so `mean` and `std` may be taken."""
+    for value in (value for node in graph for value in node.outputs if value.name in names):
+        value.name = f"inner.{value.name}"
+    for value, name in zip(graph.outputs, names, strict=True):
+        value.name = name
