@@ -56,9 +56,8 @@ def mapie_threshold(
         )
         with warnings.catch_warnings(action="ignore"):
             controller.calibrate(scores[:, None], labels.astype(int))
-        found.append(
-            np.nan if controller.best_predict_param is None else controller.best_predict_param
-        )
+        valid = controller.valid_predict_params
+        found.append((max if risk == "recall" else min)(valid, default=np.nan))
     return np.array(found)
 
 
@@ -69,8 +68,9 @@ def thresholds(runs: int, rows: int = 4000) -> None:
         p, ours = expit(scores), highest_safe_score(scores[labels], RECALL)
         found["recall: uqtool"].append((true_rates(ours)[0] < RECALL, true_rates(ours)[1]))
         theirs = mapie_threshold(p, labels, "recall", RECALL, np.sort(p[labels]) * (1 - 1e-9))[0]
-        found["recall: MAPIE's fixed sequence gives the same threshold"].append(
-            (np.isclose(theirs, expit(ours)),)
+        apart = (p[labels] < expit(ours)).sum() - (p[labels] < theirs).sum()
+        found["recall: MAPIE's threshold is the same, or one row lower"].append(
+            (apart == 0, apart == 1)
         )
         cuts = {"uqtool": Ranking(scores, ~labels, 1 - p).lowest_safe_score(1 - PRECISION)}
         theirs = mapie_threshold(p, labels, "precision", PRECISION, np.linspace(0, 0.99, 100))
@@ -168,7 +168,7 @@ def by_class(runs: int) -> None:
         gaps.append((sets[:, 0, 0] != (new[:, 0] >= least)).mean())
         covered.append((new[truth == 0, 0] >= least).mean())
     print(
-        f"A 5% class: coverage {np.mean(covered):.3f}; MAPIE's set differs on {np.mean(gaps):.2%} of rows"
+        f"A 5% class: coverage {np.mean(covered):.3f}, unlike MAPIE on {np.mean(gaps):.2%} of rows"
     )
 
 

@@ -79,7 +79,7 @@ def test_the_graph_the_module_and_a_moved_bundle_all_agree_with_predict(cli, dee
     cli("export", "moved", "--out", "m.onnx")
 
     session = onnxruntime.InferenceSession("m.onnx")
-    exported, _ = session.run(None, {"pixel_values": pixels["pixel_values"].numpy()})
+    exported, *_ = session.run(None, {"pixel_values": pixels["pixel_values"].numpy()})
     np.testing.assert_allclose(exported, probabilities(model), atol=1e-3)
     np.testing.assert_allclose(model(**pixels).numpy(), probabilities(model), atol=1e-4)
 

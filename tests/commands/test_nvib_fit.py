@@ -14,7 +14,7 @@ from tests.backbones import tiny
 from tests.commands import samples
 from uqtool import checkpoint
 from uqtool.fitting import nvib_descent
-from uqtool.fitting.nvib_gradient import confirm
+from uqtool.fitting.nvib_gradient import confirm, paired_losses
 from uqtool.models.temperature import INVERSE_TEMPERATURES, best_temperature, nll_curve
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -169,10 +169,23 @@ def test_the_confirmation_is_a_paired_t_test():
     before, after = np.random.default_rng(0).exponential(size=(2, 12))
     curves = (np.column_stack([each + 1, each, np.ones(12)]) for each in (before, after))
 
-    found = confirm(*curves, list(np.arange(12)[:, None]))
+    found = confirm(*paired_losses(*curves, list(np.arange(12)[:, None])))
 
     expected = stats.ttest_rel(before, after, alternative="greater").confidence_interval(0.9)
     assert found["gain_at_least"] == pytest.approx(expected.low)
+
+
+def test_a_row_confirms_the_gain_only_from_before_its_first_step(cli, given, monkeypatch):
+    """A fit that memorises random labels in its first steps must not be kept."""
+    monkeypatch.setattr(nvib_descent, "WANTED_STEPS", 400)
+    monkeypatch.setattr(nvib_descent, "MOST_EPOCHS", 30)
+    rows = samples.texts(60)
+    rows["label"] = np.random.default_rng(1).permutation(rows.label)
+
+    fit = uqtool.nvib_regularise(given.bert, rows, **BRIEF)["method"]["details"]["fit"]
+
+    assert fit["confirmation"]["rows"] == 48 - fit["rows"] + round(0.75 * fit["rows"])
+    assert fit["steps"] == 90 and not fit["confirmation"]["confirmed"]
 
 
 def test_a_cache_that_changes_the_text_is_refused(cli, given, monkeypatch):

@@ -28,6 +28,8 @@ CASES = {  # the model, the rows, and the options
     "diffusion": (None, "table", SAMPLED),
     "laplace": (None, "table", {"head": "laplace"}),
     "vbll-grouped": (None, "patients", LINEAR | {"folds": 3, "target_error": 0.4}),
+    "vbll-reference": (None, "table", LINEAR | {"target_error": 0.4, "coverage_by": "site"}),
+    "calibrator": (None, "logs", {"probability_column": "p_ant", "target_recall": 0.8}),
     "regression": (None, "numbers", LINEAR | {"label_column": ["cost", "target"]}),
     "regression-student": (None, "numbers", LINEAR | {"noise": "student-t"}),
     "regression-random": (None, "numbers", {"hidden": "random", **BRIEF}),
@@ -57,6 +59,10 @@ def rows(name):
         return numbers.assign(target=np.exp(numbers.target) * (numbers.cost > 0)).drop(
             columns="cost"
         )
+    if name == "logs":
+        table = samples.table(120)
+        label = table.label.where(table.label == "ant", "other")
+        return pd.DataFrame({"p_ant": (1 / (1 + np.exp(-table.a))).round(2), "label": label})
     if name == "patients":
         return samples.table(120).assign(patient_id=lambda rows: rows.index // 3)
     return getattr(samples, name)(120)

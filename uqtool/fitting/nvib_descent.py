@@ -1,10 +1,10 @@
 """Adam on a few numbers inside a frozen network, which old rows may hold to its old behaviour."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -67,6 +67,15 @@ def divergence(original: Tensor, changed: Tensor) -> Tensor:  # logits (predicti
     return (before.exp() * (before - after)).sum()
 
 
+class Progress(NamedTuple):
+    steps: int
+    # By row: a classifier's `nll_curve` just before the first step that learnt from the row.
+    first_sights: dict[int, Array | None]
+
+
+Loss = tuple[Tensor, int, Sequence[Array | None]]  # a sum, its terms, and each row's curve
+
+
 @dataclass
 class Descent:
     learner: Learner
@@ -83,21 +92,24 @@ class Descent:
         self._values = [each for group in self._groups for each in group["params"]]
         self._back_off = BackOff()
 
-    def run(self, rows: Rows, anchors: Rows | None = None) -> int:
-        """Lower the rows' NLL, and keep the anchors' predictions as they were. Return the steps."""
+    def run(self, rows: Rows, anchors: Rows | None = None) -> Progress:
+        """Lower the rows' NLL, and keep the anchors' predictions as they were."""
         size, generator = self.learner.step_rows, np.random.default_rng(self.seed)
         per_epoch = math.ceil(len(rows) / size)
         steps = per_epoch * min(MOST_EPOCHS, max(EPOCHS, WANTED_STEPS // per_epoch))
-        new = _shuffled(rows, size, generator)
-        old = anchors and _shuffled(anchors, size // ROWS_PER_ANCHOR, generator.spawn(1)[0])
+        new, first_sights = _shuffled(len(rows), size, generator), []
+        old = _shuffled(len(anchors or ()), size // ROWS_PER_ANCHOR, generator.spawn(1)[0])
         optimiser = torch.optim.Adam(self._groups, betas=(0.8, 0.95), eps=1e-12)
         # Level for the first half, then down to zero.
         rates = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min(1, 2 - 2 * i / steps))
         with progress("Fitting NVIB", steps) as advance:
-            for _ in range(steps):
-                gradient = self._gradient(next(new), self._nll)
-                if old:
-                    gradient += ANCHOR_WEIGHT * self._gradient(next(old), self._divergence)
+            for step in range(steps):
+                positions = next(new)
+                gradient, found = self._gradient(rows.take(positions), self._nll)
+                first_sights += list(zip(positions, found, strict=True)) * (step < per_epoch)
+                if anchors:
+                    held = self._gradient(anchors.take(next(old)), self._divergence)[0]
+                    gradient += ANCHOR_WEIGHT * held
                 # Half precision can overflow, and then the step is left out.
                 gradient = (gradient / gradient.norm().clamp(min=1)).nan_to_num(0, 0, 0)
                 parts = gradient.split([each.numel() for each in self._values])
@@ -106,37 +118,51 @@ class Descent:
                 optimiser.step()
                 rates.step()
                 advance(1)
-        return steps
+        return Progress(steps, dict(first_sights))
 
-    def _gradient(self, rows: Rows, loss: Callable[[Rows], tuple[Tensor, int]]) -> Tensor:
+    def _gradient(
+        self, rows: Rows, loss: Callable[[Rows], Loss]
+    ) -> tuple[Tensor, list[Array | None]]:
         """Return the flat gradient of the loss for one prediction, on average."""
 
         @torch.enable_grad()
-        def of_batch(some: Rows) -> tuple[Tensor, int]:
-            total, count = loss(some)
+        def of_batch(some: Rows) -> Loss:
+            total, count, found = loss(some)
             parts = torch.autograd.grad(total, self._values, materialize_grads=True)
-            return torch.cat([each.flatten().cpu().double() for each in parts]), count
+            return torch.cat([each.flatten().cpu().double() for each in parts]), count, found
 
-        found = [each for _, each in over_batches(self.learner, rows, of_batch, self._back_off)]
-        return torch.stack([x for x, _ in found]).sum(dim=0) / max(1, sum(n for _, n in found))
+        positions, results = zip(
+            *over_batches(self.learner, rows, of_batch, self._back_off), strict=True
+        )
+        gradients, counts, parts = zip(*results, strict=True)
+        by_row = [each for part in parts for each in part]
+        in_order = [by_row[at] for at in np.concatenate(positions).argsort()]
+        return torch.stack(gradients).sum(dim=0) / max(1, sum(counts)), in_order
 
     def _fitted(self, rows: Rows) -> Outputs:
         with self.adjustable.applied():
             outputs = self.learner.outputs(rows)
         return outputs._replace(logits=outputs.logits.float() * (-self._log_temperature).exp())
 
-    def _nll(self, rows: Rows) -> tuple[Tensor, int]:
-        logits, labels, _ = self._fitted(rows)
+    def _nll(self, rows: Rows) -> Loss:
+        logits, labels, counts = self._fitted(rows)
         assert labels is not None
-        return cross_entropy(logits, labels, reduction="sum"), len(logits)
+        found: list[Any] = [None] * len(rows)
+        if self.learner.classifies:
+            found = list(map(nll_curve, logits.split(counts), labels.split(counts)))
+        return cross_entropy(logits, labels, reduction="sum"), len(logits), found
 
-    def _divergence(self, rows: Rows) -> tuple[Tensor, int]:
+    def _divergence(self, rows: Rows) -> Loss:
         with torch.no_grad():
             original = self.learner.outputs(rows).logits.float() / self.temperature
-        return divergence(original, self._fitted(rows).logits), len(original)
+        return divergence(original, self._fitted(rows).logits), len(original), [None] * len(rows)
 
 
-def _shuffled(rows: Rows, size: int, generator: np.random.Generator) -> Iterator[Rows]:
+def first_epoch(rows: int, seed: int) -> Positions:
+    """Return the order in which a descent with this seed first meets its rows."""
+    return np.random.default_rng(seed).permutation(rows)
+
+
+def _shuffled(rows: int, size: int, generator: np.random.Generator) -> Iterator[Positions]:
     while True:
-        for part in np.array_split(generator.permutation(len(rows)), math.ceil(len(rows) / size)):
-            yield rows.take(np.sort(part))
+        yield from map(np.sort, np.array_split(generator.permutation(rows), math.ceil(rows / size)))

@@ -10,7 +10,7 @@ from scipy import stats
 
 from uqtool import distributed
 from uqtool.data.rows import Rows
-from uqtool.fitting.nvib_descent import Descent, curves, divergence, over_batches
+from uqtool.fitting.nvib_descent import Descent, curves, divergence, first_epoch, over_batches
 from uqtool.fitting.nvib_learners import Learner
 from uqtool.fitting.nvib_tuning import units_of
 from uqtool.messages import status
@@ -22,6 +22,7 @@ from uqtool.nvib.prior import Tuned
 from uqtool.sampling import Positions
 
 PRIOR_STEPS, LEVELLING_STEPS = 8, 1  # as many rows as so many steps hold
+WARM_UP = 0.25  # of the first epoch
 CONFIDENCE = 0.9
 
 
@@ -38,39 +39,51 @@ def fit_by_gradient(
     learner: Learner, nvib: Nvib, rows: Rows, held_out: Rows, anchors: Rows | None, seed: int
 ) -> GradientFit:
     learner.network.requires_grad_(False)
-    some = rows.sample(PRIOR_STEPS * learner.step_rows, seed)
+    # A label says far less than a text's tokens, so a classifier's held-out rows are too few to
+    # confirm a gain. Each fitting row is held out too, until its first step (progressive
+    # validation: Blum, Kalai and Langford, 1999), unless a related row came before it.
+    is_progressive = learner.classifies and not rows.relations
+    later = np.sort(first_epoch(len(rows), seed)[round(WARM_UP * len(rows)) :])
+    some = (
+        rows.take(later) if is_progressive else rows.sample(PRIOR_STEPS * learner.step_rows, seed)
+    )
     with status("Estimating the prior"):
         with nvib.estimate_prior(sharded=True):
-            start = best_temperature(curves(learner, some))
+            start = best_temperature(original := curves(learner, some))
         dials, few = Dials(nvib), some.sample(LEVELLING_STEPS * learner.step_rows, seed)
         dials.level(lambda: [learner.outputs(few.take(each)) for each in learner.batches(few)])
         dials.start = distributed.shared_out(1, lambda _: [dials.start])[0]  # to the last bit
-    steps = Descent(learner, dials, start, seed).run(rows, anchors)
+    steps, first_sights = Descent(learner, dials, start, seed).run(rows, anchors)
 
     with status("Checking the gain on held-out rows"), torch.no_grad():
         before, tuned = curves(learner, held_out), dials.settings()
         with nvib.using(tuned):
             after = curves(learner, held_out)
-    check = confirm(before, after, units_of(held_out))
+    pairs = [paired_losses(before, after, units_of(held_out))]
+    if is_progressive:
+        on_the_way = np.array([first_sights[row] for row in later])
+        pairs.append(paired_losses(original, on_the_way, units_of(some)))
+    check = {"rows": len(held_out) + is_progressive * len(later)} | confirm(*np.hstack(pairs))
     numbers = sum(each.numel() for layer in tuned.values() for each in layer)
     details = {"rows": len(rows), "steps": steps, "numbers": numbers, "confirmation": check}
     kept = tuned if check["confirmed"] else None
     return GradientFit(kept, best_temperature(after), start, len(some), details)
 
 
-def confirm(before: Array, after: Array, units: list[Positions]) -> dict[str, Any]:
-    """Compare two models' curves, each at its best temperature, by a paired t-test over units."""
-    counts = np.array([before[unit, -1].sum() for unit in units])
-    identity, fitted = (
-        np.array([each[unit, each[:, :-1].sum(axis=0).argmin()].sum() for unit in units])
-        for each in (before, after)
-    )
+def paired_losses(before: Array, after: Array, units: list[Positions]) -> Array:  # (3, units)
+    """Return each unit's NLL under two models, each at its best temperature, and its labels."""
+    best = [each[:, each[:, :-1].sum(axis=0).argmin()] for each in (before, after)]
+    return np.array([[each[unit].sum() for unit in units] for each in (*best, before[:, -1])])
+
+
+def confirm(identity: Array, fitted: Array, counts: Array) -> dict[str, Any]:
+    """Test the gain in NLL for one label, by a paired t-test over the units."""
     total = max(counts.sum(), 1)
     gain = float((identity - fitted).sum() / total)
     bound = math.nan
-    if len(units) > 1:
-        error = np.std(identity - fitted - gain * counts, ddof=1) * math.sqrt(len(units)) / total
-        bound = float(gain - stats.t.ppf(CONFIDENCE, len(units) - 1) * error)
+    if len(counts) > 1:
+        error = np.std(identity - fitted - gain * counts, ddof=1) * math.sqrt(len(counts)) / total
+        bound = float(gain - stats.t.ppf(CONFIDENCE, len(counts) - 1) * error)
     figures = {
         "identity_loss": identity.sum() / total,
         "loss": fitted.sum() / total,
@@ -78,7 +91,6 @@ def confirm(before: Array, after: Array, units: list[Positions]) -> dict[str, An
         "gain_at_least": bound,
     }
     return {
-        "rows": len(before),
         **{name: float(x) if math.isfinite(x) else None for name, x in figures.items()},
         "confidence": CONFIDENCE,
         "confirmed": bound > 0,

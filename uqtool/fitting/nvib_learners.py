@@ -28,6 +28,7 @@ class Outputs(NamedTuple):
 
 class Learner(Protocol):
     step_rows: int
+    classifies: bool
 
     @property
     def network(self) -> Any: ...
@@ -39,7 +40,7 @@ class Learner(Protocol):
 
 
 class ClassLearner:
-    step_rows = 16
+    step_rows, classifies = 16, True
 
     def __init__(self, extractor: Extractor, head: Linear) -> None:
         self.backbone, self.runtime = extractor.backbone, extractor.runtime
@@ -63,7 +64,7 @@ class ClassLearner:
 
 
 class TextLearner:
-    step_rows = 4
+    step_rows, classifies = 4, False
 
     def __init__(self, generator: Generator) -> None:
         self.generator, self.network = generator, generator.network

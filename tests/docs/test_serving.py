@@ -1,0 +1,124 @@
+"""The servers of docs/serving.md, from raw inputs, against `predict`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import uqtool
+from tests.backbones import tiny
+from tests.commands import samples
+from uqtool.backbones.loading.pretrained import image_preprocessor
+from uqtool.backbones.loading.timm_models import from_timm
+from uqtool.serving.preparation import image_steps, prepare_image
+
+pytestmark = pytest.mark.usefixtures("no_page")
+PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+CODE = "\n".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S))
+SERVER = {}
+exec(CODE, SERVER)
+
+
+def assert_same(served, predicted, tolerance=1e-3):
+    assert len(served) == len(predicted)
+    for row, expected in zip(served, predicted.to_dict("records"), strict=True):
+        for name in row.keys() & expected.keys():
+            if name == "prediction_set":
+                assert set(row[name]) == set(expected[name])
+            elif name in ("prediction", "is_ood", "abstain"):
+                assert row[name] == expected[name]
+            else:
+                np.testing.assert_allclose(row[name], expected[name], tolerance, tolerance)
+
+
+def test_text_of_any_length_is_served_with_no_torch(cli, given):
+    uqtool.fit_head(given.encoder, given.texts, max_length=12, target_error=0.3)
+    cli("export", "--out", "m.onnx")
+    texts = [*samples.texts(6, 1).text, "The DOG " * 40]
+
+    served = [SERVER["from_text"]("m", text) for text in texts]
+
+    assert {"abstain", "is_ood", "prediction_set"} <= served[0].keys()
+    assert_same(served, uqtool.load().predict(texts))
+    alone = f"{CODE}\nfrom_text('m', 'cat')\nimport sys\nassert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", alone], check=True)
+
+
+def test_an_image_file_is_served(cli, given, fitted):
+    cli("export", fitted("images"), "--out", "m.onnx")
+    paths = [*sorted(given.images.glob("*/1.png")), given.noise / "0.png", Path("wide.png")]
+    Image.open(paths[0]).resize((41, 23)).save(paths[-1])
+
+    served = [SERVER["from_image"]("m", path) for path in paths]
+
+    assert any(row["is_ood"] for row in served)
+    assert_same(served, uqtool.load(fitted("images")).predict(paths), 0.02)
+
+
+@pytest.mark.parametrize("kind", ["timm", "CLIP", "ConvNext", "Bit"])
+def test_the_plain_steps_give_each_librarys_pixels(kind):
+    import timm
+    import transformers
+
+    if kind == "timm":
+        preprocessor = from_timm(timm.create_model("test_resnet")).preprocessor
+    else:
+        network = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=0))
+        processor = getattr(transformers, f"{kind}ImageProcessor")()
+        preprocessor = image_preprocessor(processor, network, None)
+    image = tiny.images(1)[0].resize((317, 244))
+
+    found = prepare_image(image, image_steps(preprocessor))
+
+    assert np.abs(found - preprocessor([image])["pixel_values"][0].numpy()).mean() < 0.005
+
+
+def test_a_tables_row_is_served_with_its_threshold(cli):
+    def spelt(rows):
+        site = rows.site.map({"north": "North-East", "south": "sOUTH_bank"})
+        return rows.assign(site=site, b=rows.b.where(rows.index % 9 > 0)).rename(
+            columns={"c": "confidence"}
+        )
+
+    options = {"positive": "bee", "target_recall": 0.9, "coverage_by": "site", "hidden": "none"}
+    uqtool.fit_head(data=spelt(samples.table()), **options)
+    cli("export", "--out", "m.onnx")
+    rows = spelt(samples.table(20, 1)).drop(columns="label")
+    rows.loc[[1, 2], "site"], rows.loc[3, "a"] = ["NORTH-EAST", "west"], 1e6
+
+    served = [SERVER["from_row"]("m", row) for row in rows.to_dict("records")]
+
+    assert_same(served, uqtool.load().predict(rows))
+    assert np.flatnonzero([row["unknown_category"] for row in served]).tolist() == [2]
+    Path("n.serving.json").write_text("mine")
+    assert "did not write" in cli("export", "--out", "n.onnx", code=2).err
+
+
+def test_heavy_tailed_intervals_are_served(cli):
+    rows = samples.numbers().drop(columns="cost")
+    uqtool.fit_head(data=rows, noise="student-t", hidden="none")
+    cli("export", "--out", "m.onnx")
+
+    served = [SERVER["from_row"]("m", row) for row in rows[:5].to_dict("records")]
+
+    assert {"low", "high"} <= served[0].keys()
+    assert_same(served, uqtool.load().predict(rows[:5]), 1e-4)
+
+
+def test_a_logged_percentage_is_served(cli):
+    table = samples.table()
+    rows = pd.DataFrame(
+        {"risk": (100 / (1 + np.exp(1 - 2 * table.a))).round(), "label": table.label == "ant"}
+    )
+    uqtool.fit_head(data=rows, probability_column="risk", miss_cost=4)
+    cli("export", "--out", "m.onnx")
+    new = pd.DataFrame({"risk": [0.0, 0.5, 30, 100]})
+
+    assert_same(
+        [SERVER["from_row"]("m", row) for row in new.to_dict("records")], uqtool.load().predict(new)
+    )
