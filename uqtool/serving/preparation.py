@@ -11,7 +11,7 @@ from PIL import Image
 from uqtool.backbones.preprocessing import ImagePreprocessor, TextPreprocessor
 
 FILTERS = ("BILINEAR", "BICUBIC", "LANCZOS", "NEAREST")
-PROBE_SIZES = ((203, 117), (90, 161), (131, 100), (150, 101))  # crops fall on half pixels
+PROBE_SIZES = ((203, 117), (90, 161))
 LARGEST_ERROR = 0.5  # in pixel levels of 255, on average
 
 
@@ -40,7 +40,10 @@ def tokenizer_file(preprocessor: TextPreprocessor, columns: int) -> bytes | None
 def image_steps(preprocessor: ImagePreprocessor) -> dict[str, Any] | None:
     """Return the plain resize, crop and scaling that give the model's pixels, if any do."""
     noise = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
-    images = [Image.fromarray(noise).resize(size) for size in PROBE_SIZES]
+    side = preprocessor([Image.fromarray(noise)])["pixel_values"].shape[-1]
+    # Libraries round a crop differently, which shows only at one width in four.
+    sizes = [*PROBE_SIZES, *((side + extra, side) for extra in range(1, 7))]
+    images = [Image.fromarray(noise).resize(size) for size in sizes]
     expected = [preprocessor([image])["pixel_values"][0].numpy() for image in images]
     if len({each.shape for each in expected}) > 1:
         return None
