@@ -24,7 +24,7 @@ from sklearn.preprocessing import scale
 import uqtool
 from benchmarks.promises import quiet_folder
 
-SPLITS = 5
+SPLITS = range(10, 15)  # the calibrator was developed on other splits
 CALIBRATORS = ("sigmoid", "isotonic", "temperature")
 MODELS: dict[str, Any] = {
     "forest": lambda: RandomForestClassifier(random_state=0),
@@ -83,7 +83,7 @@ def main() -> None:
     rows = {}
     for data, kind in CASES:
         x, y = load(data)
-        runs = [one_split(scale(x), y, kind, seed) for seed in range(SPLITS)]
+        runs = [one_split(scale(x), y, kind, seed) for seed in SPLITS]
         rows[f"{data}, {kind}"] = pd.DataFrame(runs).mean()
     print(pd.DataFrame(rows).T.round(3).to_string())
 

@@ -19,11 +19,11 @@ from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import note, warn
+from uqtool.options.values import LEAST_PROBABILITY
 
 Kind = Literal["probability", "logit", "prediction"]
 Matrix = NDArray[np.float64]
 
-LEAST_PROBABILITY = 1e-9  # stands for a logged zero, whose NLL would be infinite
 ABOVE_ONE_IN_PERCENT = 0.05  # of a column's rows; fewer are stray cells
 MOST_ROUNDING = 0.1  # of a row's sum
 TELLING_ROWS = 30

@@ -5,6 +5,7 @@ bend towards isotonic regression, and let the classes differ as in vector scalin
 """
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core import lbfgs
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.predictions import ClassPrediction
+from uqtool.options.values import LEAST_PROBABILITY
 
 PIECES = 10
 BENDS = (0.03, 0.3, 1.0)  # prior deviations of the change in log-slope at a knot
-CLASS_SPREADS = (0.01, 0.1, 0.4)  # and of a class's own log-slopes
+CLASS_SPREADS = (0.01, 0.1, 0.3, 1.0)  # and of a class's own log-slopes
 BIAS_SPREAD = 5.0  # times the latter
 SLOPE_SPREAD = 2.0  # of the mean log-slope, which keeps it finite where no row is wrong
 MOST_SCORES = 2**19  # rows × classes, to fit on
@@ -79,8 +81,12 @@ def _knots(data: FitData) -> Tensor:
     inner = [
         each.quantile(levels) for each in (torch.cat([x.amax(dim=1), rivals]), wrong) if len(each)
     ]
-    ends = x.new_tensor([LOWEST, 0])
-    return torch.cat([ends, *inner]).clamp(LOWEST, 0).round(decimals=3).unique()
+    # A logged zero says only that the score was below the least that the log can show.
+    is_zero = x <= math.log(LEAST_PROBABILITY) + 0.1
+    is_floored = is_zero.any() and x.min() > math.log(LEAST_PROBABILITY) - 0.1
+    lowest = float(x[~is_zero].min()) - math.log(2) if is_floored else LOWEST
+    ends = x.new_tensor([lowest, 0])
+    return torch.cat([ends, *inner]).clamp(lowest, 0).round(decimals=3).unique()
 
 
 def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float) -> CalibratorHead:
@@ -88,6 +94,8 @@ def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float)
     pieces, labels = _pieces(data.features[rows], knots), data.targets[rows]
     by_class = pieces.transpose(0, 1).contiguous()
     count = len(knots) - 1
+    # As in Platt's method, two imagined mistakes keep the surest rows short of certainty.
+    doubt = 2 / (len(rows) + 4) * data.classes / (data.classes - 1)
     # Every number has a standard normal prior. The first row is what the classes share.
     point = pieces.new_zeros(data.classes + 1, count + 1, requires_grad=True)
 
@@ -102,7 +110,8 @@ def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float)
         with torch.enable_grad():
             slopes, bias = unpack()
             logits = by_class.bmm(slopes[..., None])[..., 0].T + bias
-            value = cross_entropy(logits, labels, reduction="sum") + point.square().sum() / 2
+            value = cross_entropy(logits, labels, reduction="sum", label_smoothing=doubt)
+            value = value + point.square().sum() / 2
             return float(value.detach()), torch.autograd.grad(value, point)[0] * unit
 
     # Scaled by a guess at the curvature, which is about one for each row that a number touches.

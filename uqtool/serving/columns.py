@@ -9,9 +9,9 @@ from torch import Tensor
 
 from uqtool.data.labels import label_key
 from uqtool.data.schema import InputSchema
-from uqtool.data.scores import LEAST_PROBABILITY
 from uqtool.data.tabular import TableColumn
 from uqtool.models.heads import HeadPredictor
+from uqtool.options.values import LEAST_PROBABILITY
 from uqtool.serving.graph import SEGMENT, Batch, trace
 
 PREFIX = "input."  # before a column's name, which might else be an output's
