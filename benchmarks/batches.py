@@ -34,6 +34,7 @@ CASES = {
     "clinc150": ({"model": "sentence-transformers/all-MiniLM-L6-v2"}, ["clinc150:oos"]),
 }
 ROWS, DAMAGED_ROWS, DRAWS = 1000, 600, 40
+SEED = 1  # the estimate was chosen on the rows of seed 0
 OUTLIER_SHARES = (0.05, 0.15, 0.3)
 Batch = tuple[np.ndarray, np.ndarray]  # features, and labels with -1 for an outlier
 
@@ -47,10 +48,10 @@ class Case:
             self.manifest, model = Stored.read(out).open(self.options)
         reader = RowReader(self.manifest.inputs, model.task, self.options)
         self.test = reader.labelled(name, reader.sources.open(name).scored_table())
-        self.member, self.generator = model.members["fitted"], np.random.default_rng(0)
+        self.member, self.generator = model.members["fitted"], np.random.default_rng(SEED)
         sets = reader.named_sets(outliers, "--ood")
         self.outliers = {
-            k: self.read(rows.sample(DAMAGED_ROWS, 0).inputs) for k, rows in sets.items()
+            k: self.read(rows.sample(DAMAGED_ROWS, SEED).inputs) for k, rows in sets.items()
         }
         self.clean = self.read(self.test.inputs), self.test.targets
         source = _Joined(self.widths)
@@ -75,7 +76,7 @@ class Case:
         return features[kept], labels[kept]
 
     def damaged(self) -> Iterator[tuple[str, Batch]]:
-        rows = self.test.sample(DAMAGED_ROWS, 0)
+        rows = self.test.sample(DAMAGED_ROWS, SEED)
         for kind in CORRUPTIONS[rows.inputs.modality]:
             for severity in (1, 2, 3, 4, 5):
                 yield (
@@ -161,7 +162,7 @@ def main() -> None:
             show(f"{name}: NLL", {k: means(case.adapt, x) for k, x in mixes.items()})
             table = show("Damaged", {k: case.adapt(batch) for k, batch in damaged.items()})
             print(f"Worst harm: {(table.adapted - table.plain).max():+.3f}")
-            show("Accuracy, clean", {k: means(case.estimate, x) for k, x in mixes.items()})
+            show("Accuracy, clean", {k: means(case.estimate, mixes[k]) for k in [*mixes][:2]})
             table = show(
                 "Changed", {k: case.estimate(x) for k, x in (damaged | contaminated).items()}
             )

@@ -88,7 +88,7 @@ def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, giv
     same = cli("evaluate", fitted("table"), *compare).json["gates"]
     worse = cli("evaluate", "worse", *compare, code=3).json["gates"]
 
-    assert len(same) == 6 and all("row by row" in gate["detail"] for gate in same)
+    assert len(same) == 10 and all("row by row" in gate["detail"] for gate in same)
     failed = {gate["name"] for gate in worse if gate["status"] == "fail"}
     assert {"baseline: nll", "baseline: ood.far.auroc"} <= failed
     Path("old/rows.parquet").unlink()

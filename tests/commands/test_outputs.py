@@ -72,7 +72,7 @@ def test_a_job_summary_is_added_to(cli, fitted, monkeypatch):
 
     cli("evaluate", fitted("table"), "--markdown", "summary")
 
-    assert Path("summary").read_text().startswith("Earlier in the step.\n## The vbll head")
+    assert Path("summary").read_text().startswith("Earlier in the step.\n## It is right on")
 
 
 def test_a_named_pipe_is_written_to(cli, fitted):

@@ -69,6 +69,7 @@ def test_an_image_report_shows_every_figure(cli, given):
     corruptions = [f"corruption-{name}" for name in ("noise", "blur", "contrast", "jpeg")]
     assert found["figures"] == [
         "reliability",
+        "ranking",
         "risk-coverage",
         "ood-0",
         *corruptions,
@@ -127,7 +128,7 @@ def test_regression_and_nvib_reports_show_their_figures(cli, given):
 
     assert browse("numbers")["figures"] == ["regression"]
     assert browse("searched")["figures"][:2] == ["reliability", "search"]
-    assert browse("fixed")["figures"] == ["reliability", "risk-coverage", "prior-mass"]
+    assert browse("fixed")["figures"] == ["reliability", "ranking", "risk-coverage", "prior-mass"]
 
 
 def test_no_file_of_a_report_names_a_folder_of_this_machine(cli, given, tmp_path):

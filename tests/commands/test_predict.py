@@ -114,7 +114,8 @@ def test_the_onnx_graph_gives_what_predict_does(cli, fitted, name):
 
     cli("export", fitted(name), "--out", "m.onnx")
 
-    first, *_, score = onnxruntime.InferenceSession("m.onnx").run(None, dict(batch))
+    names = ["mean" if name == "numbers" else "probabilities", "ood_score"]
+    first, score = onnxruntime.InferenceSession("m.onnx").run(names, dict(batch))
     expected = uqtool.load(fitted(name)).predict(inputs)
     wanted = (
         expected[["mean.cost", "mean.target"]]
@@ -131,7 +132,7 @@ def test_the_onnx_graph_keeps_nvib(cli, given):
 
     cli("export", "--out", "m.onnx")
 
-    found, _ = onnxruntime.InferenceSession("m.onnx").run(None, dict(batch))
+    found, *_ = onnxruntime.InferenceSession("m.onnx").run(None, dict(batch))
     assert np.allclose(found, np.stack(uqtool.load().predict(tiny.TEXTS).probabilities), atol=1e-4)
 
 

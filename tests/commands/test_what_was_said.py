@@ -35,9 +35,9 @@ def test_a_stored_target_is_not_replaced_by_a_guess(cli):
     cli("fit-head", "--data", write(rows.drop(columns="cost"), "r.csv"), *LINEAR)
     evaluate = "evaluate", "--quiet", "--data"
 
-    assert (
-        "--label-column" in cli(*evaluate, write(rows.drop(columns="price"), "r.csv"), code=2).err
-    )
+    without = write(rows.drop(columns="price"), "r.csv")
+    assert "no labels in a column 'price'" in cli(*evaluate, without).err
+    assert "--label-column" in cli(*evaluate, without, "--require", "rmse<=9", code=2).err
     renamed = write(rows.rename(columns={"price": "y"}), "r.csv")
     assert "read from 'y'" in cli(*evaluate, renamed).err
 

@@ -37,15 +37,22 @@ def test_every_documented_command_is_accepted(cli, monkeypatch, command):
 
 
 @pytest.mark.hub
-def test_the_tutorial_runs_from_top_to_bottom(cli):
-    for language, code in FENCED.findall((ROOT / "docs/tutorial.md").read_text()):
+def test_the_job_runs_from_fit_to_daily_gate_to_server(cli):
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "ci", "serving"))
+    names = {}
+    for language, code in FENCED.findall(text):
         if language == "python":
-            exec(code, {})
+            exec(code, names)
         elif language == "sh":
             for command in commands_in(code):
                 cli(*command)
 
-    assert Path("predictions.csv").exists() and Path("uq-report/report.html").exists()
+    assert Path("predictions.csv").exists() and Path("daily/report.html").exists()
+    served = names["from_image"]("model", "strangers/5.png")
+    expected = names["model"].predict([Path("strangers/5.png")]).iloc[0]
+    assert served["probabilities"] == pytest.approx(expected.probabilities, abs=1e-3)
+    assert (served["prediction"], served["is_ood"]) == (expected.prediction, expected.is_ood)
+    cli("evaluate", "--data", "strangers", "--require", "outlier_share<=0.25", code=3)
 
 
 @pytest.mark.hub

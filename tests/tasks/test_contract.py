@@ -89,7 +89,7 @@ def test_its_report_is_strict_json_of_known_metrics_and_follows_from_its_checkpo
 
     assert json.loads(json.dumps(report, allow_nan=False))["task"] == task
     assert values(report).keys() <= METRICS.keys() and METRICS[report["verdict"]["metric"]].better
-    assert report["verdict"]["headline"] in Path("uq-checkpoint/report.html").read_text()
+    assert report["verdict"]["comparison"] in Path("uq-checkpoint/report.html").read_text()
     assert values(uqtool.evaluate()) == pytest.approx(values(report), rel=1e-5)
 
 

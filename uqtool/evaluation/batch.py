@@ -14,6 +14,7 @@ from uqtool.decisions.class_mix import estimate_mix, mix_errors, only_the_mix_ch
 from uqtool.decisions.reference import Reference
 from uqtool.evaluation.assessment import Assessment, groups_of
 from uqtool.evaluation.examples import examples
+from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction
 from uqtool.metrics import drift, ood
 from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share
@@ -57,7 +58,7 @@ def assess_batch(
         _add_classes(predictor, scored, figures, usual)
         if len(predictor.task.labels) <= MOST_CLASSES:
             mix = estimate_mix(prediction.log_probs, reference.class_mix)
-            is_safe = only_the_mix_changed(reference, scores, mix, None)
+            is_safe = only_the_mix_changed(reference, scores, mix)
             result.report["only_the_mix_changed"] = is_safe
             _add_mix(predictor, prediction, mix if is_safe else None, figures, usual)
     else:
@@ -74,19 +75,21 @@ def assess_batch(
     return result
 
 
-def estimated_accuracy(
-    confidence: Array, doubt: Array, strangeness: Array, outliers: float, usual: tuple[Array, float]
+def _accuracy_range(
+    predictor: HeadPredictor, scored: Scored, outliers: float, usual_doubt: Array, usual: float
 ) -> tuple[float, float, float]:
-    """Return the estimate and the ends of its range. `usual` is held-out doubts and accuracy.
-
-    The top is the mean confidence, and the bottom counts the outliers as wrong. Between them lies
-    average thresholded confidence (Garg and others, arXiv 2201.04234).
-    """
-    top = float(confidence.mean())
-    ordinary = np.argsort(strangeness)[: round((1 - outliers) * len(confidence))]
+    """Return the estimate, and the ends of its range, whose bottom counts the outliers as wrong."""
+    frame, head = scored.frames["fitted"], predictor.members["fitted"].head
+    confidence, mean = frame["confidence"], float(frame["confidence"].mean())
+    ordinary = np.argsort(frame["ood_score"])[: round((1 - outliers) * len(confidence))]
     bottom = float(confidence[ordinary].sum() / len(confidence))
-    thresholded = float((doubt <= np.quantile(usual[0], usual[1])).mean())
-    return min(max(thresholded, bottom), top), bottom, top
+    if isinstance(head, DepthHead) and head.temperature is not None:
+        # This head's confidence already falls on strange rows, and at times too far.
+        return mean, bottom, max(mean, (mean + usual) / 2)
+    # Average thresholded confidence (Garg and others, arXiv 2201.04234).
+    doubt = -confidence if predictor.decisions.sets_threshold else scored.outlier_scores["entropy"]
+    thresholded = float((doubt <= np.quantile(usual_doubt, usual)).mean())
+    return min(max(thresholded, bottom), mean), bottom, mean
 
 
 def _add_classes(
@@ -98,15 +101,14 @@ def _add_classes(
     held_out = ClassPrediction(log_probs=reference.log_probs.double())
     decided = {name: as_array(x) for name, x in predictor.task.decided(held_out, rules).items()}
     accuracy = float((decided["prediction"] == as_array(reference.labels)).mean())
-    doubts = as_array(reference.score("entropy")), scored.outlier_scores["entropy"]
-    if decisions.sets_threshold:  # a row may then be wrong though the model is sure
-        doubts = -decided["confidence"], -frame["confidence"]
-    outliers = figures["outlier_share"]["value"]
-    value, bottom, top = estimated_accuracy(
-        frame["confidence"], doubts[1], frame["ood_score"], outliers, (doubts[0], accuracy)
+    # Under a threshold, a row may be wrong though the model is sure.
+    doubt = (
+        -decided["confidence"] if decisions.sets_threshold else as_array(reference.score("entropy"))
     )
+    outliers = figures["outlier_share"]["high"]
+    value, bottom, top = _accuracy_range(predictor, scored, outliers, doubt, accuracy)
     rows = len(frame["confidence"])
-    sizes = drift.effective_rows(np.ones(rows), scored.groups), len(doubts[0])
+    sizes = drift.effective_rows(np.ones(rows), scored.groups), len(doubt)
     reach = Z * math.sqrt(max(value * (1 - value), 1 / sum(sizes)) * sum(1 / n for n in sizes))
     figures["estimated_accuracy"] = estimate(
         value, max(bottom - reach, 0), min(top + reach, 1), rows

@@ -21,7 +21,7 @@ from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.data.table import Table
-from uqtool.decisions.class_mix import estimate_mix, only_the_mix_changed
+from uqtool.decisions.class_mix import estimate_mix, only_the_mix_changed, pseudo_rows_for
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector, Scores, head_scores
 from uqtool.decisions.reference import Reference
@@ -287,7 +287,9 @@ def adapted(model: Predictor, inputs: Inputs, name: str, cached: bool = True) ->
     assert isinstance(prediction, ClassPrediction)
     mix = estimate_mix(prediction.log_probs, reference.class_mix)
     cause = f"The rows of {name} differ from the fitting rows in more than their class mix"
-    if only_the_mix_changed(reference, scores, mix, None):
+    if only_the_mix_changed(reference, scores, mix):
+        weight = pseudo_rows_for(prediction.log_probs, reference)
+        mix = estimate_mix(prediction.log_probs, reference.class_mix, weight)
         try:
             return replace(model, shift=(mix / reference.class_mix).log())
         except InputError:

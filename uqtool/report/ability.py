@@ -36,7 +36,7 @@ def ability(report: Report) -> str:
             found = f"only {percent(recall)}" if recall else "none"
             return f"{right}, but finds {found} of the {missed[0]!r} rows."
         for each in decisions.get("abstention", ()):
-            if WORTH_ANSWERING <= each["answered"]["value"] < 0.99:
+            if WORTH_ANSWERING <= each["answered"]["value"] < 0.95:
                 answered, error = (
                     percent(each[x]["value"]) for x in ("answered", "answered_error")
                 )

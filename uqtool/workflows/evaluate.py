@@ -151,7 +151,9 @@ def _lacks_labels(table: Table, reader: RowReader, predictor: Predictor) -> bool
     for name in NEED_LABELS:
         if getattr(options, name):
             raise InputError(f"{lacks}, and {flag(name)} needs them.")
-    note(f"{lacks}, so its figures are estimates.")
+    # The labels may be in a column of another name.
+    has_others = len(table.columns) > len(inputs) and not table.is_listing
+    (warn if has_others else note)(f"{lacks}, so its figures are estimates.")
     return True
 
 
