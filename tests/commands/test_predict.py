@@ -66,11 +66,11 @@ def test_decisions_can_be_changed_when_predicting(fitted):
     narrow, wide = (
         uqtool.load(fitted("table"), coverage=each).predict(rows) for each in (0.8, 0.98)
     )
-    careful = uqtool.load(fitted("table"), target_error=0.15, ood_score="entropy").predict(rows)
+    careful = uqtool.load(fitted("table"), target_error=0.1, ood_score="entropy").predict(rows)
 
     assert narrow.prediction_set.map(len).mean() < wide.prediction_set.map(len).mean()
     assert 0 < careful.abstain.mean() < 1
-    assert (careful.prediction != rows.label)[~careful.abstain].mean() <= 0.15
+    assert (careful.prediction != rows.label)[~careful.abstain].mean() <= 0.1
     assert np.allclose(careful.ood_score, careful.aleatoric + careful.epistemic)
 
 

@@ -33,7 +33,8 @@ def test_a_stored_checkpoint_predicts_what_it_did(folder, later_scores, monkeypa
         for column in wanted:
             value = wanted[column]
             if np.asarray(value).dtype.kind == "f":
-                value = pytest.approx(value, rel=1e-3, abs=1e-4)
+                # The outlier score is centred, in deviations, and CPUs round its distances apart.
+                value = pytest.approx(value, rel=1e-3, abs=1e-3 if column == "ood_score" else 1e-4)
             assert row[column] == value, column
 
 

@@ -12,7 +12,7 @@ from uqtool.data.table import plain
 from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError
 from uqtool.fitting.setup import Setup
-from uqtool.messages import note, warn
+from uqtool.messages import collecting, note, retract, warn
 from uqtool.models.manifest import BY_CLASS, Decisions
 from uqtool.models.policy import find_class, too_few_positives
 
@@ -72,10 +72,12 @@ def _check_counts(setup: Setup) -> None:
     options, rows = setup.options, setup.fitting
     count = getattr(options, "calibration_rows", None) or len(rows)
     if options.target_error and count < (needed := fewest_rows(options.target_error)):
-        warn(
-            f"--target-error {options.target_error:g} takes at least {needed:,} labels to promise, "
-            f"and there are {count:,}. Every row will abstain."
-        )
+        with collecting() as said:
+            warn(
+                f"--target-error {options.target_error:g} takes at least {needed:,} labels to "
+                f"promise, and there are {count:,}. Every row will abstain."
+            )
+        retract(said)  # the report has a better estimate
     if options.positive is None:
         return
     index = find_class(options.positive, setup.task.labels)

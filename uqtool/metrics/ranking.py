@@ -114,7 +114,7 @@ def _statistic(linearised: Linearised, rows: int) -> Statistic:
 
     def interval(inflation: float) -> Estimate:
         if math.isnan(value):
-            return undefined("no row has or is given the class, or every row has it")
+            return undefined("no rows to measure it on")
         # Wilson's, for as many trials as would give this variance. A perfect score shows none.
         variance = influence.var() / len(influence)
         trials = value * (1 - value) / variance if variance > 1e-12 else rows

@@ -24,8 +24,8 @@ def ability(report: Report) -> str:
     if "threshold" in decisions:
         finds = f"It finds {share('recall')} of the {decisions['positive']!r} rows"
         if fitted["precision"]["value"] is None:
-            return f"{finds}, as it calls no row so."
-        return f"{finds}, and {share('precision')} of the rows that it calls so are."
+            return f"{finds}, as it raises no alarm."
+        return f"{finds}, and {share('precision')} of its alarms are true."
     if fitted.get("answered_error", {}).get("value") is not None:
         answered, error = share("answered"), share("answered_error")
         return f"It answers {answered} of rows, and errs on {error} of those."

@@ -69,7 +69,7 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
             "conformal interval should cross the diagonal."
         )
         yield Figure("regression", "calibration", "Intervals against the truth", reading, panels)
-    if "risk_coverage" in curves:
+    if "risk_coverage" in curves and "threshold" not in report["decisions"]:
         series = _shown(report, curves["risk_coverage"])
         reading = (
             "Moving left drops the least confident rows, so the lower curve answers more rows at "

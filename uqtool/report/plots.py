@@ -17,6 +17,7 @@ INK, FAINT, BLUE, ORANGE = "#39424e", "#aab2bd", "#1f63d6", "#d9730d"
 # Each model has a dash pattern too, for print and for colour-blind readers.
 LOOKS: dict[str, dict[str, Any]] = {
     "fitted": {"color": BLUE, "linestyle": "-", "zorder": 4},
+    "model": {"color": BLUE, "linestyle": "-", "zorder": 4},
     "original": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
     "probe": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
     "temperature": {"color": ORANGE, "linestyle": "-.", "zorder": 3},
@@ -73,7 +74,7 @@ def lines(
             markersize=3.5,
             **look,
         )
-        if "low" in points and model == "fitted":
+        if "low" in points and model in ("fitted", "model"):
             axes.fill_between(
                 points["x"],
                 points["low"],

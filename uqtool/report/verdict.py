@@ -33,7 +33,11 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
         "ability": lead,
         "comparison": comparison,
         "findings": [
-            *(_comparison(report, name, metric) for name in compared),
+            # A temperature does not change the text.
+            *(
+                _comparison(report, x, metric)
+                for x in compared[: 1 if metric in OVERLAPS else None]
+            ),
             *ability.findings(report),
             *_findings(report, compared, metric),
         ],
@@ -155,12 +159,15 @@ def _forgetting(report: Report) -> str:
         )
     parts = []
     if outcome := _old_domain_outcome(report):
-        ours, theirs = (report["models"][x]["shift"][old["name"]] for x in ("fitted", "original"))
+        ours, theirs, scaled = (
+            report["models"][x]["shift"][old["name"]] for x in ("fitted", *BASELINES)
+        )
         difference = report["differences"]["original"]["shift"][old["name"]]["nll"]
         parts.append(
             f"NLL is {number(ours['nll']['value'])} against original's "
             f"{number(theirs['nll']['value'])}: {outcome} (difference "
-            f"{interval(difference, signed=True)})"
+            f"{interval(difference, signed=True)}), and temperature's "
+            f"{number(scaled['nll']['value'])}"
         )
     if "changed" in old:
         parts.append(

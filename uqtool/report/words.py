@@ -61,6 +61,8 @@ def with_interval(figure: Mapping[str, Any], signed: bool = False) -> str:
 
 def model_name(report: Mapping[str, Any], model: str) -> str:
     """The key `original` holds a new probe where the model has no head for these labels."""
+    if model == "fitted" and report["method"]["name"] == "none":
+        return "model"
     return "probe" if model == "original" and report["original"] == "probe" else model
 
 

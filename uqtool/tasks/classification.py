@@ -25,6 +25,7 @@ from uqtool.metrics.calibration import classwise_sums
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
 from uqtool.options.values import Problem
+from uqtool.report.words import percent
 from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
 from uqtool.tasks.scored import Scored
 
@@ -196,7 +197,10 @@ class Classification:
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         frame = scored.frames["fitted"]
-        said = ("said", f"{self.labels[frame['prediction'][row]]}, {frame['confidence'][row]:.1%}")
+        said = (
+            "said",
+            f"{self.labels[frame['prediction'][row]]}, {percent(frame['confidence'][row], 1)}",
+        )
         return [said] if rows.targets is None else [said, ("label", self.labels[rows.targets[row]])]
 
 
