@@ -32,9 +32,11 @@ MODELS: dict[str, tuple[str, Any]] = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "dinov2": ("facebook/dinov2-small", "AutoModel"),
     "timm-vit": ("vit_small_patch16_224", None),  # random weights
+    "modernbert": ("answerdotai/ModernBERT-base", "AutoModel"),
     "t5": ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
     "bart": ("facebook/bart-large-cnn", "AutoModelForSeq2SeqLM"),
     "gpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+    "gpt-neox": ("EleutherAI/pythia-70m", "AutoModelForCausalLM"),
     "llama": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
 }
 SETTING = Setting(prior_mass=0.1, tau_sigma=0.5)

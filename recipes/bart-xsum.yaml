@@ -4,8 +4,7 @@ steps:
       model: facebook/bart-large-cnn
       prior-data: cnn_dailymail
       data: xsum
-      max-rows: 60
-      dtype: bfloat16
+      max-rows: 32
       num-beams: 1
       max-new-tokens: 48
       no-quantised: true

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import uqtool
+from tests.commands import samples
 from uqtool.heads.table import METHODS
 
 pytestmark = [
@@ -52,3 +53,27 @@ def test_nvib_fitted_on_a_gpu_loads_on_the_cpu(cli, given, monkeypatch, model, d
     nll = fit["models"]["fitted"]["nll"]["value"]
     assert fit["nvib"]["tuned"]
     assert again["models"]["fitted"]["nll"]["value"] == pytest.approx(nll, rel=0.03)
+
+
+def test_decisions_and_unlabelled_batches_are_the_cpus(cli):
+    rows, new = samples.table(600), samples.table(200, 1).drop(columns="label")
+    options = {"positive": "bee", "target_recall": 0.8, "coverage_by": "site", "hidden": "none"}
+    uqtool.fit_head(data=rows, device="cuda", suspects="s.csv", **options)
+
+    found, expected = (uqtool.load(device=x).predict(new, adapt=True) for x in ("cuda", "cpu"))
+    reports = [uqtool.evaluate(data=new, device=x)["models"]["fitted"] for x in ("cuda", "cpu")]
+
+    assert (found.prediction == expected.prediction).mean() > 0.98
+    assert reports[0]["drift"] == pytest.approx(reports[1]["drift"], abs=0.01)
+
+
+def test_logged_scores_are_calibrated_on_a_gpu(cli):
+    table = samples.table()
+    rows = pd.DataFrame({"z": 3 * table.a, "label": table.label == "ant"})
+
+    found, expected = (
+        uqtool.fit_head(data=rows, logit_column="z", device=x, out=x)["models"]["fitted"]["nll"]
+        for x in ("cuda", "cpu")
+    )
+
+    assert found == pytest.approx(expected, abs=0.01)

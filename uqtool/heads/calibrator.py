@@ -96,31 +96,31 @@ def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float)
     count = len(knots) - 1
     # As in Platt's method, two imagined mistakes keep the surest rows short of certainty.
     doubt = 2 / (len(rows) + 4) * data.classes / (data.classes - 1)
-    # Every number has a standard normal prior. The first row is what the classes share.
-    point = pieces.new_zeros(data.classes + 1, count + 1, requires_grad=True)
 
-    def unpack() -> tuple[Tensor, Tensor]:
+    # Every number has a standard normal prior. The first row is what the classes share.
+    def unpack(point: Tensor) -> tuple[Tensor, Tensor]:
         walk = point[:, :count].cumsum(dim=1)
         shared = SLOPE_SPREAD * point[0, count] + bend * (walk[0] - walk[0].mean())
         own = spread * (point[1:, :1] + (walk[1:] - walk[1:, :1]) / count**0.5)
         return (shared + own).clamp(max=10).exp(), BIAS_SPREAD * spread * point[1:, count]
 
     def objective(at: Tensor) -> tuple[float, Tensor]:
-        point.data = at * unit
+        point = (at * unit).requires_grad_()
         with torch.enable_grad():
-            slopes, bias = unpack()
+            slopes, bias = unpack(point)
             logits = by_class.bmm(slopes[..., None])[..., 0].T + bias
             value = cross_entropy(logits, labels, reduction="sum", label_smoothing=doubt)
             value = value + point.square().sum() / 2
             return float(value.detach()), torch.autograd.grad(value, point)[0] * unit
 
     # Scaled by a guess at the curvature, which is about one for each row that a number touches.
-    unit = torch.full_like(point, (1 + spread**2 * len(rows) / data.classes) ** -0.5)
+    own = (1 + spread**2 * len(rows) / data.classes) ** -0.5
+    unit = pieces.new_full((data.classes + 1, count + 1), own)
     unit[1:, count] = (1 + (BIAS_SPREAD * spread) ** 2 * len(rows) / data.classes / 10) ** -0.5
     unit[0], unit[0, count] = (
         (1 + bend**2 * len(rows) / 10) ** -0.5,
         len(rows) ** -0.5 / SLOPE_SPREAD,
     )
-    point.data = lbfgs.minimise(objective, torch.zeros_like(unit), TOLERANCE, MOST_STEPS) * unit
-    slopes, bias = unpack()
+    best = lbfgs.minimise(objective, torch.zeros_like(unit), TOLERANCE, MOST_STEPS)
+    slopes, bias = unpack(best * unit)
     return CalibratorHead(knots=knots, slopes=slopes, bias=bias)
