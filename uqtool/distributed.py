@@ -32,6 +32,13 @@ def my_share(count: int) -> Any:
     return np.arange(rank(), count, processes())
 
 
+def my_block(count: int) -> Any:
+    """The same, but neighbours stay together."""
+    import numpy as np
+
+    return np.array_split(np.arange(count), processes())[rank()]
+
+
 def from_others(mine: Callable[[], Value]) -> Iterator[Value]:
     """Send this process's value to the others, and yield theirs, one at a time."""
     if processes() == 1:

@@ -26,7 +26,7 @@ def gather(
     """
     digests, first, inverse = np.unique(row_digests, return_index=True, return_inverse=True)
     results = Results(inverse)
-    mine = distributed.my_share(len(digests))
+    mine = distributed.my_block(len(digests))
     missing = np.zeros(len(digests), dtype=bool)
     missing[mine] = True
     for positions, columns in cache.read(digests[mine]) if cache and len(mine) else ():

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from uqtool.messages import listing, printable
-from uqtool.metrics.table import BRIEF, METRICS
+from uqtool.metrics.table import metrics_of
 from uqtool.report.words import (
     GATE_WORDS,
     interval,
@@ -22,6 +22,7 @@ from uqtool.report.words import (
     number,
     percent,
     shown_models,
+    tiles,
 )
 
 COLOURS = {
@@ -81,15 +82,15 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
     for finding in verdict["findings"]:
         _line(console, f"  {finding}")
 
-    fitted = models["fitted"]
+    fitted, metrics = models["fitted"], metrics_of(report["task"])
     rows = {
-        METRICS[key].label: [each.get(key) for each in models.values()]
+        metrics[key].label: [each.get(key) for each in models.values()]
         for key in leading_metrics(report)
     }
-    for section, keys in (("ood", ["auroc"]), ("shift", BRIEF)):
+    for section, keys in (("ood", ["auroc"]), ("shift", tiles(report))):
         for name, figures in fitted.get(section, {}).items():
             for key in (key for key in keys if key in figures):
-                label = METRICS[key].label
+                label = metrics[key].label
                 rows[f"{label}, {name}"] = [
                     each[section][name].get(key) for each in models.values()
                 ]

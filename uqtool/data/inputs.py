@@ -92,6 +92,8 @@ class Items:
         raw = self.raw(position)
         if self.modality == "text":
             return "\0".join(raw).encode(errors="replace")
+        if self.modality in ("words", "question"):
+            return ascii(tuple(raw)).encode()
         if isinstance(raw, Path):
             try:
                 return raw.read_bytes()

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from uqtool.data.labels import cell_text, distinct_names
+from uqtool.data.lists import names_in
 from uqtool.data.numbers import numeric_share, read_numbers, unambiguous
 from uqtool.data.table import Table, is_list, is_text
 from uqtool.errors import InputError
@@ -73,9 +74,11 @@ def _alike(name: str, found: list[tuple[Table, str]], *, by_name: bool) -> list[
         for table, column in found
     ]
     kinds = {each.type for each in cells}
-    if len(kinds) == 1:
+    if len(kinds) == 1 and not any(column in table.item_names for table, column in found):
         return cells
     if all(map(is_list, kinds)):
+        if any(c in table.item_names or is_text(table.type(c).value_type) for table, c in found):
+            return [_named_items(table, column) for table, column in found]
         return [each.cast(pa.large_list(pa.float32()), safe=False) for each in cells]
     if any(kind.num_fields or pa.types.is_binary(kind) for kind in kinds):
         raise InputError(
@@ -95,6 +98,11 @@ def _named(table: Table, column: str, declared: list[str] | None) -> pa.ChunkedA
         by_id = {key: each for key, each in by_id.items() if key not in names}
     texts = map(cell_text, table.column(column).to_pylist())
     return _texts([by_id.get(text, text) for text in texts])
+
+
+def _named_items(table: Table, column: str) -> pa.ChunkedArray:
+    cells = [cell and names_in(table, column, cell) for cell in table.column(column).to_pylist()]
+    return pa.chunked_array([cells], pa.large_list(pa.string()))
 
 
 def _settled(table: Table, column: str) -> pa.ChunkedArray:

@@ -86,21 +86,20 @@ class Labels:
         if len(wrong := np.flatnonzero(~is_one_hot(marks) & ~np.isnan(marks).all(axis=1))):
             raise InputError(
                 f"{table.where(wrong[0])}: exactly one of {listing(columns)} must be 1, and the "
-                "others 0. uqtool fits one class a row, not several labels: correct the row, or "
-                "fit a head for each --label-column."
+                "others 0. Correct the row, or fit with --task multi-label."
             )
         ids = np.full(len(table.arrow), -1)
         ids[table.rows] = np.where(is_one_hot(marks), np.nan_to_num(marks).argmax(axis=1), -1)
         name = f"one of {listing(columns)}"
-        arrow, names = table.arrow.append_column(name, [ids]), {name: _without_prefix(columns)}
+        arrow, names = table.arrow.append_column(name, [ids]), {name: without_prefix(columns)}
         return cls.read(replace(table, arrow=arrow, class_names=names), name, label_map)
 
     @classmethod
     def read(cls, table: Table, column: str, label_map: Mapping[str, str]) -> "Labels":
         if pa.types.is_nested(table.type(column)):
             raise InputError(
-                f"{table.name}: {column!r} holds several values a row. uqtool fits one class a "
-                "row: choose another --label-column."
+                f"{table.name}: {column!r} holds several values a row, and this task has one "
+                "class a row. Choose another --label-column."
             )
         cells = table.column(column).to_pylist()
         declared = (
@@ -166,6 +165,13 @@ class Labels:
         return np.array([found[value] for value in values], dtype=np.int64)
 
 
+def is_blank(table: Table, column: str) -> bool:
+    """Say whether no row has a label in this column. An empty list is a label: none."""
+    if pa.types.is_nested(table.type(column)):
+        return table.column(column).null_count == len(table)
+    return Labels.read(table, column, {}).is_empty
+
+
 def read_marks(table: Table, column: str) -> NDArray[np.float64]:
     """Return 0 or 1 for each cell, NaN for an empty one, and 2 for anything else."""
     cells = table.column(column)
@@ -186,7 +192,7 @@ def is_one_hot(marks: NDArray[np.float64]) -> NDArray[np.bool_]:  # (rows, colum
     return np.nansum(marks, axis=1) == 1
 
 
-def _without_prefix(columns: Sequence[str]) -> list[str]:
+def without_prefix(columns: Sequence[str]) -> list[str]:
     """`get_dummies` calls the class cat label_cat."""
     prefixes, _, names = zip(*(column.partition("_") for column in columns), strict=True)
     is_a_label = len(set(prefixes)) == 1 and plain(prefixes[0]) in (*LABEL_NAMES, "is")

@@ -39,7 +39,7 @@ def without_running_numbers(table: Table, columns: Sequence[str], classes: Strat
 
 def warn_of_giveaways(rows: Rows, schema: InputSchema, *, classes: bool) -> None:
     """Sort the rows by each column. Where neighbours then agree, the column predicts the label."""
-    if schema.modality != "table" or rows.targets is None:
+    if schema.modality != "table" or rows.targets is None or rows.targets.dtype == bool:
         return
     assert isinstance(rows.inputs, Vectors)
     chosen = np.random.default_rng(0).permutation(len(rows))  # so that tied rows are in no order

@@ -8,6 +8,7 @@ CLASS_NAMES = ("label", "labels", "class", "fine label", "intent", "category", "
 LABEL_NAMES = (*CLASS_NAMES[:3], "target", *CLASS_NAMES[3:], "y")
 TEXT_NAMES = ("text", "sentence", "article", "document", "dialogue", "review", "content")
 REFERENCE_NAMES = ("summary", "highlights", "target", "reference", "translation", "abstract")
+WORD_NAMES = ("tokens", "words")
 TEXT_PAIRS = (
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),

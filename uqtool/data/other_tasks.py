@@ -23,14 +23,8 @@ SCORE_NAME = re.compile(
     r"(.*[ .-])?(prob|probs|proba|probability|probabilities|softmax|logits?|confidence)([ .\d-].*)?"
 )
 WEAK_SCORE_NAME = re.compile(r"(p|score|pred|y pred|y score|model score|prediction)([ .\d-].*)?")
-SEVERAL_LABELS = (
-    "several labels a row. uqtool fits one class a row, not multi-label data: make a 0/1 column "
-    "for each label, and fit a head on each with --label-column."
-)
-TAG_SEQUENCES = (
-    "a sequence of tags, one for each word. uqtool fits one class a row, and does no token "
-    "classification."
-)
+SEVERAL_LABELS = "several labels a row, which `uqtool fit-head --task multi-label` fits."
+TAG_SEQUENCES = "a tag for each word, which `uqtool fit-head MODEL --task tokens` fits."
 
 
 def refuse_label_lists(table: Table, columns: Sequence[str]) -> None:
@@ -120,15 +114,24 @@ def _are_ids(pairs: dict[str, list[str]], cells: Counter[str]) -> bool:
     return in_order or sum(cells[cell] for cell in pairs) < 0.7 * cells.total()
 
 
-def refuse_choices(table: Table, taken: Sequence[str]) -> None:
+def choice_columns(table: Table, taken: Sequence[str]) -> list[str]:
+    """Return one column of lists of choices, or else a column for each choice."""
     free = [column for column in table.columns if column not in taken]
-    each = [c for c in free if CHOICE.fullmatch(plain(c)) and is_text(table.type(c))]
-    each = each if any(numeric_share(table, c) < 1 for c in each) and len(each) > 1 else []
-    if found := [column for column in free if CHOICES.fullmatch(plain(column))] or each:
+    each = [c for c in free if CHOICE.fullmatch(plain(c))]
+    is_named = len(each) > 1 and any(
+        is_text(table.type(c)) and numeric_share(table, c) < 1 for c in each
+    )
+    return [column for column in free if CHOICES.fullmatch(plain(column))][:1] or sorted(
+        each, key=plain
+    ) * is_named
+
+
+def refuse_choices(table: Table, taken: Sequence[str]) -> None:
+    if found := choice_columns(table, taken):
         raise InputError(
-            f"{table.name} has multiple-choice options in {listing(map(repr, found))}, which "
-            "uqtool does not read. Write them into the question's text, and name that with "
-            "--input-column."
+            f"{table.name} has multiple-choice options in {listing(map(repr, found))}, which only "
+            "`uqtool fit-head` on a model that writes text reads. Else write them into the "
+            "question's text, and name that with --input-column."
         )
 
 

@@ -13,15 +13,17 @@ from scipy.sparse.csgraph import connected_components
 from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
 from uqtool.data.labels import cell_text
-from uqtool.data.names import names_a_group, names_a_time, words_of
+from uqtool.data.names import is_identifier, names_a_group, names_a_time, words_of
 from uqtool.data.numbers import numeric_share, read_numbers
-from uqtool.data.table import Table, plain
+from uqtool.data.table import Table, is_text, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.sampling import Positions, Relations, numbered
 
 NONE = "none"  # as the value of --split-by or --time-column
 FEWEST_GROUPS = 10  # to split by, unasked
+PREFIX_OF = "the prefix of "  # a column of ids, in place of a column to split by
+NUMBERED_PART = re.compile(r"(.+)[-_.:/#]s?\d+")
 PERIOD_NAME = re.compile(r"(.* )?(t|time|step|day|week|month|quarter|year|period)")
 
 
@@ -72,6 +74,20 @@ def with_guessed_groups(
             f"Rows that share {' or '.join(chosen)} stay together (--split-by, or --split-by none)."
         )
     return grouping.model_copy(update={"split_by": chosen})
+
+
+def with_documents(grouping: Grouping, table: Table) -> Grouping:
+    """Take ids such as 12-3 for a document's and its sentence's, if nothing else names one."""
+    if grouping.split_by or grouping.is_named:
+        return grouping
+    for name in (
+        PREFIX_OF + c for c in table.columns if is_identifier(c) and is_text(table.type(c))
+    ):
+        groups = named_groups([table], [name])
+        if groups.max() < len(table) / 2 and not why_not_split_by(Relations(groups)):
+            note(f"Rows that share {name} stay together (--split-by, or --split-by none).")
+            return grouping.model_copy(update={"split_by": [name]})
+    return grouping
 
 
 def why_not_split_by(relations: Relations) -> str | None:
@@ -183,6 +199,9 @@ def named_groups(tables: Sequence[Table], columns: Sequence[str]) -> Positions:
 
 def _cells(table: Table, name: str) -> list[object]:
     if (column := table.find(name)) is None:
+        if name.startswith(PREFIX_OF):
+            ids = _cells(table, name.removeprefix(PREFIX_OF))
+            return [(found := NUMBERED_PART.fullmatch(str(each))) and found[1] for each in ids]
         return [None] * len(table)
     if table.type(column).num_fields:
         raise InputError(f"{table.name}: {column!r} holds several values a row. Change --split-by.")

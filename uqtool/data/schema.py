@@ -1,6 +1,7 @@
 """How a checkpoint reads rows: stored with it, so that later files are read as the first was."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,16 +9,18 @@ from pydantic import BaseModel
 
 from uqtool.data.columns import first_named, stand_in_columns
 from uqtool.data.inputs import Inputs, Vectors, media_items, text_items
-from uqtool.data.labels import Labels
+from uqtool.data.labels import Labels, is_blank
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import read_numbers
+from uqtool.data.questions import Prompting
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_vectors
+from uqtool.data.words import sentence_items, words_column
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.values import Modality
+from uqtool.options.values import Grade, Modality
 
 WIDTH_ROWS = 101  # enough that a short first row is blamed, and not the second
 
@@ -29,6 +32,7 @@ class InputSchema(BaseModel, extra="forbid"):
     width: int | None = None  # for vectors
     scores: LoggedScores | None = None
     outputs: int | None = None  # of the model whose scores were logged
+    prompting: Prompting | None = None
 
     @classmethod
     def describe(
@@ -39,7 +43,10 @@ class InputSchema(BaseModel, extra="forbid"):
         scored: list[Table],
         categorical: Sequence[str] = (),
         scores: LoggedScores | None = None,
+        prompting: Prompting | None = None,
     ) -> "InputSchema":
+        if prompting is not None:
+            return cls(modality=modality, columns=columns, prompting=prompting)
         if scores is not None:
             outputs = outputs_of(
                 fitting[0], [fitting[0].require(c, scores.option) for c in columns]
@@ -81,6 +88,10 @@ class InputSchema(BaseModel, extra="forbid"):
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:
         if self.modality == "table":
             return self._read_table(table, given)
+        if self.prompting is not None:
+            return self.prompting.read(table, given)
+        if self.modality == "words":
+            return sentence_items(table, words_column(table, given or self.columns, bool(given)))
         if self.scores is not None:
             names = given or (["features"] if table.columns == ["features"] else self.columns)
             found = [table.require(name, "--input-column") for name in names]
@@ -136,6 +147,8 @@ class TargetSchema(BaseModel, extra="forbid"):
     label_map: dict[str, str] = {}
     never_negative: list[str] = []  # targets, whose predictions then stop at zero
     often_zero: bool = False
+    grade: Grade | Literal["given"] | None = None  # how an answer is judged
+    choices: list[str] = []  # the columns among which the target names one
 
     def find_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         if given or len(self.columns) > 1 or all(map(table.find, self.columns)):
@@ -149,12 +162,16 @@ class TargetSchema(BaseModel, extra="forbid"):
             )
         return columns
 
-    def are_absent(self, table: Table, inputs: Sequence[str]) -> bool:
+    def are_absent(
+        self, table: Table, inputs: Sequence[str], other_names: Sequence[str] = ()
+    ) -> bool:
         """Say whether the rows have no labels at all: no such column, or only empty cells."""
         columns = [column for name in self.columns if (column := table.find(name))]
-        if not columns and (column := self._other_labels(table, inputs)):
+        if not columns and (
+            column := first_named(table, other_names) or self._other_labels(table, inputs)
+        ):
             columns = [column]
-        return all(Labels.read(table, column, {}).is_empty for column in columns)
+        return all(is_blank(table, column) for column in columns)
 
     def _other_labels(self, table: Table, inputs: Sequence[str]) -> str | None:
         taken = [column for name in inputs if (column := table.find(name))]

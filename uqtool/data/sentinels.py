@@ -42,7 +42,7 @@ def check_sentinels(rows: Rows, schema: InputSchema, targets: list[str]) -> None
 def _columns(
     rows: Rows, schema: InputSchema, targets: list[str]
 ) -> Iterator[tuple[str, NDArray[np.floating]]]:
-    if rows.targets is not None and rows.targets.ndim == 2:
+    if rows.targets is not None and rows.targets.ndim == 2 and rows.targets.dtype != bool:
         yield from zip(targets, rows.targets.T, strict=True)
     if not isinstance(rows.inputs, Vectors):
         return

@@ -14,6 +14,7 @@ from uqtool.data.joining import joined
 from uqtool.data.media import modality_of
 from uqtool.data.names import SPLIT_NAMES, split_name
 from uqtool.data.places import WITH_SPLIT, local_path, paths_in
+from uqtool.data.readers import conll
 from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
 from uqtool.data.readers.delimited import read_delimited
 from uqtool.data.readers.digits import digits_splits
@@ -29,7 +30,7 @@ from uqtool.options.values import Decimal, Several
 from uqtool.own_files import is_output_folder
 
 WHOLE = "all"  # the one split of a source that has none
-DELIMITED = (".csv", ".tsv", ".tab")
+DELIMITED = (".csv", ".tsv", ".tab", *conll.SUFFIXES)
 RECORDS = (".jsonl", ".ndjson", ".json")
 ARRAYS = (".npy", ".npz", ".safetensors")
 TABLE_SUFFIXES = (".parquet", ".xlsx", *DELIMITED, *RECORDS, *ARRAYS)

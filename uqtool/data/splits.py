@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from uqtool.data.columns import first_named
-from uqtool.data.labels import Labels, cell_text
+from uqtool.data.labels import Labels, cell_text, is_blank
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.relations import Grouping, relate, relations_of
 from uqtool.data.sources import WHOLE, Reader, Source
@@ -251,4 +251,4 @@ def _is_unlabelled(table: Table, columns: Sequence[str]) -> bool:
     if not columns:
         return False
     found = [*filter(None, map(table.find, columns))] or [first_named(table, LABEL_NAMES) or ""]
-    return all(not column or Labels.read(table, column, {}).is_empty for column in found)
+    return all(not column or is_blank(table, column) for column in found)

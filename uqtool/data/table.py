@@ -35,6 +35,7 @@ class Table:
     rows: NDArray[np.int64]  # the selected rows of `arrow`
     lines: NDArray[np.int64] | None = None  # for every row of `arrow`, where it is a text file
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of class ids
+    item_names: dict[str, list[str]] = field(default_factory=dict)  # and of lists of those
     media: dict[str, Modality] = field(default_factory=dict)
     folder: Path = Path()  # that relative paths in cells start from
     decimal: Decimal | None = None  # as the user gave it

@@ -101,6 +101,11 @@ class Detector(Frozen):
         scores = head_scores(prediction, logits) | self.landmarks(features, layers)
         return {"combined": self.combine(scores), **scores}
 
+    def of_features(self, features: Tensor, layers: Layers) -> Scores:
+        """For a detector that was fitted without a head."""
+        scores = self.landmarks(features, layers)
+        return {"combined": self.combine(scores), **scores}
+
     def beyond(self, scores: Scores, far: Tensor) -> Scores:
         """Put the rows beyond the fences past every threshold."""
         limits = self.thresholds + self.thresholds.abs() + 1
@@ -123,7 +128,7 @@ class Detector(Frozen):
 
 
 def fit_detector(
-    data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None, gaps: Sequence[float] = ()
+    data: FitData, fit: Fit | None, logits: tuple[Tensor, Tensor] | None, gaps: Sequence[float] = ()
 ) -> tuple[Detector, Tensor, Scores]:
     """Standardise and threshold every score on rows that were kept from whatever computes it.
 
@@ -171,10 +176,10 @@ def _standardised_sum(reference: Scores, names: list[str]) -> tuple[Tensor, Tens
 
 
 def _held_out_scores(
-    data: FitData, fit: Fit, logits: tuple[Tensor, Tensor] | None
+    data: FitData, fit: Fit | None, logits: tuple[Tensor, Tensor] | None
 ) -> tuple[Tensor, Scores]:
     """Return the rows for which every score has a held-out value, and those values."""
-    parts = [(fit.held_out_rows, head_scores(fit.held_out))]
+    parts = [(fit.held_out_rows, head_scores(fit.held_out))] if fit else []
     if logits is not None:
         energy = [-each.double().logsumexp(dim=1) for each in logits[1].split(ROWS_AT_ONCE)]
         parts.append((logits[0], {"energy": torch.cat(energy)}))

@@ -49,7 +49,7 @@ class Reference(Frozen):
     def of(
         cls,
         data: FitData,
-        prediction: Prediction,
+        prediction: Prediction | None,
         scores: Scores,
         segments: Tensor | None,
         columns: Columns | None,
@@ -63,7 +63,7 @@ class Reference(Frozen):
         }
         if isinstance(prediction, ClassPrediction):
             parts |= {"log_probs": prediction.log_probs.float(), "labels": data.targets}
-        else:
+        elif prediction is not None:
             errors = (prediction.mean - data.targets).square()
             parts |= {"squared_errors": errors, "variances": prediction.std.square()}
         most = min(MOST_ROWS, MOST_PROBABILITIES // max(data.classes, 1))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from uqtool.data.inputs import Vectors
+from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.decisions.class_mix import estimate_mix, mix_errors, only_the_mix_changed
 from uqtool.decisions.reference import Reference
@@ -17,9 +18,11 @@ from uqtool.evaluation.examples import examples
 from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction
 from uqtool.metrics import drift, ood
-from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share
+from uqtool.metrics.classification import selective
+from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share, some, undefined
 from uqtool.models.heads import HeadPredictor
 from uqtool.models.manifest import Manifest
+from uqtool.models.structured import StructuredPredictor
 from uqtool.options.commands import ScoringOptions
 from uqtool.report.files import RowScores
 from uqtool.tasks.base import as_array
@@ -31,7 +34,10 @@ MOST_CLASSES = 2000  # for a class mix
 
 
 def assess_batch(
-    predictor: HeadPredictor, manifest: Manifest, plan: Plan, options: ScoringOptions
+    predictor: HeadPredictor | StructuredPredictor,
+    manifest: Manifest,
+    plan: Plan,
+    options: ScoringOptions,
 ) -> Assessment:
     reference, rows = predictor.reference, plan.test
     assert reference is not None
@@ -53,16 +59,10 @@ def assess_batch(
     }
     usual: dict[str, Any] = {"flagged": float((usual_scores > predictor.ood_threshold).mean())}
     result.report |= {"labelled": False, "usual": usual}
-    prediction, scores = predictor.survey(rows.inputs, rows.name)
-    if isinstance(prediction, ClassPrediction):
-        _add_classes(predictor, scored, figures, usual)
-        if len(predictor.task.labels) <= MOST_CLASSES:
-            mix = estimate_mix(prediction.log_probs, reference.class_mix)
-            is_safe = only_the_mix_changed(reference, scores, mix)
-            result.report["only_the_mix_changed"] = is_safe
-            _add_mix(predictor, prediction, mix if is_safe else None, figures, usual)
+    if isinstance(predictor, StructuredPredictor):
+        _add_claims(predictor, scored, figures, usual)
     else:
-        _add_error(reference, prediction, figures, usual)
+        result.report |= _add_predictions(predictor, rows, scored, figures, usual)
     if by_column:
         figures["column"] = {column: {"drift": each} for column, each in by_column.items()}
 
@@ -73,6 +73,55 @@ def assess_batch(
     if not options.no_examples:
         result.examples = examples(predictor.task, manifest.inputs, plan, scored, {}, usual_scores)
     return result
+
+
+def _add_predictions(
+    predictor: HeadPredictor,
+    rows: Rows,
+    scored: Scored,
+    figures: dict[str, Any],
+    usual: dict[str, Any],
+) -> dict[str, Any]:
+    """Return further entries of the report."""
+    reference, (prediction, scores) = predictor.reference, predictor.survey(rows.inputs, rows.name)
+    assert reference is not None
+    if not isinstance(prediction, ClassPrediction):
+        _add_error(reference, prediction, figures, usual)
+        return {}
+    _add_classes(predictor, scored, figures, usual)
+    if len(predictor.task.labels) > MOST_CLASSES:
+        return {}
+    mix = estimate_mix(prediction.log_probs, reference.class_mix)
+    is_safe = only_the_mix_changed(reference, scores, mix)
+    _add_mix(predictor, prediction, mix if is_safe else None, figures, usual)
+    return {"only_the_mix_changed": is_safe}
+
+
+def _add_claims(
+    predictor: StructuredPredictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
+) -> None:
+    """The estimate is the claims' mean confidence, and its bottom counts the outliers' as wrong."""
+    assert predictor.outcomes is not None
+    frame, key = scored.frames["fitted"], f"estimated_{predictor.task.estimated}"
+    confidence, correct = map(as_array, (predictor.outcomes.confidence, predictor.outcomes.correct))
+    claims, rows = frame["claims"].sum(), int((frame["claims"] > 0).sum())
+    if not claims or not len(correct):
+        figures[key] = undefined("nothing was predicted")
+        return
+    ordinary = np.argsort(frame["ood_score"])[
+        : round((1 - figures["outlier_share"]["high"]) * len(frame["claims"]))
+    ]
+    value, bottom = (frame["claimed_confidence"][x].sum() / claims for x in (slice(None), ordinary))
+    sizes = (
+        drift.effective_rows(np.ones(rows), some(scored.groups, frame["claims"] > 0)),
+        len(correct),
+    )
+    reach = Z * math.sqrt(max(value * (1 - value), 1 / sum(sizes)) * sum(1 / n for n in sizes))
+    figures[key] = estimate(value, max(bottom - reach, 0), min(value + reach, 1), rows)
+    usual[key] = float(correct.mean())
+    if target := predictor.decisions.target_error:
+        figures["answered"] = selective(frame, scored.answered[target], scored.groups)["answered"]
+        usual["answered"] = float((confidence >= predictor.abstention[target]).mean())
 
 
 def _accuracy_range(

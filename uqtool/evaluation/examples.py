@@ -73,6 +73,8 @@ def _content(schema: InputSchema, rows: Rows, row: int) -> dict[str, str]:
         return where | {"image": _thumbnail(inputs[row])}
     if isinstance(inputs, Items) and inputs.modality == "text":
         return where | {"text": " ‖ ".join(map(_short, inputs[row]))}
+    if isinstance(inputs, Items) and inputs.modality in ("words", "question"):
+        return where | {"text": _short(str(raw))}
     if schema.is_tabular:
         columns = [column for name in schema.columns if (column := table.find(name))]
         return where | {

@@ -1,6 +1,6 @@
 """`--folds`: the whole fit once for each fold, so that a head without it predicts each row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -8,9 +8,8 @@ import numpy as np
 
 from uqtool.data.rows import take_tables
 from uqtool.errors import InputError
-from uqtool.fitting.heads import fit_heads
+from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
-from uqtool.heads.base import Fitter
 from uqtool.messages import progress, recording
 from uqtool.models.base import HeldOut
 from uqtool.sampling import Split, folds
@@ -26,14 +25,14 @@ def fold_splits(setup: Setup) -> list[Split]:
     return found
 
 
-def cross_validate(setup: Setup, fitter: Fitter) -> tuple[Plan, list[HeldOut]]:
+def cross_validate(setup: Setup, fit: Callable[[Setup], Fitted]) -> tuple[Plan, list[HeldOut]]:
     """Return the plan on the rows that were held out, and each fold's share of them."""
     splits, parts = fold_splits(setup), []
     scored = np.sort(np.concatenate([held_out for _, held_out in splits]))
     with progress("Fitting without each fold", len(splits)) as advance:
         for number, split in enumerate(splits, start=1):
             with in_fold(setup, split, number) as fold:
-                predictor = fit_heads(fold, fitter).predictor
+                predictor = fit(fold).predictor
             parts.append(HeldOut(predictor, fold.plan.test, scored.searchsorted(split[1])))
             advance(1)
     plan = setup.plan

@@ -31,7 +31,7 @@ UNGAUGED = ("grid", "covariance")  # too wide for a distance, and the others say
 
 
 def tap_depths(setup: Setup) -> None:
-    if (extractor := setup.opened.extractor) is not None and _wants_depths(setup):
+    if isinstance(extractor := setup.source, Extractor) and _wants_depths(setup):
         modality, rows = extractor.located.modality, len(setup.fitting)
         extractor.tap(plan_taps(extractor.card.trunk, modality, rows))
 

@@ -29,9 +29,11 @@ from uqtool.messages import collecting, note, status, warn
 from uqtool.models.base import HeldOut
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions
+from uqtool.models.structured import StructuredPredictor
 from uqtool.options.heads import HeadSettings
 from uqtool.sampling import Relations, folds
 from uqtool.tasks.base import HeadTask
+from uqtool.tasks.structured import StructuredFit
 
 NEAR_PERFECT = 0.98
 CHECKED_ROWS = 20_000
@@ -40,8 +42,8 @@ SPREAD_FOLDS = 5
 
 
 class Fitted(NamedTuple):
-    predictor: HeadPredictor
-    fit: Fit
+    predictor: HeadPredictor | StructuredPredictor
+    fit: Fit | StructuredFit
     rows: Rows  # that it was made on
     warnings: list[str]  # every later report repeats them
 

@@ -7,8 +7,10 @@ from uqtool.data.columns import first_named
 from uqtool.data.labels import ClassFinder, Labels, parse_label_map
 from uqtool.data.matching import Classes
 from uqtool.data.names import LABEL_NAMES
+from uqtool.data.questions import Prompting
 from uqtool.data.splits import first_table
 from uqtool.data.table import Table
+from uqtool.data.words import words_column
 from uqtool.fitting.setup import Opened, Setup
 from uqtool.messages import listing, warn
 from uqtool.models.manifest import Manifest
@@ -21,6 +23,8 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
     if opened.parent is None or (manifest := opened.parent.manifest).generation:
         return opened, None
     options, table = opened.options, first_table(opened.data)
+    if (prompting := manifest.inputs.prompting) is not None:
+        opened = replace(opened, options=(options := _asking_alike(prompting, manifest, options)))
     rows = f"{manifest.data.fit_rows:,} rows of {manifest.data.name}" if manifest.data else "rows"
     afresh = f"This fit starts afresh: it learns nothing from the {rows} behind {options.model}."
     if (labels := _same_labels(manifest, table, options)) is None:
@@ -31,7 +35,7 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
 
     stored: dict[str, Any] = {"task": manifest.task, "label_column": labels}
     stored["label_map"] = [f"{a}={b}" for a, b in manifest.targets.label_map.items()]
-    if not options.ignore_column:
+    if not (options.ignore_column or prompting):
         stored["input_column"] = _inputs(manifest, table, options, labels)
     if not (options.input_column or options.ignore_column):
         stored["categorical_column"] = [c.name for c in manifest.inputs.encoding if c.categories]
@@ -61,6 +65,20 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
     return replace(opened, options=replace(options, **kept)), classes
 
 
+def _asking_alike(prompting: Prompting, manifest: Manifest, options: Any) -> Any:
+    """A chat's prompt follows from the columns again."""
+    grade = None if manifest.targets.grade == "given" else manifest.targets.grade
+    stored = {
+        "answer_column": prompting.answer,
+        "grade": grade,
+        "max_new_tokens": prompting.max_new_tokens,
+    }
+    if not (prompting.chat or prompting.messages or options.input_column):
+        stored["prompt"] = prompting.template
+    kept = {name: value for name, value in stored.items() if getattr(options, name) is None}
+    return replace(options, **kept) if options.task in (None, manifest.task) else options
+
+
 def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | None:
     """Return the columns that hold the checkpoint's targets, unless these rows have other ones."""
     names = options.label_column or manifest.targets.columns
@@ -82,6 +100,8 @@ def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | 
 
 def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -> list[str]:
     schema = manifest.inputs
+    if schema.modality == "words":
+        return [words_column(table, schema.columns)]
     if options.input_column or schema.is_tabular:
         return schema.columns
     return schema.find_columns(table, (), labels)

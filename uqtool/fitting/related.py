@@ -15,6 +15,7 @@ from uqtool.data.sentinels import check_sentinels
 from uqtool.data.splits import split_table
 from uqtool.fitting.setup import Setup
 from uqtool.messages import collecting, note, retract, warn
+from uqtool.models.structured import comparable_features
 
 NOTABLE_SHARE = 0.05  # of the test rows
 FEW_TEST_GROUPS = 10
@@ -43,11 +44,7 @@ def _with_copies_grouped(setup: Setup) -> Setup:
     fitting, test, splits = setup.fitting, setup.plan.test, setup.splits
     parts = [fitting, test] if splits.test else [fitting]
     with collecting() as said:
-        features = (
-            []
-            if setup.generation
-            else [setup.source.features(p.inputs, p.name).last for p in parts]
-        )
+        features = [] if setup.generation else comparable_features(setup.source, parts)
     found = find_groups(parts, features, tabular=setup.tabular, classes=setup.classifies)
     if not found.near_are_grouped:
         warn(

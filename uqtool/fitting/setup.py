@@ -34,7 +34,7 @@ from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.logged_layout import logged_kind
 from uqtool.tasks.plan import Plan, make_plan
 from uqtool.tasks.reader import RowReader
-from uqtool.tasks.table import find_task
+from uqtool.tasks.table import STRUCTURED_TASKS, find_task
 from uqtool.tasks.text_layout import Generation
 
 
@@ -177,7 +177,9 @@ def set_up(
     else:
         splits = undivided(data, options, columns, options.ood_label)
 
-    source = opened.extractor or _own_features(opened.module, layout)
+    source: FeatureSource = opened.extractor or _own_features(opened.module, layout)
+    if layout.task in STRUCTURED_TASKS:
+        source = STRUCTURED_TASKS[layout.task].source(source, layout.prompting)
     has_head = generation is None and not getattr(options, "no_own_head", False)
     own = source.card.own_head if has_head else None
     task, own_head = kind.describe(layout, splits.fitting, (splits.test or splits.fitting)[0], own)
@@ -215,6 +217,7 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
             splits.test,
             layout.categorical,
             layout.scores,
+            layout.prompting,
         )
         reader = RowReader(schema, task, options)
         if not splits.test:

@@ -63,6 +63,7 @@ class FitData:
     tabular: bool = False  # the columns have unrelated units
     is_fused: bool = False  # from several depths, and scaled already
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
+    folds: tuple[tuple[Tensor, Tensor], ...] = ()  # rows to train on and to hold out, if given
     anchors: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
     seed: int = 0
     settings: HeadSettings = field(default_factory=HeadSettings)
@@ -78,6 +79,7 @@ class FitData:
             self,
             features=self.features[rows],
             layers=layers,
+            folds=(),
             targets=self.targets[rows],
             relations=self.relations.take(torch.as_tensor(rows).cpu().numpy()),
         )

@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from uqtool.metrics.calibration import (
+    COUNT,
+    HITS,
     bin_sums,
     classwise_ece,
     confidence_gap,
@@ -80,6 +82,13 @@ def risk_curve(frame: Frame) -> dict[str, Array]:
     return {"x": answered[kept] / answered[-1], "y": risk[kept]}
 
 
+def binned_risk_curve(sums: Array) -> dict[str, Array]:
+    """The same at the edges of the bins, where only their sums were kept."""
+    filled = sums[sums[:, COUNT] > 0][::-1].cumsum(axis=0)
+    answered = filled[:, COUNT]
+    return {"x": answered / answered.max(initial=1), "y": 1 - filled[:, HITS] / answered}
+
+
 def risk_coverage(confidence: Array, correct: Array) -> tuple[Array, Array, Array]:
     """Return the rows answered and their error rate at each threshold, and each row's threshold.
 
@@ -101,6 +110,11 @@ def aurc(confidence: Array, correct: Array) -> Statistic:
 
 
 def selective(frame: Frame, answered: Array, groups: Groups = None) -> dict[str, Estimate]:
+    """`answered` marks rows or, with several claims a row, counts the right, wrong and withheld."""
+    if answered.ndim == 2:
+        row, outcome = np.divmod(np.repeat(np.arange(answered.size), answered.ravel()), 3)
+        frame, answered = {"correct": outcome == 0}, outcome < 2
+        groups = row if groups is None else groups[row]
     wrong, among = ~frame["correct"][answered], some(groups, answered)
     return {
         "answered": share(answered, groups),

@@ -13,7 +13,7 @@ from uqtool.metrics.calibration import (
     ece_from_sums,
     equal_width_bins,
 )
-from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, Z, estimate
+from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, Z, estimate, undefined
 from uqtool.metrics.scripts import AnyScript
 
 NGRAMS = 4
@@ -65,14 +65,17 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
         if not found:
             found["perplexity"] = Statistic(totals, lambda m: np.exp(m[..., 0] / m[..., 1]))
         found["nll"] = Statistic(totals, lambda means: means[..., 0] / means[..., 1])
-        found["ece"] = _token_ece(bins, tokens)
+        found["ece"] = pooled_ece(bins, tokens)
     return found
 
 
-def _token_ece(bins: Array, tokens: Array) -> Statistic:
+def pooled_ece(bins: Array, tokens: Array) -> Statistic:
+    """Of all the rows' tokens together. `bins` is (rows, BINS, 5)."""
     gaps = bins[:, :, HITS] - bins[:, :, CONFIDENCE]
 
     def interval(inflation: float) -> Estimate:
+        if not tokens.any():
+            return undefined("there is nothing to measure it on")
         known = ece_from_sums(bins.sum(axis=0), len(bins), inflation)
         if known["value"] is None:
             return known
@@ -85,6 +88,6 @@ def _token_ece(bins: Array, tokens: Array) -> Statistic:
 
     return Statistic(
         np.column_stack([gaps, tokens]),
-        lambda means: np.abs(means[..., :-1]).sum(axis=-1) / means[..., -1],
+        lambda means: np.abs(means[..., :-1]).sum(axis=-1) / means[..., -1].clip(min=1e-300),
         interval,
     )

@@ -20,16 +20,16 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
     labels, predicted, count = frame["label"], frame["prediction"], len(frame["label"])
     sizes = np.bincount(labels)
     fewest = int(sizes[sizes > 0].min()) if (sizes > 0).sum() == 2 else count
-    found = {"balanced_accuracy": _statistic(balanced_accuracy(labels, predicted), fewest)}
+    found = {"balanced_accuracy": statistic(balanced_accuracy(labels, predicted), fewest)}
     contests: list[tuple[Array, Array]] = []
     if "positive_score" in frame:
         positive = frame["is_positive"]
         contests, fewest = [(frame["positive_score"], positive)], int(positive.sum())
-        found["f1"] = _statistic(f1(positive, frame["called_positive"], only=1), fewest)
+        found["f1"] = statistic(f1(positive, frame["called_positive"], only=1), fewest)
         for name, among in (("recall", positive), ("precision", frame["called_positive"])):
-            found[name] = _statistic(_share(frame["correct"], among), int(among.sum()))
+            found[name] = ratio(frame["correct"] & among, among)
     else:
-        found["f1"] = _statistic(f1(labels, predicted), fewest)
+        found["f1"] = statistic(f1(labels, predicted), fewest)
         if "probabilities" in frame:
             contests = [(frame["probabilities"][:, k], labels == k) for k in np.flatnonzero(sizes)]
     measures: dict[str, Callable[[Array, Array], Linearised]] = {
@@ -42,7 +42,7 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
             is_mixed = 0 < positive.sum() < count
             own, effect = measure(scores, positive) if is_mixed else (math.nan, 0 * influence)
             value, influence = value + own / len(contests), influence + effect / len(contests)
-        found[name] = _statistic((value, influence), fewest)
+        found[name] = statistic((value, influence), fewest)
     return found
 
 
@@ -76,7 +76,7 @@ def f1(labels: Array, predicted: Array, only: int | None = None) -> Linearised:
     totals = np.bincount(labels, minlength=size) + np.bincount(predicted, minlength=size)
     counted = (totals > 0) & (True if only is None else np.arange(size) == only)
     if not counted.any():
-        return math.nan, np.zeros(len(labels))
+        return unmeasured(len(labels))
     scores = 2 * np.bincount(labels, correct, size) / totals.clip(min=1)
     weight = counted * len(labels) / totals.clip(min=1) / counted.sum()
     influence = sum(weight[each] * (correct - scores[each]) for each in (labels, predicted))
@@ -101,14 +101,19 @@ def _thresholds(scores: Array, positive: Array) -> tuple[Array, Array, Array]:
     return level, sizes.cumsum(), np.bincount(level, positive).cumsum()
 
 
-def _share(hits: Array, among: Array) -> Linearised:
-    if not among.any():
-        return math.nan, np.zeros(len(hits))
-    value = float(hits[among].mean())
-    return value, among * (hits - value) / among.mean()
+def unmeasured(rows: int) -> Linearised:
+    return math.nan, np.zeros(rows)
 
 
-def _statistic(linearised: Linearised, rows: int) -> Statistic:
+def ratio(hits: Array, trials: Array) -> Statistic:
+    """Return the share of all trials that hit, where a row may have any number of them."""
+    if not trials.any():
+        return statistic(unmeasured(len(hits)), 0)
+    value = float(hits.sum() / trials.sum())
+    return statistic((value, (hits - value * trials) / trials.mean()), int((trials > 0).sum()))
+
+
+def statistic(linearised: Linearised, rows: int) -> Statistic:
     """`rows` are those that it rests on, such as a rare class's."""
     value, influence = linearised
 

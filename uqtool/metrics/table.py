@@ -1,6 +1,6 @@
 """Every metric, in the order in which they are shown."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Metric(NamedTuple):
@@ -14,6 +14,9 @@ METRICS = {
     "accuracy": Metric("Accuracy", "The share of rows predicted rightly.", "higher", "brief"),
     "estimated_accuracy": Metric(
         "Estimated accuracy", "Judged from confidence and outliers, with no labels.", rank="brief"
+    ),
+    "estimated_precision": Metric(
+        "Estimated precision", "Judged from confidence and outliers, with no labels.", rank="brief"
     ),
     "estimated_rmse": Metric(
         "Estimated RMSE", "Judged from the predicted spreads, with no labels.", rank="brief"
@@ -61,6 +64,11 @@ METRICS = {
     "f1": Metric(
         "F1", "Recall and precision in one: the positive class's, or the classes' mean.", "higher"
     ),
+    "micro_f1": Metric(
+        "Micro F1", "F1 of all the labels pooled, so that common ones count more.", "higher"
+    ),
+    "entity_nll": Metric("Entity NLL", "Surprise at whether each entity found is exactly right."),
+    "entity_ece": Metric("Entity ECE", "The gap between entities' confidence and their precision."),
     "auroc": Metric(
         "AUROC", "How often a class's row outranks another's; 0.5 is chance.", "higher"
     ),
@@ -87,9 +95,59 @@ METRICS = {
     "flagged": Metric("Flagged", "The share of rows flagged as outliers."),
     "share": Metric("Share"),
 }
-HEADLINE = [name for name, metric in METRICS.items() if metric.rank != "detail"]
 BRIEF = [name for name, metric in METRICS.items() if metric.rank == "brief"]
 OVERLAPS = ("rouge_l", "bleu")  # of generated text with its reference
+
+
+# What a metric means in a task where it differs from the above, and whether it leads there.
+IN_TASK: dict[str, dict[str, dict[str, Any]]] = {
+    "answer": {
+        "accuracy": {"meaning": "The share of answers that are graded right."},
+        "ece": {"meaning": "The gap between confidence and being right, over 15 bins."},
+        "auroc": {
+            "meaning": "How often a right answer outranks a wrong one; 0.5 is chance.",
+            "rank": "brief",
+        },
+    },
+    "tokens": {
+        "accuracy": {
+            "label": "Word accuracy",
+            "meaning": "The share of words tagged rightly.",
+            "rank": "headline",
+        },
+        "nll": {"label": "Word NLL"},
+        "ece": {"label": "Word ECE", "rank": "detail"},
+        "recall": {"meaning": "The share of entities found, with their exact span and type."},
+        "precision": {"meaning": "The share of entities said that are exactly right."},
+        "f1": {"label": "Entity F1", "meaning": "Recall and precision in one.", "rank": "brief"},
+        "entity_ece": {"rank": "brief"},
+        "coverage": {"meaning": "The share of sentences in which every word's set holds its tag."},
+        "set_size": {"meaning": "The mean number of tags in a word's set."},
+        "answered": {"meaning": "The share of entities said that do not abstain."},
+        "answered_error": {"meaning": "The share of those that are wrong."},
+    },
+    "multi-label": {
+        "nll": {"meaning": "Surprise at the truth, summed over the labels. Lower is better."},
+        "ece": {"meaning": "The gap between a label's probability and its frequency, averaged."},
+        "recall": {
+            "label": "Recall of the sets",
+            "meaning": "The mean share of a row's labels that its set holds.",
+            "rank": "brief",
+        },
+        "precision": {"meaning": "The share of labels above 0.5 that are true."},
+        "f1": {"meaning": "Recall and precision in one, at 0.5, averaged over the labels."},
+        "average_precision": {
+            "meaning": "Precision over all thresholds, averaged over the labels.",
+            "rank": "brief",
+        },
+        "set_size": {"meaning": "The mean number of labels in a set.", "rank": "brief"},
+    },
+}
+
+
+def metrics_of(task: str) -> dict[str, Metric]:
+    changes = IN_TASK.get(task, {})
+    return {name: metric._replace(**changes.get(name, {})) for name, metric in METRICS.items()}
 
 
 def loss_sign(name: str) -> int:

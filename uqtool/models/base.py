@@ -13,6 +13,8 @@ from uqtool.sampling import Positions
 from uqtool.tasks.base import Task
 from uqtool.tasks.scored import Scored
 
+STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
+
 
 class Predictor(Protocol):
     @property

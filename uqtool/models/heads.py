@@ -31,7 +31,7 @@ from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import ClassPrediction, Prediction, concatenate
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array, Frame, Groups
-from uqtool.models.base import Predictor
+from uqtool.models.base import STORED_MODELS, Predictor
 from uqtool.models.manifest import Decisions
 from uqtool.models.policy import Policy
 from uqtool.sampling import sample
@@ -106,6 +106,14 @@ class HeadPredictor:
     def ood_threshold(self) -> float | None:
         return self.detector.threshold(self.decisions.ood_score) if self.detector else None
 
+    def stored_parts(self) -> dict[str, Any]:
+        heads = {name: self.members[name].head for name in STORED_MODELS}
+        return heads | {
+            "detector": self.detector,
+            "held_out": self.conformal,
+            "reference": self.reference,
+        }
+
     def modules(self) -> list[nn.Module]:
         heads = [member.head for member in self.members.values()]
         others = [self.members["fitted"].backbone, self.detector, self.conformal, self.reference]
@@ -113,18 +121,7 @@ class HeadPredictor:
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         fitted = self.members["fitted"]
-        if (backbone := fitted.backbone) is None:
-            assert first is not None and isinstance(fitted.source, Precomputed)
-            features = fitted.source.unpack(first)
-        else:
-            name = (
-                "input_ids"
-                if isinstance(backbone.preprocessor, TextPreprocessor)
-                else "pixel_values"
-            )
-            features = backbone(
-                backbone.place({**batch, **({} if first is None else {name: first})})
-            )
+        features = features_of_tensors(fitted.source, first, batch)
         only, *others = self.task.outputs(self._predict(fitted.head, features)).values()
         return (only, *others) if others else only
 
@@ -275,6 +272,18 @@ class HeadPredictor:
         for start in range(0, len(features.last), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             yield rows, features.take(rows).to(self.device)
+
+
+def features_of_tensors(
+    source: FeatureSource, first: Tensor | None, batch: Mapping[str, Tensor]
+) -> Features:
+    """Run a backbone on its own tensors, of which the first may come without its name."""
+    if not isinstance(source, Extractor):
+        assert first is not None and isinstance(source, Precomputed)
+        return source.unpack(first)
+    backbone = source.backbone
+    name = "input_ids" if isinstance(backbone.preprocessor, TextPreprocessor) else "pixel_values"
+    return backbone(backbone.place({**batch, **({} if first is None else {name: first})}))
 
 
 def adapted(model: Predictor, inputs: Inputs, name: str, cached: bool = True) -> "HeadPredictor":

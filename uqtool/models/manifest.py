@@ -14,7 +14,7 @@ from uqtool.data.splits import Origin
 from uqtool.errors import InputError
 from uqtool.options.values import TARGETS, OodScore
 from uqtool.tasks.base import Task
-from uqtool.tasks.table import HEAD_TASKS, TEXT_TASKS, find_task
+from uqtool.tasks.table import HEAD_TASKS, STRUCTURED_TASKS, TEXT_TASKS, find_task
 from uqtool.tasks.text_layout import Generation
 
 BY_CLASS = "class"
@@ -109,7 +109,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     @field_validator("task")
     @classmethod
     def _is_known(cls, name: str) -> str:
-        if name not in HEAD_TASKS | TEXT_TASKS:
+        if name not in HEAD_TASKS | STRUCTURED_TASKS | TEXT_TASKS:
             raise ValueError(name)
         return name
 

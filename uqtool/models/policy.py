@@ -121,17 +121,10 @@ class Policy:
             found["threshold"] = float(expit(self.rules.threshold))
         if self.conformal is not None:
             found["held_out_rows"] = len(self.conformal.nonconformity)
-        for target, least in self.abstention.items():
-            entry = {"target_error": target, "threshold": least if least < math.inf else None}
-            if least == math.inf:
-                growth = self._answers.growth_needed(target, LEAST_USEFUL)
-                entry["labels_needed"] = growth and _about(
-                    growth * (fit_rows or found["held_out_rows"])
-                )
-            found.setdefault("abstention", []).append(entry)
-        if self.rules.abstain_below == math.inf:
-            found["lowest_target_error"] = self._answers.lowest_promise(LEAST_USEFUL)
-        return found
+        if not self.abstention:
+            return found
+        rows, target = fit_rows or found["held_out_rows"], self.decisions.target_error
+        return found | described_abstention(self.abstention, self._answers, target, rows)
 
     @cached_property
     def _held_out(self) -> tuple[ClassPrediction | None, ConformalScores | None]:
@@ -215,6 +208,22 @@ class Policy:
             f"from {len(scores):,} held-out rows. {more}. These rows can promise about "
             f"{math.floor(100 * (1 - ranking.lowest_promise(useful))) / 100:g}."
         )
+
+
+def described_abstention(
+    thresholds: dict[float, float], answers: Ranking | None, wanted: float | None, fit_rows: int
+) -> dict[str, Any]:
+    """Return each target error's threshold or, where it has none, what it would take."""
+    found: dict[str, Any] = {}
+    for target, least in thresholds.items():
+        entry = {"target_error": target, "threshold": least if least < math.inf else None}
+        if least == math.inf and answers is not None:
+            growth = answers.growth_needed(target, LEAST_USEFUL)
+            entry["labels_needed"] = growth and _about(growth * fit_rows)
+            if target == wanted:
+                found["lowest_target_error"] = answers.lowest_promise(LEAST_USEFUL)
+        found.setdefault("abstention", []).append(entry)
+    return found
 
 
 def find_class(name: str, labels: Sequence[str]) -> int:

@@ -20,24 +20,27 @@ from uqtool.checkpoint import Tensors, tensors_digest
 from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.ood import Detector
+from uqtool.decisions.outcomes import Outcomes
 from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
-from uqtool.models.base import Predictor
+from uqtool.models.base import STORED_MODELS, Predictor
 from uqtool.models.heads import HeadPredictor, Member
-from uqtool.models.manifest import Manifest, NvibRecord
+from uqtool.models.manifest import Decisions, Manifest, NvibRecord
+from uqtool.models.structured import StructuredPredictor
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import ModelOptions
 from uqtool.options.declare import flag
 from uqtool.options.parse import warn_if_given
 from uqtool.tasks.base import HeadTask, refuse_options
 from uqtool.tasks.generation import TextGeneration
+from uqtool.tasks.structured import StructuredTask
+from uqtool.tasks.table import STRUCTURED_TASKS
 from uqtool.tasks.text_layout import overridden
 
 HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
 TUNED = "tuned."  # before the names of fitted numbers, in NVIB_FILE
-STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
 
 
 def runtime_of(options: Any) -> Runtime:
@@ -145,6 +148,14 @@ class Stored:
             models = {"fitted": extractor, "original": plain, "temperature": plain}
             temperatures = self.manifest.token_temperatures
             predictor = TextPredictor(task, changes["generation"], models, temperatures)
+        elif task.name in STRUCTURED_TASKS:
+            if getattr(options, "max_new_tokens", None):
+                raise InputError(
+                    "--max-new-tokens would change the calibrated answers. Fit again with it."
+                )
+            predictor = self._structured(
+                cast(StructuredTask, task), extractor, changes["decisions"], runtime
+            )
         else:
             tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
             source = plain or Precomputed(taps=self.manifest.taps)
@@ -166,17 +177,36 @@ class Stored:
         split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
         return Seen.from_tensors(self.files[SPLIT_FILE], split_by)
 
+    def _structured(
+        self,
+        task: StructuredTask,
+        extractor: Extractor | None,
+        decisions: Decisions,
+        runtime: Runtime,
+    ) -> StructuredPredictor:
+        tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
+        features, inputs = extractor or Precomputed(taps=self.manifest.taps), self.manifest.inputs
+        return StructuredPredictor(
+            task=task,
+            source=task.source(features, inputs.prompting),
+            heads={
+                name: task.head_type.from_tensors(tensors, f"{name}.") for name in STORED_MODELS
+            },
+            decisions=decisions,
+            tabular=inputs.is_tabular,
+            detector=Detector.from_tensors(tensors, "detector."),
+            outcomes=Outcomes.from_tensors(tensors, "held_out."),
+            reference=Reference.from_tensors(tensors, "reference."),
+        )
+
     def _head(self, name: str, tensors: Tensors) -> Head:
         if (kind := self.manifest.heads[name]) not in KINDS:
             raise InputError(f"{self.folder} has a {kind} head. Upgrade uqtool to read it.")
         return KINDS[kind].from_tensors(tensors, f"{name}.")
 
 
-def head_tensors(predictor: HeadPredictor) -> Tensors:
-    parts: dict[str, Any] = {name: predictor.members[name].head for name in STORED_MODELS}
-    parts |= {"detector": predictor.detector, "held_out": predictor.conformal}
-    parts["reference"] = predictor.reference
-    return nn.ModuleDict(parts).state_dict()
+def head_tensors(predictor: HeadPredictor | StructuredPredictor) -> Tensors:
+    return nn.ModuleDict(predictor.stored_parts()).state_dict()
 
 
 def bundle(located: Located, folder: Path) -> None:

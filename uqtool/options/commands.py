@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from uqtool.options.declare import (
+    ANSWERS,
     DECISIONS,
     GATES,
     GENERATION,
@@ -19,6 +20,7 @@ from uqtool.options.values import (
     DEFAULT_REPORT,
     Decimal,
     Dtype,
+    Grade,
     OodScore,
     Pooling,
     TextTask,
@@ -62,7 +64,7 @@ class InputOptions:
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(InputOptions):
     label_column: list[str] = option(
-        [], "The column of labels. Repeatable, for regression.", INPUT, metavar="NAME"
+        [], "The column of labels, tags or references. Repeatable.", INPUT, metavar="NAME"
     )
     label_map: list[str] = option(
         [], "Read a label as another class. Repeatable.", INPUT, metavar="LABEL=CLASS"
@@ -162,6 +164,25 @@ class GenerationOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AnswerOptions:
+    prompt: str | None = option(
+        None,
+        "A template over columns, such as 'Q: {question}\\nA:'; else the chat template.",
+        ANSWERS,
+        metavar="TEXT",
+    )
+    answer_column: str | None = option(
+        None, "Judge these answers, and generate none.", ANSWERS, metavar="NAME"
+    )
+    grade: Grade | None = option(
+        None, "How an answer must match a reference; else contains.", ANSWERS
+    )
+    max_new_tokens: int | None = option(
+        None, "The longest answer; else 32.", ANSWERS, least=1, below=4097
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoggedOptions:
     probability_column: list[str] = option(
         [],
@@ -199,7 +220,7 @@ class FittingOptions(ScoringOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitHeadOptions(HeadSettings, LoggedOptions, FittingOptions):
+class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
 
     Example: uqtool fit-head timm/resnet18.a1_in1k --data cifar10
@@ -212,7 +233,10 @@ class FitHeadOptions(HeadSettings, LoggedOptions, FittingOptions):
     )
     head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.")
     task: str | None = option(
-        None, "classification or regression; else guessed from the labels.", INPUT, metavar="NAME"
+        None,
+        "classification, regression, multi-label, tokens or answer; else guessed.",
+        INPUT,
+        metavar="NAME",
     )
     categorical_column: list[str] = option(
         [], "Read a table's column as categories. Repeatable.", INPUT, metavar="NAME"

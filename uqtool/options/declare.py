@@ -5,7 +5,7 @@ from typing import Any
 
 INPUT, MODEL, REPORT, GATES = "Data", "Model", "Report", "Gates"
 HEAD, GENERATION, RUNNING, MAIN = "Head", "Generation", "Running", "Options"
-DECISIONS = "Decisions"
+DECISIONS, ANSWERS = "Decisions", "Answers"
 
 
 def option(default: Any, text: str, panel: str = MAIN, **rules: Any) -> Any:

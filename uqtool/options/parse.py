@@ -37,9 +37,14 @@ def parse_options(command: str, given: Mapping[str, Any]) -> Any:
 
 def warn_if_given(options: Any, names: Collection[str], when: str) -> None:
     """For options that scripts already pass, and that mislead no one by going unused."""
-    for each in fields(options):
-        if each.name in names and getattr(options, each.name) not in (each.default, []):
-            warn(f"{flag(each.name)} has no effect {when}. Leave it out.")
+    for name in given_options(options, names):
+        warn(f"{flag(name)} has no effect {when}. Leave it out.")
+
+
+def given_options(options: Any, names: Collection[str]) -> list[str]:
+    """Return those among `names` that are not at their defaults."""
+    known = (each for each in fields(options) if each.name in names)
+    return [x.name for x in known if getattr(options, x.name) not in (x.default, [])]
 
 
 def _value(option: Field[Any], given: Any) -> Any:

@@ -4,7 +4,8 @@ from typing import Literal
 
 Problem = Literal["classification", "regression"]  # what a head can be fitted for
 TextTask = Literal["summarisation", "translation", "language-modelling"]
-Modality = Literal["image", "text", "audio", "table", "vector", "scores"]
+Modality = Literal["image", "text", "audio", "table", "vector", "scores", "words", "question"]
+Grade = Literal["contains", "exact", "f1"]
 Pooling = Literal["mean", "cls", "last", "max"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Decimal = Literal["point", "comma"]

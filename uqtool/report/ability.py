@@ -4,12 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uqtool.messages import listing
-from uqtool.report.words import number, percent
+from uqtool.report.words import claims_of, number, percent
 
 Report = Mapping[str, Any]
 RARE = 0.6  # of an even share
 MOSTLY_MISSED = 0.5
 WORTH_ANSWERING = 0.2
+GRADES = {
+    "contains": "it contains a reference, as whole words",
+    "exact": "it is a reference, but for case, punctuation and articles",
+    "f1": "its words overlap a reference's with an F1 of 0.5",
+}
 
 
 def ability(report: Report) -> str:
@@ -18,6 +23,7 @@ def ability(report: Report) -> str:
     def share(key: str) -> str:
         return percent(fitted[key]["value"])
 
+    rows = claims_of(report)
     if unmet_target(decisions):
         target = percent(decisions["target_error"])
         return f"It answers no row, as an error rate of {target} cannot be promised."
@@ -28,9 +34,26 @@ def ability(report: Report) -> str:
         return f"{finds}, and {share('precision')} of its alarms are true."
     if fitted.get("answered_error", {}).get("value") is not None:
         answered, error = share("answered"), share("answered_error")
-        return f"It answers {answered} of rows, and errs on {error} of those."
+        if rows == "entities":
+            return (
+                f"It finds {share('recall')} of the entities. It stands by {answered} of what it "
+                f"finds, and errs on {error} of that."
+            )
+        return f"It answers {answered} of {rows}, and errs on {error} of those."
+    if rows == "entities":
+        if None in (fitted["recall"]["value"], fitted["precision"]["value"]):
+            return "It finds no entity, or these rows have none."
+        return (
+            f"It finds {share('recall')} of the entities, and {share('precision')} of what it "
+            "finds is exactly right."
+        )
+    if "micro_f1" in fitted and fitted.get("recall", {}).get("value") is not None:
+        return (
+            f"A list of {fitted['set_size']['value']:.1f} labels, on average, holds "
+            f"{share('recall')} of a row's true ones."
+        )
     if "accuracy" in fitted:
-        right = f"It is right on {share('accuracy')} of rows"
+        right = f"It is right on {share('accuracy')} of {rows}"
         if missed := missed_classes(report):
             recall = fitted["class"][missed[0]]["recall"]["value"]
             found = f"only {percent(recall)}" if recall else "none"
@@ -102,6 +125,15 @@ def findings(report: Report) -> Iterator[str]:
             f"Accuracy is {percent(fitted['accuracy']['value'], 1)}; always answering "
             f"{commonest['name']!r} would give {percent(commonest['share'], 1)}."
         )
+    if grade := GRADES.get(report.get("grade", "")):
+        yield f"An answer counts as right if {grade}. Read the graded examples in the report."
+    if report.get("no_prediction"):
+        yield (
+            f"{percent(report['no_prediction'])} of rows have no label above 0.5, so read "
+            "`prediction_set` too."
+        )
+    if "entity_ece" in fitted and "answered" in fitted:
+        yield "The target error is of the entities found. It says nothing of those missed."
     if "threshold" in decisions:
         rule = (
             f"A row is called {decisions['positive']!r} from a probability of "

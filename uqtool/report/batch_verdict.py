@@ -25,15 +25,17 @@ def batch_verdict(report: Report) -> dict[str, Any]:
     else:
         degree = " slightly" if drift["value"] < SLIGHT_DRIFT else ""
         ability = f"These rows differ{degree} from the fitting rows."
-    if "estimated_accuracy" in fitted:
-        metric, guess = "estimated_accuracy", fitted["estimated_accuracy"]
+    metric = next(key for key in fitted if key.startswith("estimated_"))
+    if (guess := fitted[metric])["value"] is None:
+        comparison = "The model predicts nothing for them."
+    elif metric != "estimated_rmse":
         span = f"{percent(guess['low'], 0)} to {percent(guess['high'], 0)}"
         said = f"is probably {percent(guess['value'], 0)} ({span})"
         if guess["high"] - guess["low"] > TOO_WIDE:
             said = f"could be anything from {span}"
-        comparison = f"Accuracy {said}, where {percent(usual[metric], 0)} is usual."
+        name = metric.removeprefix("estimated_").capitalize()
+        comparison = f"{name} {said}, where {percent(usual[metric], 0)} is usual."
     else:
-        metric, guess = "estimated_rmse", fitted["estimated_rmse"]
         comparison = (
             f"RMSE is probably {number(guess['value'])}, where {number(usual[metric])} is usual."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from uqtool.metrics.table import BRIEF, METRICS
 from uqtool.report import plots
-from uqtool.report.words import model_name, number, shown_models
+from uqtool.report.words import claims_of, model_name, number, shown_models
 
 Data = Mapping[str, Any]
 MAIN_MODELS = ("fitted", "original", "temperature")
@@ -40,12 +40,14 @@ def _shown(report: Data, by_model: Data) -> dict[str, Any]:
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
     if "reliability" in curves:
         figures = _shown(report, report["models"])
+        key = "entity_ece" if "entity_ece" in report["models"]["fitted"] else "ece"
         panels = {
-            f"{name}: ECE {number(figures[name]['ece']['value'])}": plots.reliability(points, name)
+            f"{name}: ECE {number(figures[name][key]['value'])}": plots.reliability(points, name)
             for name, points in _shown(report, curves["reliability"]).items()
             if points["count"]
         }
         title = "Reliability of the next token" if report["run"]["generation"] else "Reliability"
+        title += " of the entities" * (key == "entity_ece")
         reading = (
             "Points on the diagonal are honest and points below it overconfident; whiskers are "
             "95% intervals, and the bars count each bin on a log scale."
@@ -71,12 +73,15 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
         yield Figure("regression", "calibration", "Intervals against the truth", reading, panels)
     if "risk_coverage" in curves and "threshold" not in report["decisions"]:
         series = _shown(report, curves["risk_coverage"])
+        rows = claims_of(report)
         reading = (
-            "Moving left drops the least confident rows, so the lower curve answers more rows at "
-            "a given error rate."
+            f"Moving left drops the least confident {rows}, so the lower curve answers more at a "
+            "given error rate."
         )
-        panels = {"": plots.lines(series, "Share of rows answered", "Error rate")}
-        yield Figure("risk-coverage", "decisions", "Errors against rows answered", reading, panels)
+        panels = {"": plots.lines(series, f"Share of {rows} answered", "Error rate")}
+        yield Figure(
+            "risk-coverage", "decisions", f"Errors against {rows} answered", reading, panels
+        )
 
 
 def _ranking(report: Data, curves: Data) -> Iterator[Figure]:

@@ -19,8 +19,26 @@ FEWEST_ROWS = 30
 FALSE_ALARMS = 0.05  # that any one of the comparisons with an equally good baseline fails
 ROUNDING = 1e-5  # of a figure, as between two devices
 OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-SECTIONS = ("ood", "shift", "group", "class", "target", "corruption", "fgsm", "column")
-UNLABELLED = ("drift", "outlier_share", "estimated_accuracy", "estimated_rmse", "share")
+SECTIONS = (
+    "ood",
+    "shift",
+    "group",
+    "class",
+    "target",
+    "corruption",
+    "fgsm",
+    "column",
+    "entity",
+    "label",
+)
+UNLABELLED = (
+    "drift",
+    "outlier_share",
+    "estimated_accuracy",
+    "estimated_precision",
+    "estimated_rmse",
+    "share",
+)
 EITHER_WAY = ("flagged", "answered", "set_size")
 
 Figures = Mapping[str, Mapping[str, Any]]  # by dotted key
@@ -115,7 +133,7 @@ class Requirement:
 
     def _unknown(self, name: str, known: Collection[str]) -> InputError:
         close = difflib.get_close_matches(name, list(known), n=1)
-        if "accuracy" in known and self.key.lower() in (
+        if "balanced_accuracy" in known and self.key.lower() in (
             "auroc",
             "average_precision",
             "recall",

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from uqtool.metrics.table import BRIEF, METRICS
+from uqtool.metrics.table import metrics_of
 from uqtool.report import words
 from uqtool.report.batch_verdict import moved_classes, moved_columns
 
@@ -26,7 +26,11 @@ def render_page(
         lstrip_blocks=True,
     )
     pages.filters |= {"number": words.number, "interval": words.interval, "setting": _setting}
-    pages.globals |= {"words": words, "METRICS": METRICS, "brief": BRIEF}
+    pages.globals |= {
+        "words": words,
+        "METRICS": metrics_of(report["task"]),
+        "brief": words.tiles(report),
+    }
     shared = {"report": report, "figures": figures(report, curves), "examples": examples}
     if not report.get("labelled", True):
         return pages.get_template("batch.html").render(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from uqtool.metrics.table import METRICS, OVERLAPS, loss_sign
+from uqtool.metrics.table import OVERLAPS, loss_sign, metrics_of
 from uqtool.report import ability
 from uqtool.report.words import interval, model_name, number
 
@@ -11,6 +11,8 @@ BASELINES = ("original", "temperature")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 SLIGHT_ECE = 0.005
+WITH_PLATT = ("answer", "multi-label")
+WITH_ONE_HEAD = (*WITH_PLATT, "tokens")
 Report = Mapping[str, Any]
 
 
@@ -62,8 +64,10 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
         "original": "the original model"
         if report["original"] == "checkpoint"
         else "a linear probe",
-        "temperature": "temperature scaling",
-    }
+        "temperature": "Platt scaling" if report["task"] in WITH_PLATT else "temperature scaling",
+    } | ({"original": "the raw confidence"} if report["task"] == "answer" else {})
+    if report["method"]["details"].get("kept_baseline"):
+        subject = f"No head beat {names['temperature']} on held-out rows, so that was kept. It"
     by_outcome = {
         outcome: " and ".join(names[name] for name, each in outcomes.items() if each == outcome)
         for outcome in ("worse", "better", "indistinguishable")
@@ -95,7 +99,8 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
 def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
     difference, name = report["differences"][name][metric], model_name(report, name)
-    values = f"{METRICS[metric].label} {number(ours)} against {name}'s {number(theirs)}"
+    label = metrics_of(report["task"])[metric].label
+    values = f"{label} {number(ours)} against {name}'s {number(theirs)}"
     if _is_nil(difference):
         return f"{values}: the same."
     is_behind = loss_sign(metric) * difference["value"] > 0
@@ -116,6 +121,7 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
         )
     # A threshold gives up accuracy on purpose.
     others = ("rmse",) if "threshold" in report.get("decisions", {}) else ("accuracy", "rmse")
+    others = ("f1",) if "entity_ece" in fitted else others
     for metric in ("nll",) if primary in OVERLAPS else others:
         rival = compared and compared[-1 if metric == "nll" else 0]
         difference = report["differences"][rival].get(metric) if rival else None
@@ -123,7 +129,7 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             yield _comparison(report, rival, metric)
     if report.get("run", {}).get("command") == "nvib-regularise" and not _is_identity(report):
         yield _forgetting(report)
-    if (ece := fitted.get("ece", {})).get("value") is not None:
+    if (ece := fitted.get("entity_ece") or fitted.get("ece", {})).get("value") is not None:
         is_off = ece["low"] >= SLIGHT_ECE
         state = "Confidence is measurably off" if is_off else "No clear miscalibration"
         yield (
@@ -131,10 +137,11 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"{number(ece['noise_floor'])} on these rows."
         )
     if "coverage" in fitted:
+        rows = "whole sentences" if report["task"] == "tokens" else "rows"
         kind = "Intervals" if "interval_width" in fitted else "Prediction sets"
         yield (
             f"{kind} meant to hold the truth {100 * report['decisions']['coverage']:g}% of the "
-            f"time do so on {fitted['coverage']['value']:.1%} of rows."
+            f"time do so on {fitted['coverage']['value']:.1%} of {rows}."
         )
     for name, figures in fitted.get("ood", {}).items():
         if "flagged" in figures:
@@ -194,7 +201,7 @@ def _corrupted_nll(model: Report) -> float | None:
 
 def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:
     fitted, method = report["models"]["fitted"], report["method"]["name"]
-    classifies = "accuracy" in fitted
+    classifies = "accuracy" in fitted or "micro_f1" in fitted
     if any("near perfect" in each for each in report["warnings"]):
         yield "Fit again on labelled rows that the model was not trained on."
     elif method == "none":
@@ -214,6 +221,9 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             yield "Leave the taus and the search out: the default fit learns more from the rows."
         if classifies:
             yield "Compare with `uqtool fit-head` on the original model, which is quicker."
+    elif report["task"] in WITH_ONE_HEAD:
+        if "worse" in outcomes.values():
+            yield "Fit again, on rows like the ones scored here."
     elif "worse" in outcomes.values():
         other = "`--head temperature`" if method in ("auto", "calibrator") else "`--head auto`"
         yield f"Fit again with {other}, on rows like the ones scored here."
@@ -243,7 +253,8 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     elif report["rows"] < FEW_TEST_ROWS and within_noise:
         verb = "Label" if report.get("folds") else "Score"
         yield f"{verb} more rows: {report['rows']} can show only large differences."
-    if "coverage" in fitted and fitted["coverage"]["high"] < report["decisions"]["coverage"]:
+    covered = fitted.get("recall" if "micro_f1" in fitted else "coverage", {}).get("high")
+    if covered is not None and covered < report["decisions"]["coverage"]:
         if data.get("grouping", {}).get("time_column"):
             yield (
                 "Coverage is below its target, as the rows drift with time. Expect as much of "

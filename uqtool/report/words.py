@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from uqtool.metrics.table import BRIEF, HEADLINE
+from uqtool.metrics.table import metrics_of
 
 GATE_WORDS = {"pass": "pass", "fail": "fail", "too-few-rows": "too few rows to tell"}
 
@@ -36,16 +36,19 @@ def shown_models(report: Mapping[str, Any]) -> dict[str, Any]:
     return {k: x for k, x in report["models"].items() if not (is_plain and k == "original")}
 
 
-def leading_metrics(report: Mapping[str, Any], usual: Sequence[str] = HEADLINE) -> list[str]:
+def leading_metrics(
+    report: Mapping[str, Any], ranks: Sequence[str] = ("brief", "headline")
+) -> list[str]:
     """Put first what the user asked to have promised."""
     fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
     asked = ["recall", "precision"] if "threshold" in decisions else []
     asked += ["answered", "answered_error"] if decisions.get("target_error") else []
+    usual = [key for key, each in metrics_of(report["task"]).items() if each.rank in ranks]
     return [key for key in [*asked, *usual] if key in fitted]
 
 
 def tiles(report: Mapping[str, Any]) -> list[str]:
-    return leading_metrics(report, BRIEF)
+    return leading_metrics(report, ["brief"])
 
 
 def interval(figure: Mapping[str, Any], signed: bool = False) -> str:
@@ -59,6 +62,13 @@ def with_interval(figure: Mapping[str, Any], signed: bool = False) -> str:
     return f"{number(figure['value'], signed)} ({interval(figure, signed)})"
 
 
+def claims_of(report: Mapping[str, Any]) -> str:
+    """Name what may abstain."""
+    if report["task"] != "tokens":
+        return "rows"
+    return "entities" if "entity_ece" in report["models"]["fitted"] else "words"
+
+
 def model_name(report: Mapping[str, Any], model: str) -> str:
     """The key `original` holds a new probe where the model has no head for these labels."""
     if model == "fitted" and report["method"]["name"] == "none":
@@ -68,6 +78,10 @@ def model_name(report: Mapping[str, Any], model: str) -> str:
 
 def describe_model(report: Mapping[str, Any], model: str) -> str:
     method = report["method"]["name"]
+    if model == "fitted" and report["method"]["details"].get("kept_baseline"):
+        return "the baseline, which no head beat"
+    if report["task"] == "answer" and model != "fitted":
+        return "the answer's raw probability" + ", with Platt scaling" * (model == "temperature")
     if model == "fitted":
         if method == "nvib":
             scaled = "temperature" in report["method"]["details"]
@@ -84,6 +98,8 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
     if model == "temperature":
         if report["run"].get("generation"):
             return "the same text as original, with a temperature on its token probabilities"
+        if report["task"] == "multi-label":
+            return f"{original}, with Platt scaling for each label"
         scaled_by = "noise" if "interval_width" in report["models"]["fitted"] else "temperature"
         return f"{original}, with its {scaled_by} fitted on held-out rows"
     return (

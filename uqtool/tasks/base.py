@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.matching import Classes
+from uqtool.data.questions import Prompting
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
@@ -19,11 +20,12 @@ from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
 from uqtool.options.commands import GenerationOptions
 from uqtool.options.declare import flag
-from uqtool.options.parse import warn_if_given
+from uqtool.options.parse import given_options, warn_if_given
 from uqtool.options.values import Modality, Problem
 from uqtool.tasks.scored import Scored
 
 NO_GENERATION = {f.name: "is for models that write text" for f in fields(GenerationOptions)}
+NO_ANSWERS = dict.fromkeys(("prompt", "answer_column", "grade"), "is for --task answer")
 Facts = list[tuple[str, str]]
 
 
@@ -40,6 +42,7 @@ class Layout:
     classes: Classes | None = None  # of the checkpoint that is fitted again
     scores: LoggedScores | None = None  # if the inputs are a model's outputs
     own_head: OwnHead | None = None  # which passes those on as they are
+    prompting: Prompting | None = None  # if the inputs are questions
 
     def label_columns(self, table: Table) -> list[str]:
         return self.targets.find_columns(table, [], self.inputs)
@@ -158,9 +161,8 @@ class HeadTask(Task, Protocol):
 
 def refuse_options(task: type[Task], options: object) -> None:
     warn_if_given(options, getattr(task, "idle", ()), "on this task")
-    for name, reason in task.refused.items():
-        if getattr(options, name, None) not in (None, []):
-            raise InputError(f"{flag(name)} {reason}. Leave it out.")
+    for name in given_options(options, task.refused):
+        raise InputError(f"{flag(name)} {task.refused[name]}. Leave it out.")
 
 
 def as_array(values: Tensor | None, like: Tensor | None = None) -> Array:

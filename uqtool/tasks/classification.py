@@ -26,7 +26,16 @@ from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
 from uqtool.options.values import Problem
 from uqtool.report.words import percent
-from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
+from uqtool.tasks.base import (
+    NO_ANSWERS,
+    NO_GENERATION,
+    Facts,
+    Gallery,
+    Layout,
+    Rules,
+    as_array,
+    mistakes,
+)
 from uqtool.tasks.scored import Scored
 
 MOST_CLASSES = 30_000
@@ -42,7 +51,7 @@ class Classification:
 
     problem: ClassVar[Problem] = "classification"
     primary: ClassVar[str] = "nll"
-    refused: ClassVar[Mapping[str, str]] = NO_GENERATION
+    refused: ClassVar[Mapping[str, str]] = NO_GENERATION | NO_ANSWERS
 
     @classmethod
     def describe(

@@ -21,7 +21,16 @@ from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
 from uqtool.options.values import TARGETS, Problem
 from uqtool.sampling import strata_of_numbers
-from uqtool.tasks.base import NO_GENERATION, Facts, Gallery, Layout, Rules, as_array, mistakes
+from uqtool.tasks.base import (
+    NO_ANSWERS,
+    NO_GENERATION,
+    Facts,
+    Gallery,
+    Layout,
+    Rules,
+    as_array,
+    mistakes,
+)
 from uqtool.tasks.scored import Scored
 
 SCATTERED_ROWS = 400
@@ -37,9 +46,13 @@ class Regression:
     schema: TargetSchema
 
     problem: ClassVar[Problem] = "regression"
-    refused: ClassVar[Mapping[str, str]] = NO_GENERATION | dict.fromkeys(
-        ("label_map", "ood_label", "positive", *TARGETS),
-        "is for classifiers (--task classification)",
+    refused: ClassVar[Mapping[str, str]] = (
+        NO_GENERATION
+        | NO_ANSWERS
+        | dict.fromkeys(
+            ("label_map", "ood_label", "positive", *TARGETS),
+            "is for classifiers (--task classification)",
+        )
     )
 
     @classmethod

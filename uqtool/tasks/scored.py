@@ -40,6 +40,10 @@ class Scored:
                 model: {key: np.sum([p.totals[model][key] for p in parts], axis=0) for key in sums}
                 for model, sums in first.totals.items()
             },
+            outputs={
+                m: list(np.array([x for p in parts for x in p.outputs[m]], object)[order])
+                for m in first.outputs
+            },
             outlier_scores=joined([p.outlier_scores for p in parts]),
             flagged=None if first.flagged is None else joined([{0: p.flagged} for p in parts])[0],
             answered=joined([p.answered for p in parts]),

@@ -34,10 +34,10 @@ def _warn_of_idle_options(options: Any) -> None:
         warn_if_given(options, ["search", "trials", "metric"], "when the taus are given")
 
 
-def _problem(task: str) -> Problem:
-    from uqtool.tasks.table import find_head_task
+def _problem(task: str) -> Problem | None:
+    from uqtool.tasks.table import STRUCTURED_TASKS, find_head_task
 
-    return find_head_task(task).problem
+    return None if task in STRUCTURED_TASKS else find_head_task(task).problem
 
 
 def run(command: str, options: Any, **objects: Any) -> Any:

@@ -23,19 +23,21 @@ from uqtool.files import write_files
 from uqtool.fitting.heads import logged_numbers, plain_heads
 from uqtool.fitting.promises import with_promises
 from uqtool.fitting.setup import open_inputs, set_up, text_predictor
+from uqtool.fitting.structured import plain_structured
 from uqtool.messages import listing, note, warn
-from uqtool.models.base import HeldOut, Predictor
+from uqtool.models.base import STORED_MODELS, HeldOut, Predictor
 from uqtool.models.heads import HeadPredictor
 from uqtool.models.loaders import checked_module, through_module
 from uqtool.models.manifest import Manifest, Method
-from uqtool.models.stored import SPLIT_FILE, STORED_MODELS, Stored
+from uqtool.models.stored import SPLIT_FILE, Stored
+from uqtool.models.structured import StructuredPredictor
 from uqtool.options.commands import EvaluateOptions
 from uqtool.options.declare import flag
 from uqtool.options.values import DEFAULT_CHECKPOINT, Several
 from uqtool.report.ci import junit_xml, markdown
 from uqtool.report.files import report_files
 from uqtool.report.gates import Requirement, flatten
-from uqtool.tasks.layout import find_layout
+from uqtool.tasks.layout import find_layout, find_structured_layout
 from uqtool.tasks.logged_layout import logged_kind
 from uqtool.tasks.plan import Plan, make_plan
 from uqtool.tasks.reader import RowReader, rows_digest
@@ -79,7 +81,7 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
     if is_labelled:
         assessment = assess(predictor, manifest, plan, seen, options, "evaluate", parts)
     else:
-        assert isinstance(predictor, HeadPredictor)
+        assert isinstance(predictor, HeadPredictor | StructuredPredictor)
         assessment = assess_batch(predictor, manifest, plan, options)
     report = assessment.report
     gates = [each.decide(flatten(report["models"]["fitted"])) for each in requirements]
@@ -138,9 +140,15 @@ def _open_checkpoint(
 def _lacks_labels(table: Table, reader: RowReader, predictor: Predictor) -> bool:
     """Say whether the rows are to be judged as a batch, having refused what then cannot be."""
     options, inputs = reader.options, reader.options.input_column or reader.schema.columns
-    if not isinstance(predictor, HeadPredictor) or options.label_column or options.labels:
+    if (
+        not isinstance(predictor, HeadPredictor | StructuredPredictor)
+        or options.label_column
+        or options.labels
+    ):
         return False
-    if not predictor.task.schema.are_absent(table, inputs):
+    if not predictor.task.schema.are_absent(
+        table, inputs, getattr(predictor.task, "label_names", ())
+    ):
         return False
     wanted = listing(map(repr, predictor.task.schema.columns))
     lacks = f"{table.name} has no labels in a column {wanted} (--label-column)"
@@ -168,6 +176,11 @@ def _open_plain_model(
         found = find_text_layout(data.scored_table(), extractor.located, None, options)
         setup = set_up(opened, *found, fits=False)
         predictor = text_predictor(setup, dict.fromkeys(STORED_MODELS, extractor))
+    elif layout := find_structured_layout(
+        data, extractor.located if extractor else None, None, opened.options
+    ):
+        setup = set_up(opened, layout, fits=False)
+        predictor = plain_structured(setup)
     else:
         own, modality = opened.own_head(), extractor.located.modality if extractor else None
         task = "regression" if own and own.problem == "regression" else None

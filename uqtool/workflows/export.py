@@ -26,6 +26,7 @@ from uqtool.options.commands import ExportOptions
 from uqtool.serving.columns import PREFIX, columns_graph, example_columns
 from uqtool.serving.graph import SEGMENT, Batch, difference, trace
 from uqtool.serving.preparation import image_steps, tokenizer_file
+from uqtool.tasks.table import HEAD_TASKS
 from uqtool.workflows.outputs import check_companions, check_new_file
 
 TOLERANCE = 2e-3
@@ -42,8 +43,12 @@ def export(options: ExportOptions) -> dict[str, Any]:
         raise InputError("export needs the onnx extra: pip install onnx onnxruntime onnxscript.")
     stored = Stored.read(options.checkpoint)
     manifest, schema = stored.manifest, stored.manifest.inputs
-    if manifest.generation or schema.modality == "audio":
-        raise InputError("export takes image, text and table checkpoints that classify or regress.")
+    if manifest.task not in HEAD_TASKS or schema.modality == "audio":
+        what = "sound" if schema.modality == "audio" else f"--task {manifest.task}"
+        raise InputError(
+            "export takes image, text and table checkpoints that classify or regress, and this one "
+            f"is for {what}. Serve it with uqtool.load."
+        )
     companion = out.with_suffix(COMPANIONS.get(schema.modality, SETTINGS))
     check_companions([out.with_suffix(SETTINGS), companion], out.with_suffix(SETTINGS), options)
     _, predictor = stored.open(options)

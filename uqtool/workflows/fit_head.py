@@ -1,6 +1,8 @@
 """`fit-head`: freeze a backbone, fit a last layer on its features, and report on it."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,15 @@ from uqtool.evaluation.assessment import assess
 from uqtool.files import replacing_file
 from uqtool.fitting.cross_validation import cross_validate, fold_splits
 from uqtool.fitting.depths import tap_depths
-from uqtool.fitting.heads import fit_heads
+from uqtool.fitting.heads import Fitted, fit_heads
 from uqtool.fitting.learning_curve import learning_curve
 from uqtool.fitting.promises import with_promises
 from uqtool.fitting.refit import inherited, warn_of_tuned_rows
 from uqtool.fitting.related import keep_related_together
-from uqtool.fitting.setup import open_inputs, set_up
+from uqtool.fitting.setup import Setup, open_inputs, set_up
+from uqtool.fitting.structured import fit_structured
 from uqtool.fitting.suspects import suspect_labels
+from uqtool.heads.base import Fit, Fitter
 from uqtool.heads.calibrator import CalibratorHead, fit_calibrator
 from uqtool.heads.table import find_fitter
 from uqtool.models.base import HeldOut
@@ -27,7 +31,8 @@ from uqtool.models.output import WRITERS
 from uqtool.models.stored import NVIB_FILE
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import HeadSettings, check_settings
-from uqtool.tasks.layout import find_layout
+from uqtool.tasks.base import Layout
+from uqtool.tasks.layout import find_layout, find_structured_layout
 from uqtool.tasks.table import find_head_task
 from uqtool.workflows.outputs import check_checkpoint_folder, check_suspects_file
 from uqtool.workflows.saving import manifest_of, save
@@ -38,15 +43,21 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     check_suspects_file(options)
     opened, classes = inherited(open_inputs(options.model, options))
     options, extractor, parent = opened.options, opened.extractor, opened.parent
-    modality = extractor.located.modality if extractor else None
-    layout = find_layout(opened.data, modality, options.task, options, opened.own_head)
-    layout = replace(layout, classes=None if layout.scores else classes)
-    problem = find_head_task(layout.task).problem
-    check_settings(options.head, problem, options)
-    name, fitter = options.head, find_fitter(options.head, problem)
-    is_default = name == FitHeadOptions.head and options.head_settings() == HeadSettings()
-    if layout.scores is not None and problem == "classification" and is_default:
-        name, fitter = CalibratorHead.kind, fit_calibrator
+    located = extractor.located if extractor else None
+    fit: Callable[[Setup], Fitted]
+    if layout := find_structured_layout(opened.data, located, options.task, options):
+        name, fit = options.head, fit_structured
+    else:
+        layout = find_layout(
+            opened.data,
+            located.modality if located else None,
+            options.task,
+            options,
+            opened.own_head,
+        )
+        layout = replace(layout, classes=None if layout.scores else classes)
+        name, fitter = _chosen_head(layout, options)
+        fit = partial(fit_heads, fitter=fitter)
     setup = with_promises(set_up(opened, layout))
     if (options.calibration_rows or 0) > len(setup.fitting) / 2:
         raise InputError(
@@ -58,9 +69,9 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     setup = keep_related_together(setup)
     if options.folds:
         fold_splits(setup)  # refuses too many folds before any fit
-    fitted = fit_heads(setup, fitter)
+    fitted = fit(setup)
     if options.folds:
-        plan, parts = cross_validate(setup, fitter)
+        plan, parts = cross_validate(setup, fit)
         setup = replace(setup, plan=plan)
     else:
         parts = [HeldOut(fitted.predictor, setup.plan.test, np.arange(len(setup.plan.test)))]
@@ -76,6 +87,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}
     if options.suspects is None:
         return save(setup, manifest, fitted, files, assessment)
+    assert isinstance(fitted.fit, Fit)
     suspects = suspect_labels(fitted.rows, setup.task.labels, fitted.fit)
     assessment.report["suspects"] = len(suspects)
     report, path = save(setup, manifest, fitted, files, assessment), Path(options.suspects)
@@ -83,3 +95,12 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         with replacing_file(path.expanduser()) as draft:
             WRITERS[path.suffix.lower()](draft, iter([suspects]), [])
     return report
+
+
+def _chosen_head(layout: Layout, options: FitHeadOptions) -> tuple[str, Fitter]:
+    problem = find_head_task(layout.task).problem
+    check_settings(options.head, problem, options)
+    is_default = options.head == FitHeadOptions.head and options.head_settings() == HeadSettings()
+    if layout.scores is not None and problem == "classification" and is_default:
+        return CalibratorHead.kind, fit_calibrator
+    return options.head, find_fitter(options.head, problem)

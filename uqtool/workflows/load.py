@@ -12,9 +12,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from uqtool.data.inputs import Inputs, Vectors, items_in_memory
+from uqtool.data.readers.memory import table_in_memory
 from uqtool.data.sources import Reader
 from uqtool.data.table import Table
+from uqtool.data.words import sentences_in_memory
 from uqtool.errors import InputError
+from uqtool.messages import listing
 from uqtool.models.base import Predictor
 from uqtool.models.heads import adapted
 from uqtool.models.loaders import batches_of, checked_module
@@ -50,7 +53,7 @@ class Model(nn.Module):
     def forward(self, inputs: Tensor | Mapping[str, Tensor] | None = None, **batch: Tensor) -> Any:
         """Take the backbone's own input tensors, or features where there is no backbone.
 
-        Return class probabilities, a pair (mean, std), or a generative model's own output.
+        Return probabilities, a pair (mean, std), or a generative model's own output.
         """
         first, batch = (None, dict(inputs)) if isinstance(inputs, Mapping) else (inputs, batch)
         if self._module is not None:
@@ -72,7 +75,9 @@ class Model(nn.Module):
         return pa.concat_tables(batches).to_pandas()
 
     def generate(self, texts: str | list[str]) -> list[str]:
-        """Return each text's summary, translation or continuation."""
+        """Return each text's summary, translation, continuation or answer."""
+        if self._manifest.inputs.prompting is not None:
+            return self.predict(texts)["prediction"].tolist()
         if not isinstance(self._model, TextPredictor):
             raise InputError("This checkpoint does not write text. Use `predict`.")
         return self._model.generate(self._read(texts)[0])
@@ -84,7 +89,7 @@ class Model(nn.Module):
             return Vectors(self._module.read(batches)[0].numpy()), None
         is_table = isinstance(inputs, pd.DataFrame | Mapping) or hasattr(inputs, "column_names")
         is_path = isinstance(inputs, os.PathLike) or (
-            isinstance(inputs, str) and schema.modality != "text"
+            isinstance(inputs, str) and schema.modality not in ("text", "words", "question")
         )
         if is_table or is_path or schema.modality in ("table", "vector", "scores"):
             table = Reader().open(inputs).scored_table()
@@ -92,6 +97,13 @@ class Model(nn.Module):
         objects = [inputs] if isinstance(inputs, str | bytes | Image.Image) else list(inputs)
         if not objects:
             raise InputError("There are no inputs. Pass at least one.")
+        if schema.modality == "words":
+            return sentences_in_memory(objects), None
+        if schema.prompting is not None:
+            if not isinstance(objects[0], Mapping) and len(schema.columns) > 1:
+                raise InputError(f"Pass each input as a dict with {listing(schema.columns)}.")
+            rows = objects if isinstance(objects[0], Mapping) else {schema.columns[0]: objects}
+            return schema.read(table_in_memory("the inputs", rows)), None
         items = items_in_memory(objects, schema.modality)
         if schema.modality == "text" and any(
             len(items[row]) != len(schema.columns) for row in range(len(items))

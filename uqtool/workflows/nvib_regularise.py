@@ -50,6 +50,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     predictor: Predictor
     if setup.generation is None:
         fitted = fit_heads(setup, result.head, regularised)
+        assert isinstance(fitted.predictor, HeadPredictor)
         method = method.model_copy(update={"details": method.details | fitted.fit.details})
         predictor = _with_ablations(fitted.predictor, rounded, alone=bool(variant and not given))
     else:

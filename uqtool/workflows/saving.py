@@ -12,9 +12,9 @@ from uqtool.evaluation.assessment import Assessment
 from uqtool.files import write_files
 from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
-from uqtool.heads.depth.head import DepthHead
+from uqtool.models.base import STORED_MODELS
 from uqtool.models.manifest import DataRecord, Decisions, Manifest, Method, ModuleRecord
-from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, STORED_MODELS, bundle, head_tensors
+from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, bundle, head_tensors
 from uqtool.report.files import report_files
 from uqtool.tasks.reader import rows_digest
 
@@ -28,9 +28,10 @@ def manifest_of(
         name, weights = type(module.module).__name__, weights_hash(module.module)
         more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
     if fitted is not None:
-        more["heads"] = {name: fitted.predictor.members[name].head.kind for name in STORED_MODELS}
+        parts = fitted.predictor.stored_parts()
+        more["heads"] = {name: parts[name].kind for name in STORED_MODELS}
         more["warnings"] = [*setup.warnings, *fitted.warnings]
-        if module is not None or more["heads"]["fitted"] == DepthHead.kind:
+        if module is not None or getattr(parts["fitted"], "layout", None) is not None:
             more["taps"] = setup.source.taps  # a module's are among its inputs' columns
     if method.name != "none":
         more["data"] = _data_record(setup)
@@ -38,7 +39,9 @@ def manifest_of(
         task=task.name,
         labels=task.labels,
         method=method,
-        original="probe" if has_head and setup.own_head is None else "checkpoint",
+        original="probe"
+        if has_head and setup.own_head is None and not setup.layout.prompting
+        else "checkpoint",
         backbone=extractor.spec if extractor else None,
         preprocessing=setup.source.card.preprocessing if has_head else {},
         generation=setup.generation,

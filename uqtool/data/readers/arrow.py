@@ -69,10 +69,13 @@ def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], **detail
             for part in parts.column_names:
                 arrow = arrow.append_column(part.removeprefix(f"{column}."), parts[part])
     kinds = {column: each for column, each in features.items() if isinstance(each, dict)}
+    # By its version, `datasets` writes a list's feature in either of two ways.
+    items = {c: x[0] if isinstance(x, list) else x.get("feature", {}) for c, x in features.items()}
     return Table.of(
         name,
         arrow.drop_columns([c for c in arrow.column_names if c.startswith("__index_level_")]),
         class_names={c: each["names"] for c, each in kinds.items() if "names" in each},
+        item_names={c: x["names"] for c, x in items.items() if x.get("_type") == "ClassLabel"},
         media={
             column: MEDIA_FEATURES[each["_type"]]
             for column, each in kinds.items()

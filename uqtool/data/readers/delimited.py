@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from uqtool.data.names import is_usual_name
 from uqtool.data.numbers import is_number
+from uqtool.data.readers import conll
 from uqtool.data.readers.grid import table_from_grid
 from uqtool.data.readers.header import SAMPLE_ROWS, Line, find_header
 from uqtool.data.table import Table
@@ -43,6 +44,8 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
             f"{path} holds NUL bytes, so it is not UTF-8 text. If it is UTF-16, pass "
             "--encoding utf-16-le; otherwise save it again as CSV."
         )
+    if path.suffix.lower() in conll.SUFFIXES or conll.is_conll(text):
+        return conll.read_conll(path, text, **details)
     csv.field_size_limit(LARGEST_CELL)
     if declared := re.match(r'"?sep=([^"\w\n])"?.*', text, re.IGNORECASE):  # as Excel reads it
         separator, text = declared[1], text[declared.end() :]

@@ -39,6 +39,9 @@ SHORT_NAMES = {
     "xsum": HubDataset("EdinburghNLP/xsum"),
     "dialogsum": HubDataset("knkarthick/dialogsum"),
     "multi30k": HubDataset("bentrevett/multi30k"),
+    "xquad": HubDataset("google/xquad", "xquad.en"),
+    "arc_easy": HubDataset("allenai/ai2_arc", "ARC-Easy"),
+    "go_emotions": HubDataset("google-research-datasets/go_emotions", "simplified"),
 }
 
 

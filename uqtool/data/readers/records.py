@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from uqtool.data.names import WORD_NAMES
 from uqtool.data.readers.delimited import read_text
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
@@ -52,7 +53,8 @@ def _holds_a_table(record: Any) -> bool:
             return not value.keys() & {"bytes", "path"}
         return isinstance(value, list) and any(isinstance(each, dict | str) for each in value)
 
-    values = record.values() if isinstance(record, dict) else ()
+    is_row = not isinstance(record, dict) or record.keys() & {*WORD_NAMES, "messages"}
+    values = () if is_row else record.values()
     return all(isinstance(each, dict | list) for each in values) and any(map(is_column, values))
 
 

@@ -26,6 +26,8 @@ class Fold:
 def make_folds(data: FitData) -> list[Fold]:
     """Return five folds for few rows, three for more, and one of a fifth at most for many."""
     rows, device = len(data.targets), data.targets.device
+    if data.folds:
+        return [Fold(*each) for each in data.folds]
     if data.anchors:
         anchors = torch.arange(rows - data.anchors, rows, device=device)
         plain = make_folds(data.observed())
@@ -67,7 +69,7 @@ def held_out_rows(folds: list[Fold]) -> Tensor:
 
 def scored_rows(data: FitData) -> Tensor:
     """Return the rows to score a head on if it needs no folds: all, unless very many or related."""
-    if len(data.targets) > MOST_SCORED_ROWS or data.relations:
+    if len(data.targets) > MOST_SCORED_ROWS or data.relations or data.folds:
         return held_out_rows(make_folds(data))
     return torch.arange(len(data.targets) - data.anchors, device=data.targets.device)
 

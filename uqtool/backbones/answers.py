@@ -1,0 +1,109 @@
+"""Answers for any rows: from the cache where it has them, and only else from the model."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import torch
+from torch import nn
+
+from uqtool.backbones.answering import LETTER_MASS, Answerer
+from uqtool.backbones.batching import BackOff, Items, Positions
+from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.depths import Tap
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.generator import load_generator
+from uqtool.backbones.prompts import Prompt, Prompter
+from uqtool.backbones.results import gather
+from uqtool.backbones.spec import Card, Features
+from uqtool.errors import InputError
+from uqtool.messages import progress, status, warn
+
+ANSWERS_VERSION = 1  # raise it with any change to how questions become answers and states
+TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch, the new ones included
+MOST_ROWS = {"cpu": 64, "cuda": 256}
+ROWS_AT_ONCE = 4096
+NOTABLE_SHARE = 0.1  # of the answers
+LEAST_LETTER_MASS = 0.5
+
+
+class AnswerReader:
+    """A row's digest holds its whole prompt, so the key needs only what else shapes the answer."""
+
+    def __init__(self, extractor: Extractor, *, chat: bool, max_new_tokens: int) -> None:
+        self.extractor, self.chat, self.max_new_tokens = extractor, chat, max_new_tokens
+        self.card = Card()
+        self.taps: list[Tap] = []
+        self._identity = f"answers/{ANSWERS_VERSION}/{extractor.key}/{chat}/{max_new_tokens}"
+
+    @cached_property
+    def answerer(self) -> Answerer:
+        extractor = self.extractor
+        with status(f"Loading {extractor.spec.model}"):
+            generator = load_generator(extractor.spec, extractor.located, extractor.runtime)
+        if extractor.variant is not None:
+            extractor.variant.apply(generator)
+        prompter = Prompter(
+            generator.preprocessor.tokenizer,
+            generator.preprocessor.max_length,
+            is_causal=generator.is_causal,
+            chat=self.chat,
+            new_tokens=self.max_new_tokens,
+        )
+        return Answerer(generator, prompter)
+
+    @property
+    def network(self) -> nn.Module:
+        return self.answerer.network
+
+    def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
+        # Each kind of row has its own columns, and so its own folder.
+        kind = (bool(items[0].choices), items[0].answer is None)
+        key = hashlib.sha256(f"{self._identity}/{kind}".encode()).hexdigest()[:32]
+        cache = FeatureCache(key) if cached else None
+        if cache and not cache.read_card():
+            cache.write_card(self.card, self.extractor.spec.model)
+        columns = gather(items.digests, partial(self._compute, items, name), cache)
+        if cut := int(columns.pop("cut").sum()):
+            warn(f"{name}: the context of {cut} of {len(items)} rows was cut (--max-length).")
+        if "truncated" in columns and columns["truncated"].float().mean() > NOTABLE_SHARE:
+            warn(
+                f"{name}: {columns['truncated'].float().mean():.0%} of the answers were cut at "
+                f"{self.max_new_tokens} tokens (--max-new-tokens). Raise it, or ask for less."
+            )
+        if "choice" in columns:
+            mass = columns["statistics"][:, LETTER_MASS].exp().mean()
+            if mass < LEAST_LETTER_MASS:
+                warn(
+                    f"{name}: the choices' letters get only {mass:.0%} of the model's probability, "
+                    "so it would rather say something else. Try another --prompt."
+                )
+        return Features(columns.pop("last"), columns)
+
+    def _compute(
+        self, items: Items, name: str, rows: Positions
+    ) -> Iterator[tuple[Positions, Columns]]:
+        answerer, back_off = self.answerer, BackOff()
+        with progress(f"Answering {name}", len(rows)) as advance:
+            for start in range(0, len(rows), ROWS_AT_ONCE):
+                some = rows[start : start + ROWS_AT_ONCE]
+                prompts = [answerer.prompter(items[row], items.where(row)) for row in some]
+                for batch in self.batches(prompts):
+                    chosen = [prompts[at] for at in batch]
+                    parts = back_off(lambda part, x=chosen: answerer(x[part]), len(chosen))  # type: ignore[misc]
+                    columns = {key: torch.cat([each[key] for each in parts]) for key in parts[0]}
+                    if not all(each.isfinite().all() for each in columns.values()):
+                        raise InputError("The model's states are not finite. Try --dtype float32.")
+                    advance(len(batch))
+                    yield start + torch.tensor(batch).numpy(), columns
+
+    def batches(self, prompts: list[Prompt]) -> Iterator[list[int]]:
+        """Yield positions in batches of similar length, the longest first."""
+        device = self.answerer.network.device.type
+        new = self.max_new_tokens * (not prompts[0].choices)
+        lengths = [len(each.tokens) + (len(each.answer) or new) for each in prompts]
+        order, start = sorted(range(len(prompts)), key=lambda at: -lengths[at]), 0
+        while start < len(order):
+            fitting = min(TOKENS[device] // lengths[order[start]], MOST_ROWS[device])
+            size = self.extractor.runtime.batch_size or max(1, fitting)
+            yield order[start : (start := start + size)]

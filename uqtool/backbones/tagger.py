@@ -1,0 +1,246 @@
+"""A vector for each word: the states of its first sub-token, read in overlapping windows."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from uqtool.backbones.batching import BackOff, Items, Positions, plan_batches
+from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.depths import Tap
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.loading.load import explaining_failure, narrow
+from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+from uqtool.backbones.preprocessing import TextPreprocessor
+from uqtool.backbones.results import gather
+from uqtool.backbones.spec import Card, Features, OwnHead
+from uqtool.errors import InputError
+from uqtool.messages import listing, progress, status
+from uqtool.texts import Sentence
+
+WORDS_VERSION = 1  # raise it with any change to how words become features
+LONGEST_WINDOW = 512  # tokens
+EARLIER_DEPTH = 2 / 3
+SENTENCES_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Words(Features):
+    """`last` is each row's mean word."""
+
+    words: Tensor  # (all words, 2 × width): the last layer, then an earlier one of equal length
+    counts: Positions  # (rows,)
+
+    def take(self, rows: Any) -> "Words":
+        return Words(self.last[rows], words=self.words[self.places(rows)], counts=self.counts[rows])
+
+    def to(self, device: str) -> "Words":
+        return Words(self.last.to(device), words=self.words.to(device), counts=self.counts)
+
+    def places(self, rows: Any) -> Positions:
+        """Return the positions of these rows' words."""
+        counts, starts = self.counts[rows], (self.counts.cumsum() - self.counts)[rows]
+        return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
+class Window(NamedTuple):
+    tokens: list[int]
+    places: Positions  # of the first sub-tokens of the words that are read here
+    words: Positions  # those words' numbers
+
+
+def is_tagger(located: Located) -> bool:
+    names = (located.base or located).json("config.json").get("architectures") or ()
+    is_adapted = located.json("adapter_config.json").get("task_type") == "TOKEN_CLS"
+    return is_adapted or any(name.endswith("ForTokenClassification") for name in names)
+
+
+class WordReader:
+    def __init__(self, extractor: Extractor) -> None:
+        if extractor.variant is not None:
+            raise InputError("--task tokens does not read an NVIB checkpoint. Give its own model.")
+        self.extractor = extractor
+        self.taps: list[Tap] = []
+        self.key = hashlib.sha256(f"words/{WORDS_VERSION}/{extractor.key}".encode()).hexdigest()[
+            :32
+        ]
+
+    @cached_property
+    def card(self) -> Card:
+        return FeatureCache(self.key).read_card() or self.tagger.card
+
+    @cached_property
+    def tagger(self) -> "Tagger":
+        spec = self.extractor.spec
+        with status(f"Loading {spec.model}"), explaining_failure(spec):
+            tagger = Tagger(self.extractor)
+        FeatureCache(self.key).write_card(tagger.card, spec.model)
+        return tagger
+
+    @property
+    def network(self) -> nn.Module:
+        return self.tagger.network
+
+    def features(self, items: Items, name: str, /, *, cached: bool = True) -> Words:
+        counts = np.array([len(items[row].spans) for row in range(len(items))], dtype=np.int64)
+        rows, starts = np.repeat(np.arange(len(items)), counts), counts.cumsum() - counts
+        # A word's key is its sentence's, and then its place, so that a sentence sorts together.
+        keys = items.digests[rows].view(np.uint8).reshape(-1, 16)
+        keys[:, 12:] = (np.arange(len(rows)) - starts[rows]).astype(">u4")[:, None].view(np.uint8)
+
+        def compute(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
+            sentences = np.unique(rows[wanted])
+            tagger = self.tagger
+            with progress(f"Reading {name}", len(sentences)) as advance:
+                for at in range(0, len(sentences), SENTENCES_AT_ONCE):
+                    part = sentences[at : at + SENTENCES_AT_ONCE]
+                    for words, vectors in tagger.read([items[row] for row in part], starts[part]):
+                        found = wanted.searchsorted(words).clip(max=len(wanted) - 1)
+                        if (is_wanted := wanted[found] == words).any():
+                            yield found[is_wanted], {"words": vectors[is_wanted]}
+                    advance(len(part))
+
+        cache = FeatureCache(self.key) if cached else None
+        words = gather(keys.view("S16")[:, 0], compute, cache)["words"]
+        means = words.new_zeros(len(items), words.shape[1] // 2)
+        means.index_add_(0, torch.from_numpy(rows), words[:, : means.shape[1]])
+        return Words(means / torch.from_numpy(counts)[:, None], words=words, counts=counts)
+
+
+class Tagger:
+    def __init__(self, extractor: Extractor) -> None:
+        spec, located, self.runtime = extractor.spec, extractor.located, extractor.runtime
+        config, has_head = read_config(located, self.runtime), is_tagger(located)
+        if names := located.json("config.json").get("id2label"):  # an adapter has its own
+            config.id2label = {int(index): label for index, label in names.items()}
+        kind = transformers.AutoModelForTokenClassification if has_head else transformers.AutoModel
+        network, missing = read_network(kind, located, self.runtime, config)
+        preprocessor = read_preprocessor(spec, located, self.runtime, network)
+        assert isinstance(preprocessor, TextPreprocessor)
+        if config.is_encoder_decoder and not has_head:
+            network = network.get_encoder()
+        if lacking := [name for name in missing if not ("pooler" in name or "decoder" in name)]:
+            raise InputError(
+                f"The files of {spec.model} lack {listing(sorted(lacking), 4)}, so it would tag at "
+                "random. Save the whole model again."
+            )
+        if not preprocessor.tokenizer.is_fast:
+            raise InputError(f"The tokenizer of {spec.model} gives no offsets. Use another model.")
+        self.network, self.preprocessor, self.back_off = network, preprocessor, BackOff()
+        marked = preprocessor.tokenizer("a", return_special_tokens_mask=True)
+        inner = np.flatnonzero(np.array(marked["special_tokens_mask"]) == 0)
+        self.opening = marked["input_ids"][: inner[0]]
+        self.closing = marked["input_ids"][inner[-1] + 1 :]
+
+        self.head = _last_linear(network, marked["input_ids"]) if has_head else None
+        own = None
+        if self.head is not None:
+            weight, labels = self.head.weight.clone(), config.id2label
+            bias = (
+                weight.new_zeros(len(weight)) if self.head.bias is None else self.head.bias.clone()
+            )
+            names = [str(labels[index]) for index in range(len(weight))]
+            own = OwnHead(weight=weight, bias=bias, labels=names, synonyms=[], problem="tokens")
+        self.card = Card(
+            architecture=type(network).__name__,
+            features="each word's first sub-token",
+            preprocessing=preprocessor.settings,
+            own_head=own,
+        )
+        narrow(network, getattr(torch, self.runtime.dtype)).to(self.runtime.device)
+
+    def read(
+        self, sentences: Sequence[Sentence], starts: Positions
+    ) -> Iterator[tuple[Positions, Tensor]]:
+        """Yield words' numbers, counted from each sentence's start, and their vectors."""
+        windows = [
+            window._replace(words=window.words + start)
+            for sentence, start in zip(sentences, starts, strict=True)
+            for window in self._windows(sentence)
+        ]
+        lengths = np.array([len(each.tokens) for each in windows])
+        for batch in plan_batches(len(windows), lengths, self.preprocessor, self.runtime):
+            some = [windows[at] for at in batch]
+            vectors = torch.cat(list(self.back_off(partial(self._vectors, some), len(some))))
+            if not vectors.isfinite().all():
+                raise InputError("The model's features are not finite. Try --dtype float32.")
+            yield np.concatenate([each.words for each in some]), vectors
+
+    def _windows(self, sentence: Sentence) -> Iterator[Window]:
+        """Each word is read in the window where it lies nearest to the middle."""
+        # Taggers are trained with a space before every word.
+        words = [f" {word}" for word in sentence.words]
+        encoded = self.preprocessor.tokenizer(
+            "".join(words),
+            add_special_tokens=False,
+            split_special_tokens=True,
+            return_offsets_mapping=True,
+        )
+        tokens = encoded["input_ids"] or [self.preprocessor.tokenizer.pad_token_id]
+        ends = np.array([end for _, end in encoded["offset_mapping"]])
+        starts = np.cumsum([0, *map(len, words[:-1])])
+        firsts = ends.searchsorted(starts, side="right").clip(max=len(tokens) - 1)
+        size = min(self.preprocessor.max_length, LONGEST_WINDOW) - len(self.opening + self.closing)
+        openings = np.array(
+            [*range(0, len(tokens) - size, max(size // 2, 1)), len(tokens) - size]
+        ).clip(min=0)
+        owners = ((openings[:-1] + openings[1:] + size) / 2).searchsorted(firsts, side="right")
+        edges = owners.searchsorted(np.arange(len(openings) + 1))
+        for at, low, high in zip(openings, edges[:-1], edges[1:], strict=True):
+            if low < high:
+                inside = [*self.opening, *tokens[at : at + size], *self.closing]
+                yield Window(
+                    inside, firsts[low:high] - at + len(self.opening), np.arange(low, high)
+                )
+
+    @torch.no_grad()
+    def _vectors(self, windows: list[Window], part: slice) -> Tensor:
+        windows, device = windows[part], next(self.network.parameters()).device
+        rows = [torch.tensor(each.tokens) for each in windows]
+        tokens = pad_sequence(rows, True, self.preprocessor.tokenizer.pad_token_id).to(device)
+        mask = pad_sequence(list(map(torch.ones_like, rows)), True).to(device)
+        read: list[Tensor] = []
+        with ExitStack() as hooks:
+            if self.head is not None:
+                hooks.enter_context(
+                    self.head.register_forward_pre_hook(lambda _, x: read.extend(x))
+                )
+            output = self.network(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
+        states = output.hidden_states
+        last = read[-1] if read else output.last_hidden_state
+        earlier = states[round(EARLIER_DEPTH * (len(states) - 1))]
+        earlier = earlier if earlier.shape == last.shape else last
+        owner = np.repeat(np.arange(len(windows)), [len(each.places) for each in windows])
+        places = np.concatenate([each.places for each in windows])
+        last, earlier = last[owner, places].float(), earlier[owner, places].float()
+        earlier = nn.functional.normalize(earlier) * last.norm(dim=1, keepdim=True)
+        return torch.cat([last, earlier], dim=1).cpu()
+
+
+@torch.no_grad()
+def _last_linear(network: nn.Module, tokens: list[int]) -> nn.Linear:
+    """Return the layer whose output is the model's logits."""
+    outputs: dict[nn.Linear, Tensor] = {}
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda m, _, y: outputs.update({m: y}))
+                )
+        logits = network(input_ids=torch.tensor([tokens])).logits
+    for layer, output in outputs.items():
+        if output.equal(logits):
+            return layer
+    raise InputError(
+        f"No linear layer of {type(network).__name__} gives its logits, so its features cannot be "
+        "checked. Save the model without its head."
+    )

@@ -1,0 +1,83 @@
+"""Sets and abstention where a row has several claims or truths, from held-out rows.
+
+A set's threshold controls the expected share of a row's truths that it misses (Angelopoulos and
+others, arXiv 2208.02814). With one truth a row, that is the usual conformal quantile.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.decisions.conformal import rows_needed
+from uqtool.decisions.selection import Ranking
+from uqtool.errors import InputError
+from uqtool.heads.frozen import Frozen
+from uqtool.metrics.estimates import Array, design_effect, some
+
+
+class Claims(NamedTuple):
+    """What a model asserts, and may abstain from: answers, entities or labels."""
+
+    row: Array
+    confidence: Array
+    correct: Array | None
+
+
+class Truths(NamedTuple):
+    """What a row's sets should hold."""
+
+    row: Array
+    nll: Array
+
+
+class Outcomes(Frozen):
+    rows: Tensor  # (): how many were held out
+    confidence: Tensor  # (claims,)
+    correct: Tensor  # (claims,)
+    claim_groups: Tensor  # (claims,), equal for those of one row, or of related rows
+    nll: Tensor  # (truths,)
+    truth_rows: Tensor  # (truths,)
+    truth_groups: Tensor  # (truths,)
+
+    @classmethod
+    def of(cls, claims: Claims, truths: Truths, groups: Array) -> "Outcomes":
+        claim_groups, truth_groups = (groups[x.row] for x in (claims, truths))
+        return cls(
+            rows=torch.tensor(len(groups)),
+            confidence=torch.tensor(claims.confidence),
+            correct=torch.tensor(claims.correct),
+            claim_groups=torch.tensor(claim_groups),
+            nll=torch.tensor(truths.nll),
+            truth_rows=torch.tensor(truths.row),
+            truth_groups=torch.tensor(truth_groups),
+        )
+
+    def ranking(self) -> Ranking:
+        confidence, correct, groups = (
+            x.cpu().numpy() for x in (self.confidence, self.correct, self.claim_groups)
+        )
+        return Ranking(confidence, ~correct, 1 - confidence, groups)
+
+    def quantile(self, coverage: float) -> float:
+        """Return the lowest NLL at which (summed missed shares + 1) / (rows + 1) ≤ 1 − coverage."""
+        nll, rows, groups = (
+            x.cpu().numpy() for x in (self.nll, self.truth_rows, self.truth_groups)
+        )
+        _, first, rows, sizes = np.unique(rows, True, True, True)
+        if len(sizes) < rows_needed(coverage):
+            raise InputError(
+                f"--coverage {coverage:g} needs {rows_needed(coverage)} held-out rows with labels, "
+                f"and there are {len(sizes)}. Lower it, or fit on more rows."
+            )
+        order = np.argsort(nll, kind="stable")
+        held = (1 / sizes[rows[order]]).cumsum()
+
+        def at(inflation: float) -> float:
+            place = held.searchsorted((len(sizes) + inflation) * coverage - 1e-9)
+            return float(nll[order[place]]) if place < len(order) else math.inf
+
+        shares = np.bincount(rows, nll <= at(1)) / sizes
+        return min(at(design_effect(shares, some(groups, first))), float(nll.max()))

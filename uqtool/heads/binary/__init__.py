@@ -1,0 +1,1 @@
+"""Heads for questions of yes or no: whether an answer is right, and whether a label applies."""

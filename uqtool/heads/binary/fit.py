@@ -1,0 +1,157 @@
+"""Fitting a binary head: each choice by out-of-fold NLL, and the baseline if none beats it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uqtool.heads.base import FitData, Linear
+from uqtool.heads.binary.bound import BinaryBound
+from uqtool.heads.binary.head import BinaryHead, plain_inputs, softened
+from uqtool.heads.binary.logistic import Platt, base_logits, log_loss
+from uqtool.heads.core.chunks import chunks
+from uqtool.heads.core.coordinates import Coordinates, Scaler
+from uqtool.heads.core.folds import held_out_rows, make_folds
+from uqtool.heads.depth.candidates import RANK, sample_rows
+from uqtool.heads.depth.evidence import block_weights, evidence_rows
+from uqtool.heads.depth.fusion import BlockScaler, Fusion
+from uqtool.heads.depth.head import Layout
+from uqtool.heads.vbll.bound import Posterior
+
+PRIOR_VARIANCES = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+CENTRED_VARIANCES = (0.01, 0.1, 0.3, *PRIOR_VARIANCES)
+PROBE_VARIANCES = (0.1, 0.3, *PRIOR_VARIANCES, 1e3, 1e4)
+
+Centre = Callable[[Tensor], Linear]  # the plain part, fitted on these rows
+
+
+@dataclass(frozen=True)
+class BinaryFit:
+    """Every fit of one set of rows holds out the same ones, in the same order."""
+
+    head: Callable[[], BinaryHead]  # only the chosen one is fitted on all the rows
+    logits: Tensor  # held out, and calibrated
+    losses: Tensor  # (held-out rows,)
+    details: dict[str, Any]
+
+    @property
+    def nll(self) -> float:
+        return float(self.losses.mean())
+
+
+@dataclass(frozen=True)
+class View:
+    """The rows as a layer reads them."""
+
+    parts: dict[str, Any]  # of the head, which make `z`
+    z: Tensor
+    unseen: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, scaler: Scaler, **parts: Any) -> "View":
+        coordinates = Coordinates.fit(rows, scaler)
+        z, unseen = map(torch.cat, zip(*map(coordinates, chunks(rows)), strict=True))
+        return cls(parts | {"coordinates": coordinates}, z, unseen)
+
+    @classmethod
+    def last_layer(cls, data: FitData, *, unit_length: bool) -> "View":
+        scaler = Scaler.fit(data.features, tabular=data.tabular, unit_length=unit_length)
+        return cls.of(data.features, scaler)
+
+    @classmethod
+    def fused(cls, data: FitData, layout: Layout, weights: Tensor) -> "View":
+        blocks, some = layout(data.features, data.layers["depths"]), sample_rows(data)
+        fusion, _ = Fusion.fit([each[some] for each in blocks], weights, RANK)
+        parts = zip(*map(chunks, blocks), strict=True)
+        # The last column, what the basis misses, would tell the sampled rows from all others.
+        rows = torch.cat([fusion(list(each)) for each in parts])
+        rows[:, -1] = rows[:, -1].min()
+        scaler = Scaler.fit(rows, tabular=False, unit_length=False)
+        return cls.of(rows, scaler, layout=layout, fusion=fusion)
+
+
+def weigh_depths(data: FitData, layout: Layout, targets: Tensor) -> Tensor:
+    some = evidence_rows(data)
+    blocks = [each[some] for each in layout(data.features, data.layers["depths"])]
+    parts = BlockScaler.fit(blocks, blocks[0].new_ones(len(blocks))).parts(blocks)
+    return block_weights(parts, targets[some].double())
+
+
+def calibrated(data: FitData, centre: Centre) -> BinaryFit:
+    """The plain part alone, with Platt scaling."""
+    folds, inputs = make_folds(data), plain_inputs(data.features, data.layers)
+    logits = torch.cat([centre(fold.train)(inputs[fold.held_out]) for fold in folds])
+    every = torch.arange(len(inputs), device=inputs.device)
+    return _with_platt(data, logits, lambda: {"centre": centre(every)}, {})
+
+
+def fit_layer(
+    data: FitData, view: View, centre: Centre | None, *, is_bayesian: bool = True
+) -> BinaryFit:
+    """Widen the prior until the held-out NLL stops falling."""
+    folds, inputs = make_folds(data), plain_inputs(data.features, data.layers)
+    every, truth = torch.arange(len(inputs), device=inputs.device), data.targets.float()
+
+    def plain_part(rows: Tensor) -> Linear:
+        if centre is not None:
+            return centre(rows)
+        bias = base_logits(truth[rows]).to(inputs.dtype)
+        return Linear(weight=bias.new_zeros(len(bias), inputs.shape[1]), bias=bias)
+
+    def bound(rows: Tensor, plain: Linear) -> BinaryBound:
+        return BinaryBound(view.z[rows], truth[rows], plain(inputs[rows]).float(), is_bayesian)
+
+    def refit(s: float, start: Posterior | None) -> Callable[[], dict[str, Any]]:
+        def parts() -> dict[str, Any]:
+            data.progress("refitting on all rows")
+            plain = plain_part(every)
+            return view.parts | {"centre": plain, "posterior": bound(every, plain).solve(s, start)}
+
+        return parts
+
+    def fits() -> Iterator[BinaryFit]:
+        plains = [plain_part(fold.train) for fold in folds]
+        found: list[Posterior | None] = [None] * len(folds)
+        for s in (
+            PROBE_VARIANCES if not is_bayesian else CENTRED_VARIANCES if centre else PRIOR_VARIANCES
+        ):
+            data.progress(f"prior variance {s:g}")
+            logits = []
+            for at, (fold, plain) in enumerate(zip(folds, plains, strict=True)):
+                found[at] = posterior = bound(fold.train, plain).solve(s, found[at])
+                mean, variance = posterior(view.z[fold.held_out], view.unseen[fold.held_out])
+                logits.append(softened(mean + plain(inputs[fold.held_out]), variance).logits)
+            yield _with_platt(data, torch.cat(logits), refit(s, found[-1]), {"prior_variance": s})
+
+    return _until_worse(fits())
+
+
+def best_of(baseline: BinaryFit, candidates: Sequence[BinaryFit]) -> BinaryFit:
+    """Keep the baseline unless a candidate gains more than a standard error on it."""
+    best = min(candidates, key=lambda each: each.nll)
+    gains = baseline.losses - best.losses
+    figures = {"held_out_nll": best.nll, "baseline_nll": baseline.nll}
+    if gains.mean() > gains.std() / len(gains) ** 0.5:
+        return replace(best, details=best.details | figures)
+    return replace(baseline, details=figures | {"kept_baseline": True})
+
+
+def _until_worse(fits: Iterator[BinaryFit]) -> BinaryFit:
+    best = next(fits)
+    for each in fits:
+        if each.nll < best.nll:
+            best = each
+        elif each.details["prior_variance"] >= 1:
+            break
+    return best
+
+
+def _with_platt(
+    data: FitData, logits: Tensor, parts: Callable[[], dict[str, Any]], details: dict[str, Any]
+) -> BinaryFit:
+    truth = data.targets[held_out_rows(make_folds(data))]
+    platt = Platt.fit(logits, truth)
+    losses = log_loss(platt(logits), truth).sum(dim=1)
+    return BinaryFit(lambda: BinaryHead.of(**parts(), platt=platt), platt(logits), losses, details)
