@@ -100,7 +100,7 @@ class Case:
         for name, model in (("plain", self.model), ("adapted", changed)):
             columns = next(model.predictions(inputs, "the batch"))
             found[name] = -np.log(columns["probabilities"][np.arange(len(labels)), labels]).mean()
-        pairs = zip(labels, columns["prediction_set"], strict=True)
+        pairs = zip(labels, columns["prediction_set"].to_pylist(), strict=True)
         covered = np.mean([model.task.labels[label] in each for label, each in pairs])
         return found | {
             "applied": changed.shift is not None,

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 import uqtool
-from benchmarks import promises
+from benchmarks import promises, structured_promises
 from benchmarks.populations import POPULATIONS, Population
 from uqtool.decisions.conformal import ConformalScores, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
@@ -135,6 +135,7 @@ SIMULATIONS = {  # each is given --runs, which only whole fits need
     "abstention": lambda _: promises.abstention(RUNS),
     "by-class": lambda _: promises.by_class(RUNS),
     "fitted-promises": promises.through_the_commands,
+    "structured": lambda _: structured_promises.main(RUNS),
     "drift": promises.drift,
 }
 

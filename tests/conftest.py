@@ -9,6 +9,8 @@ from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.cli.app import main
 
+TAGS = ("O", "B-PET", "I-PET", "B-LOC", "I-LOC")
+
 
 class Outcome(NamedTuple):
     code: int
@@ -64,6 +66,13 @@ def given(tmp_path_factory):
     tiny.save(root / "encoder", "bert", "")
     tiny.save(root / "t5", "t5", "ForSeq2SeqLM")
     tiny.save(root / "gpt2", "gpt2", "ForCausalLM")
+    tiny.save(
+        root / "tagger",
+        "bert",
+        "ForTokenClassification",
+        num_labels=5,
+        id2label=dict(enumerate(TAGS)),
+    )
     samples.write_images(root / "images")
     samples.write_noise(root / "noise")
     for name in ("table", "numbers", "texts"):

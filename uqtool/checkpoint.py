@@ -6,14 +6,14 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from safetensors.torch import load, save
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from uqtool.errors import InputError
 from uqtool.files import check_writable, flush
 from uqtool.own_files import MANIFEST, REPORT_FILES
+
+if TYPE_CHECKING:  # paths are checked before torch is imported
+    from torch import Tensor
 
 FORMAT = 1
 BUNDLE = "backbone"
@@ -22,7 +22,7 @@ TENSOR_FILES = ("head.safetensors", "nvib.safetensors", "split.safetensors")
 # it, and readers prefer its files until each has been moved up.
 DRAFT, COMMITTED, LOCK = ".writing", ".committed", ".lock"
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, "Tensor"]
 
 
 def file_of(folder: Path, name: str) -> Path:
@@ -78,6 +78,8 @@ def writing(
 
 
 def _write(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Tensors]) -> None:
+    from safetensors.torch import save
+
     checksums = {}
     for name, tensors in files.items():
         content = save({key: each.cpu().contiguous().clone() for key, each in tensors.items()})
@@ -114,13 +116,19 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:
     return _read(path)
 
 
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:
-    path = file_of(folder, MANIFEST)
-    if not path.is_file():
+def manifest_path(folder: Path) -> Path:
+    if not (path := file_of(folder, MANIFEST)).is_file():
         raise InputError(
             f"There is no checkpoint at {folder}: it has no {MANIFEST}. Name the folder that "
             "fit-head or nvib-regularise wrote."
         )
+    return path
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:
+    from safetensors.torch import load
+
+    path = manifest_path(folder)
     again = "Restore it from a copy, or fit again."
     try:
         manifest = json.loads(path.read_bytes())

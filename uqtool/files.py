@@ -1,6 +1,7 @@
 """Where the cache lives, and writing that a kill or a full disk cannot leave half done."""
 
 import errno
+import math
 import os
 import shutil
 import sys
@@ -9,14 +10,15 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import platformdirs
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from uqtool.errors import InputError
 
+LARGEST_IN_MEMORY = 2**26  # bytes
 DRAFTS = f".{'[0-9a-f]' * 32}.part"
 
 
@@ -46,6 +48,12 @@ def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
     """Return an array on disk, whose file goes when the array does."""
     with scratch_file() as scratch:
         return np.memmap(scratch, dtype, "w+", shape=shape)
+
+
+def large_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Return an empty array: in memory if it is small, and else on disk."""
+    is_small = math.prod(shape) * np.dtype(dtype).itemsize <= LARGEST_IN_MEMORY
+    return np.empty(shape, dtype) if is_small else np.asarray(scratch_array(shape, dtype))
 
 
 def check_writable(path: Path, option: str) -> None:

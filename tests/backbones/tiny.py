@@ -67,8 +67,8 @@ CONFIGS = {
 }  # fmt: skip
 
 
-def tokenizer(template="<s> $A </s>", pad="<pad>", **options):
-    vocabulary = {word: index for index, word in enumerate([*SPECIAL.values(), *WORDS])}
+def tokenizer(template="<s> $A </s>", pad="<pad>", more=(), **options):
+    vocabulary = {word: index for index, word in enumerate([*SPECIAL.values(), *WORDS, *more])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     core.post_processor = tokenizers.processors.TemplateProcessing(

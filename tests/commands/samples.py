@@ -37,6 +37,37 @@ def texts(rows=120, seed=0):
     return pd.DataFrame({"text": lines, "label": labels})
 
 
+def tagged(rows=120, seed=0):
+    """An animal is an entity, and so is a barn with the colours before it."""
+    generator, found = np.random.default_rng(seed), []
+    phrases = [("cat", "B-PET"), ("dog", "B-PET"), ("red barn", "B-LOC I-LOC"), ("barn", "B-LOC")]
+    phrases += [(word, "O") for word in ("the", "sat", "on", "ran", "to", "and")]
+    for _ in range(rows):
+        chosen = [
+            phrases[at] for at in generator.integers(len(phrases), size=generator.integers(4, 9))
+        ]
+        chosen = [(a, "O " * len(a.split()) if generator.random() < 0.1 else b) for a, b in chosen]
+        found.append([" ".join(each).split() for each in zip(*chosen, strict=True)])
+    return pd.DataFrame(found, columns=["tokens", "ner_tags"])
+
+
+def label_sets(rows=300, seed=0):
+    generator = np.random.default_rng(seed)
+    x = generator.normal(size=(rows, 3))
+    truth = generator.random((rows, 3)) < 1 / (1 + np.exp(1 - 3 * x))
+    names = np.array(["ant", "bee", "cat"])
+    frame = pd.DataFrame(x.round(4), columns=["a", "b", "c"])
+    return frame.assign(labels=[names[each].tolist() for each in truth])
+
+
+def graded(rows=120, seed=0):
+    """An answer is mostly right if it is an animal."""
+    generator = np.random.default_rng(seed)
+    replies = generator.choice(["cat", "dog", "mat", "barn"], rows)
+    correct = np.isin(replies, ["cat", "dog"]) ^ (generator.random(rows) < 0.05)
+    return pd.DataFrame({"question": texts(rows, seed).text, "reply": replies, "correct": correct})
+
+
 def corners(rows=90, seed=0):
     """The class is the corner that a bright patch is in."""
     generator = np.random.default_rng(seed)
@@ -69,5 +100,6 @@ def write_noise(folder, count=32):
 
 
 def write(frame, path):
+    """A CSV file holds a list as Python writes it."""
     frame.to_csv(path, index=False)
     return path

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests.commands import samples
 from uqtool.report.gates import flatten
 
 
@@ -14,7 +15,25 @@ def recipe(given, folder):
     """No count of rows here is even."""
     texts, pairs = ({"data": str(each), "max-rows": 41} for each in (given.texts, given.pairs))
     nvib = {"trials": 2, "prior-rows": 9, "no-quantised": True}
+    sets = {
+        "tokens": (given.tagger, "tagged"),
+        "answer": (given.gpt2, "graded"),
+        "multi-label": (given.encoder, "texts"),
+    }
+    folder.mkdir()
     steps = [
+        {
+            "fit-head": {
+                "model": str(model),
+                "data": str(samples.write(getattr(samples, rows)(61), folder / f"{task}.csv")),
+                "task": task,
+                "out": task,
+                **({"answer-column": "reply"} if task == "answer" else {}),
+            }
+        }
+        for task, (model, rows) in sets.items()
+    ]
+    steps += [
         {"fit-head": {"model": str(given.encoder), **texts, "out": "head"}},
         {"predict": {"checkpoint": "head", **texts, "out": "head.parquet"}},
         {"nvib-regularise": {"model": str(given.bert), **texts, **nvib, "out": "searched"}},
@@ -39,7 +58,6 @@ def recipe(given, folder):
         },
         {"predict": {"checkpoint": "writer", **pairs, "out": "writer.parquet"}},
     ]
-    folder.mkdir()
     (folder / "r.yaml").write_text(json.dumps(steps))
     return folder
 
@@ -75,7 +93,7 @@ def test_two_processes_give_what_one_does(cli, given, tmp_path, monkeypatch, no_
         pd.testing.assert_frame_equal(
             pd.read_parquet(one / name), pd.read_parquet(two / name), atol=1e-2
         )
-    for name in ("head", "searched", "writer", "tuned"):
+    for name in ("head", "searched", "writer", "tuned", "tokens", "answer", "multi-label"):
         first, second = (
             json.loads(Path(each, name, "report.json").read_text()) for each in (one, two)
         )

@@ -83,7 +83,7 @@ def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular)
     detector = Detector.from_tensors(fitted.state_dict())
 
     def flagged(rows):
-        score = detector(fit.head(rows), point.layer(rows), rows, {})["combined"]
+        score = detector(head_scores(fit.head(rows), point.layer(rows)), rows, {})["combined"]
         return float((score > detector.threshold("combined")).double().mean())
 
     assert 0.02 <= flagged(clusters(2000, 2)[0]) <= 0.075
@@ -97,6 +97,6 @@ def test_an_embedding_of_a_known_direction_and_a_strange_length_is_flagged():
     fit = fit_discriminative(data)
     detector, tiny = fit_detector(data, fit, None)[0], features / 50
 
-    scores = detector(fit.head(tiny), None, tiny, {})
+    scores = detector(head_scores(fit.head(tiny)), tiny, {})
 
     assert (scores["combined"] > detector.threshold("combined")).all()

@@ -41,6 +41,11 @@ CASES = {  # the model, the rows, and the options
     "image": ("vit", "images", {}),
     "image-depths": ("resnet", "corners", {"no_own_head": True}),
     "text-depths": ("bert", "texts", {}),
+    "answer": ("t5", "graded", {"answer_column": "reply", "target_error": 0.3}),
+    "answer-generated": ("t5", "questions", {"max_new_tokens": 3}),
+    "tokens": ("bert", "tagged", {"target_error": 0.3}),
+    "multi-label": (None, "label_sets", {}),
+    "multi-label-depths": ("bert", "topics", {}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
     "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
@@ -58,6 +63,13 @@ def rows(name):
         numbers = samples.numbers(120)
         return numbers.assign(target=np.exp(numbers.target) * (numbers.cost > 0)).drop(
             columns="cost"
+        )
+    if name == "questions":
+        references = [[*tiny.WORDS, ""], ["zebra"]] * 60
+        return samples.graded()[["question"]].assign(references=references)
+    if name == "topics":
+        return samples.texts().assign(
+            label=lambda rows: [sorted({*x.split()[1:3]}) for x in rows.text]
         )
     if name == "logs":
         table = samples.table(120)

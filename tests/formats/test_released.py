@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -14,9 +13,18 @@ from uqtool.decisions import ood
 from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
 from uqtool.options.values import OodScore
+from uqtool.tasks.table import STRUCTURED_TASKS
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.glob("*/*/uqtool.json"))
+
+
+def about(value, tolerance):
+    if isinstance(value, list):
+        return [about(each, tolerance) for each in value]
+    if isinstance(value, dict):
+        return {key: about(each, tolerance) for key, each in value.items()}
+    return pytest.approx(value, rel=1e-3, abs=tolerance) if isinstance(value, float) else value
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -31,11 +39,10 @@ def test_a_stored_checkpoint_predicts_what_it_did(folder, later_scores, monkeypa
     assert len(expected) >= 3
     for row, wanted in zip(found[: len(expected)], expected, strict=True):
         for column in wanted:
-            value = wanted[column]
-            if np.asarray(value).dtype.kind == "f":
-                # The outlier score is centred, in deviations, and CPUs round its distances apart.
-                value = pytest.approx(value, rel=1e-3, abs=1e-3 if column == "ood_score" else 1e-4)
-            assert row[column] == value, column
+            # The outlier score is centred, in deviations, and CPUs round its distances apart.
+            assert row[column] == about(wanted[column], 1e-3 if column == "ood_score" else 1e-4), (
+                column
+            )
 
 
 def test_the_option_offers_exactly_the_scores_that_are_stored():
@@ -47,7 +54,7 @@ def test_every_kind_of_head_has_a_fixture():
     kinds = {kind for each in STORED for kind in checkpoint.read(each)[0]["heads"].values()}
 
     inner = {x.kind for each in models for x in each.modules() if isinstance(x, Head)}
-    assert kinds | inner == KINDS.keys()
+    assert kinds | inner == {*KINDS, *(each.head_type.kind for each in STRUCTURED_TASKS.values())}
 
 
 @pytest.mark.usefixtures("no_page")

@@ -13,9 +13,11 @@ import uqtool
 from tests.commands import samples
 from tests.tasks import toy
 from uqtool.metrics.table import METRICS
-from uqtool.options.commands import FitHeadOptions, NvibOptions
+from uqtool.options.commands import COMMANDS, FitHeadOptions
+from uqtool.options.values import HEAD_PROBLEMS
 from uqtool.tasks.base import HeadTask, Task
-from uqtool.tasks.table import HEAD_TASKS, TEXT_TASKS, find_task
+from uqtool.tasks.structured import StructuredTask
+from uqtool.tasks.table import HEAD_TASKS, STRUCTURED_TASKS, TEXT_TASKS, find_task
 
 
 def pairs(rows, seed=0):
@@ -26,18 +28,25 @@ def pairs(rows, seed=0):
 ROWS = {
     "classification": lambda rows, seed=0: samples.table(rows, seed).drop(columns="site"),
     "regression": samples.numbers,
+    "answer": samples.graded,
+    "tokens": samples.tagged,
+    "multi-label": samples.label_sets,
     "durations": toy.durations,
     "summarisation": pairs,
     "translation": pairs,
     "language-modelling": lambda rows, seed=0: samples.texts(rows, seed)[["text"]],
 }
-every_task = pytest.mark.parametrize("task", [*HEAD_TASKS, "durations", *TEXT_TASKS])
+every_task = pytest.mark.parametrize(
+    "task", [*HEAD_TASKS, "durations", *STRUCTURED_TASKS, *TEXT_TASKS]
+)
+every_structured_task = pytest.mark.parametrize("task", STRUCTURED_TASKS)
 every_head_task = pytest.mark.parametrize("task", [*HEAD_TASKS, "durations"])
 
 
 @pytest.fixture(autouse=True)
 def with_the_toy(monkeypatch, cli):
     monkeypatch.setitem(HEAD_TASKS, "durations", toy.Durations)
+    monkeypatch.setitem(HEAD_PROBLEMS, "durations", toy.Durations.problem)
 
 
 @pytest.fixture
@@ -46,6 +55,10 @@ def fit(given):
         data = samples.write(ROWS[task](150), "data.csv")
         if task in HEAD_TASKS:
             return uqtool.fit_head(data=data, task=task, hidden="none", quiet=True, **options)
+        if task in STRUCTURED_TASKS:
+            model = {"answer": given.gpt2, "tokens": given.tagger}.get(task)
+            options |= {"answer_column": "reply"} if task == "answer" else {}
+            return uqtool.fit_head(model, data, quiet=True, **options)
         model = given.gpt2 if task == "language-modelling" else given.t5
         options |= {"tau_sigma": 0.5, "max_new_tokens": 4, "no_quantised": True, "quiet": True}
         return uqtool.nvib_regularise(model, data, task=task, **options)
@@ -77,10 +90,11 @@ def test_a_new_task_of_one_class_runs_through_every_command(cli):
 def test_has_its_whole_interface_and_refuses_only_real_options(task):
     kind = find_task(task)
     protocols = (Task, HeadTask) if task in HEAD_TASKS else (Task,)
+    protocols += (StructuredTask,) * (task in STRUCTURED_TASKS)
     wanted = {name for each in protocols for name in vars(each) if not name.startswith("_")}
 
     assert wanted <= set(dir(kind))
-    assert set(kind.refused) <= {f.name for c in (FitHeadOptions, NvibOptions) for f in fields(c)}
+    assert set(kind.refused) <= {f.name for c in COMMANDS.values() for f in fields(c)}
 
 
 @every_task
@@ -119,6 +133,46 @@ def test_a_prediction_needs_no_label_and_no_other_row(fit, task):
     pd.testing.assert_frame_equal(alone, expected, atol=1e-4)
 
 
+@every_structured_task
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize("options", [{"folds": 2}, {"calibration_rows": 40}])
+def test_is_scored_out_of_fold_or_calibrated_on_rows_of_its_own(fit, task, options):
+    report = fit(task, **options)
+
+    assert report["rows"] == (150 if "folds" in options else 30)
+    assert report["decisions"]["held_out_rows"] == options.get("calibration_rows", 150)
+    assert report["differences"]["original"]["nll"]["value"] < 0.1
+
+
+@every_structured_task
+def test_judges_a_batch_without_labels(fit, task):
+    inputs, new = fit(task)["run"]["inputs"]["columns"], ROWS[task](200, seed=1)
+    strange = {"a": new.get("a", 0) + 30, "question": "red " * 30, "tokens": [["mat"] * 20] * 200}
+    other = new.assign(**strange)[inputs]
+
+    same = uqtool.evaluate(data=new[inputs], require="drift<=0.35")
+    changed = uqtool.evaluate(data=other, require="drift<=0.35", split_by="none")
+    measured = values(uqtool.evaluate(data=new, ood={"other": other}))
+
+    metric = same["verdict"]["metric"]
+    assert same["passed"] and not changed["passed"] and values(changed)["flagged"] > 0.9
+    assert values(same)[metric] == pytest.approx(measured[metric.partition("_")[2]], abs=0.12)
+
+
+@every_structured_task
+@pytest.mark.usefixtures("no_page")
+def test_what_does_not_apply_is_refused_by_name(cli, fit, task):
+    for option, value in (("head", "laplace"), ("learning_curve", True), ("positive", "ant")):
+        with pytest.raises(uqtool.InputError, match=f"--{option.replace('_', '-')} is for one"):
+            fit(task, **{option: value})
+    fit(task)
+
+    assert (
+        "--adapt" in cli("predict", "--data", "data.csv", "--out", "p.csv", "--adapt", code=2).err
+    )
+    assert f"--task {task}" in cli("export", "--out", "m.onnx", code=2).err
+
+
 @every_task
 @pytest.mark.usefixtures("no_page")
 def test_rows_that_were_fitted_on_are_named(fit, task):
@@ -145,4 +199,5 @@ def test_works_out_of_fold_with_outliers_and_as_a_module(fit, task):
 def test_the_help_of_the_option_names_every_task_with_a_head():
     shown = next(each.metadata["help"] for each in fields(FitHeadOptions) if each.name == "task")
 
-    assert all(name in shown for name in HEAD_TASKS.keys() - {"durations"})
+    assert HEAD_PROBLEMS.keys() == {*HEAD_TASKS, *STRUCTURED_TASKS}
+    assert all(name in shown for name in {*HEAD_TASKS, *STRUCTURED_TASKS} - {"durations"})

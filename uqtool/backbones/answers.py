@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from uqtool.backbones.answering import LETTER_MASS, Answerer
-from uqtool.backbones.batching import BackOff, Items, Positions
+from uqtool.backbones.batching import Items, Positions
 from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
@@ -18,6 +18,7 @@ from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card, Features
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
+from uqtool.retries import BackOff
 
 ANSWERS_VERSION = 1  # raise it with any change to how questions become answers and states
 TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch, the new ones included

@@ -69,8 +69,11 @@ class Backbone(nn.Module):
     def place(self, batch: Batch) -> Batch:
         """Move a batch to the network's device and precision."""
         like = self._parameter()
+        # A copy to the CPU that did not block could be read before it had arrived.
         return {
-            name: each.to(like.device, like.dtype if each.is_floating_point() else None, True)
+            name: each.to(
+                like.device, like.dtype if each.is_floating_point() else None, like.is_cuda
+            )
             for name, each in batch.items()
         }
 

@@ -1,12 +1,11 @@
 """Grouping rows into batches, and preparing the next ones while the network runs."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from uqtool.backbones.preprocessing import Preprocessor, TextPreprocessor
@@ -16,7 +15,6 @@ from uqtool.errors import InputError
 IMAGES = {"cpu": 16, "cuda": 128}  # in a batch
 TOKENS = {"cpu": 1024, "cuda": 32_768}  # in a batch, padding included
 TOKENISED_AT_ONCE = 2048
-CPU_FULL = "can't allocate memory"
 
 Result = TypeVar("Result")
 Positions = NDArray[np.int64]
@@ -82,27 +80,3 @@ def prefetched(
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
-
-
-class BackOff:
-    """Runs batches in ever smaller parts for as long as the device runs out of memory."""
-
-    def __init__(self) -> None:
-        self.largest_share = 1.0
-
-    def __call__(self, run: Callable[[slice], Result], rows: int) -> Sequence[Result]:
-        while True:
-            size = max(1, int(rows * self.largest_share))
-            try:
-                return [run(slice(start, start + size)) for start in range(0, rows, size)]
-            except RuntimeError as error:
-                # The CPU's allocator has no type of its own for this.
-                if not isinstance(error, torch.OutOfMemoryError) and CPU_FULL not in str(error):
-                    raise
-                if size == 1:
-                    raise InputError(
-                        "One row does not fit in the device's memory. Lower --max-length or "
-                        "--image-size, or pass --dtype bfloat16 or --device cpu."
-                    ) from error
-                self.largest_share /= 2
-            torch.cuda.empty_cache()

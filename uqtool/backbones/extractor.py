@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import (
-    BackOff,
     Items,
     Positions,
     plan_batches,
@@ -31,6 +31,7 @@ from uqtool.backbones.results import gather
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
+from uqtool.retries import BackOff
 
 FEATURES_VERSION = 3  # raise it with any change to how inputs become features
 
@@ -94,11 +95,15 @@ class Extractor:
         self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         self._cache = FeatureCache(self.key)
         self.taps: list[Tap] = []
-        self._logits_checked = self._is_compiled = False
+        self._logits_checked = self._is_compiled = self._is_parked = False
+        self._variants: weakref.WeakSet[Extractor] = weakref.WeakSet([self])  # of one model
         self._lengths_checked = np.zeros(2, dtype=np.int64)
 
     def changed(self, variant: Variant | None) -> "Extractor":
-        return Extractor(self.spec, self.located, self.runtime, variant)
+        other = Extractor(self.spec, self.located, self.runtime, variant)
+        other._variants = self._variants
+        self._variants.add(other)
+        return other
 
     def tap(self, taps: Sequence[Tap]) -> None:
         """From now on, give these taps' values side by side as the layer `depths`."""
@@ -107,17 +112,29 @@ class Extractor:
 
     @cached_property
     def card(self) -> Card:
-        return self._cache.read_card() or self._loaded[1]
+        return self._cache.read_card() or self._on_the_device()[1]
 
     @property
     def backbone(self) -> Backbone:
-        backbone, card = self._loaded
+        backbone, card = self._on_the_device()
         if self.taps or backbone.taps:
             backbone.taps = relocated(self.taps, backbone.network, card.trunk)
         if self.runtime.compile and not self._is_compiled:  # only now are the taps known
             backbone.compile_blocks()
             self._is_compiled = True
         return backbone
+
+    def _on_the_device(self) -> tuple[Backbone, Card]:
+        """A GPU holds one variant of a model at a time, and the others wait on the CPU."""
+        if self.runtime.device != "cpu":
+            for other in self._variants:
+                if other is not self and "_loaded" in vars(other) and not other._is_parked:
+                    other._loaded[0].cpu()
+                    other._is_parked = True
+            if self._is_parked:
+                self._loaded[0].to(self.runtime.device)
+                self._is_parked = False
+        return self._loaded
 
     @cached_property
     def _loaded(self) -> tuple[Backbone, Card]:

@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
-from uqtool.backbones.batching import BackOff
-from uqtool.backbones.loading.load import explaining_failure, narrow
+from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
-from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import listing
+from uqtool.retries import BackOff
 
 IGNORED = -100
 GENERATED_TOKENS = {"cpu": 16_384, "cuda": 131_072}  # input tokens × beams in a batch
@@ -35,8 +31,8 @@ class TokenScores(NamedTuple):
     correct: NDArray[np.bool_]
 
 
-def generator_class(located: Located) -> Any:
-    """Return the class that loads this model with its language head, if it has one."""
+def generator_class(located: Located) -> str | None:
+    """Name the class of transformers that loads this model with its language head, if any."""
     config = (located.base or located).json("config.json")
     endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
     names = config.get("architectures") or ()
@@ -45,17 +41,24 @@ def generator_class(located: Located) -> Any:
     if located.modality != "text" or not writes or classifies:
         return None
     is_causal = any(name.endswith(endings[:2]) for name in names)
-    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+    return "AutoModelForCausalLM" if is_causal else "AutoModelForSeq2SeqLM"
 
 
 def is_causal(located: Located) -> bool:
-    return generator_class(located) is transformers.AutoModelForCausalLM
+    return generator_class(located) == "AutoModelForCausalLM"
 
 
 def load_generator(spec: BackboneSpec, located: Located, runtime: Runtime) -> "Generator":
+    import transformers
+
+    from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+
     with explaining_failure(spec):
-        config = read_config(located, runtime)
-        network, missing = read_network(generator_class(located), located, runtime, config)
+        config, kind = (
+            read_config(located, runtime),
+            getattr(transformers, str(generator_class(located))),
+        )
+        network, missing = read_network(kind, located, runtime, config)
         preprocessor = read_preprocessor(spec, located, runtime, network)
     if missing:
         raise InputError(
@@ -63,8 +66,7 @@ def load_generator(spec: BackboneSpec, located: Located, runtime: Runtime) -> "G
             "random. Save the whole model again."
         )
     assert isinstance(preprocessor, TextPreprocessor)
-    network = narrow(network, getattr(torch, runtime.dtype)).to(runtime.device)
-    return Generator(network, preprocessor, runtime)
+    return Generator(placed(network, runtime), preprocessor, runtime)
 
 
 class Generator:
@@ -207,6 +209,8 @@ class Generator:
         hidden: Any = self._encoded[key]
         while sum(each.nbytes for each in self._encoded.values()) > REMEMBERED_BYTES:
             self._encoded.popitem(last=False)
+        from transformers.modeling_outputs import BaseModelOutput
+
         return {**batch, "encoder_outputs": BaseModelOutput(last_hidden_state=hidden)}
 
     def _setting(self, name: str) -> Any:
@@ -218,8 +222,7 @@ def _reorder_beams(cache: Any, beams: torch.LongTensor) -> Any:
 
     Copying those too, as transformers does, takes half of a beam search over long inputs.
     """
-    own_tokens = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-    own_tokens.reorder_cache(beams)
+    getattr(cache, "self_attention_cache", cache).reorder_cache(beams)
     return cache
 
 

@@ -3,8 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from uqtool.backbones.loading.locate import Located
 from uqtool.errors import InputError
 from uqtool.texts import LETTERS, Question
@@ -68,6 +66,8 @@ class Prompter:
             tokens = self.tokenizer(text)["input_ids"]
             is_closed = self.is_causal and tokens[1:] and tokens[-1] == self.tokenizer.eos_token_id
             return tokens[:-1] if is_closed else tokens
+        from jinja2 import TemplateError
+
         turns = (*question.history, ("user", text))
         messages = [{"role": role, "content": self._as_text(each)} for role, each in turns]
         try:

@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from uqtool.backbones.batching import BackOff, Items, Positions, plan_batches
+from uqtool.backbones.batching import Items, Positions, plan_batches
 from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
-from uqtool.backbones.loading.load import explaining_failure, narrow
+from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
-from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card, Features, OwnHead
 from uqtool.errors import InputError
 from uqtool.messages import listing, progress, status
+from uqtool.retries import BackOff
 from uqtool.texts import Sentence
 
 WORDS_VERSION = 1  # raise it with any change to how words become features
@@ -118,6 +117,10 @@ class WordReader:
 
 class Tagger:
     def __init__(self, extractor: Extractor) -> None:
+        import transformers
+
+        from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+
         spec, located, self.runtime = extractor.spec, extractor.located, extractor.runtime
         config, has_head = read_config(located, self.runtime), is_tagger(located)
         if names := located.json("config.json").get("id2label"):  # an adapter has its own
@@ -144,9 +147,11 @@ class Tagger:
         self.head = _last_linear(network, marked["input_ids"]) if has_head else None
         own = None
         if self.head is not None:
-            weight, labels = self.head.weight.clone(), config.id2label
+            weight, labels = self.head.weight.float().cpu().clone(), config.id2label
             bias = (
-                weight.new_zeros(len(weight)) if self.head.bias is None else self.head.bias.clone()
+                weight.new_zeros(len(weight))
+                if self.head.bias is None
+                else self.head.bias.float().cpu().clone()
             )
             names = [str(labels[index]) for index in range(len(weight))]
             own = OwnHead(weight=weight, bias=bias, labels=names, synonyms=[], problem="tokens")
@@ -156,7 +161,7 @@ class Tagger:
             preprocessing=preprocessor.settings,
             own_head=own,
         )
-        narrow(network, getattr(torch, self.runtime.dtype)).to(self.runtime.device)
+        placed(network, self.runtime)
 
     def read(
         self, sentences: Sequence[Sentence], starts: Positions
@@ -236,7 +241,9 @@ def _last_linear(network: nn.Module, tokens: list[int]) -> nn.Linear:
                 hooks.enter_context(
                     layer.register_forward_hook(lambda m, _, y: outputs.update({m: y}))
                 )
-        logits = network(input_ids=torch.tensor([tokens])).logits
+        logits = network(
+            input_ids=torch.tensor([tokens], device=next(network.parameters()).device)
+        ).logits
     for layer, output in outputs.items():
         if output.equal(logits):
             return layer

@@ -27,6 +27,7 @@ PANELS = (
     "Gates",
     "NVIB",
     "Data",
+    "Answers",
     "Model",
     "Report",
     "Head",

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -112,18 +112,24 @@ class Items:
 
 @dataclass(frozen=True)
 class Vectors:
-    matrix: NDArray[np.floating[Any]]  # (rows, width)
+    values: NDArray[np.floating[Any]]  # (rows, columns)
     are_scores: bool = False  # a model's, which unrelated rows may well share
+    # A table keeps one number a cell, as its one-hot features may be hundreds of times wider.
+    expand: Callable[[NDArray[np.floating[Any]]], NDArray[np.floating[Any]]] | None = None
 
     def __len__(self) -> int:
-        return len(self.matrix)
+        return len(self.values)
+
+    @cached_property
+    def matrix(self) -> NDArray[np.floating[Any]]:  # (rows, width)
+        return self.values if self.expand is None else self.expand(self.values)
 
     @cached_property
     def digests(self) -> Digests:
         return digest_all(row.tobytes() for row in self.matrix)
 
-    def take(self, positions: NDArray[np.int64]) -> "Vectors":
-        return Vectors(self.matrix[positions], self.are_scores)
+    def take(self, positions: NDArray[np.int64] | slice) -> "Vectors":
+        return replace(self, values=self.values[positions])
 
 
 Inputs = Items | Vectors
@@ -135,7 +141,7 @@ def join(parts: Sequence[Inputs]) -> Inputs:
     items = [part for part in parts if isinstance(part, Items)]
     if not items:
         vectors = [part for part in parts if isinstance(part, Vectors)]
-        return Vectors(np.concatenate([part.matrix for part in vectors]), vectors[0].are_scores)
+        return replace(vectors[0], values=np.concatenate([part.values for part in vectors]))
     owners = [(part, position) for part in items for position in range(len(part))]
     return Items(
         items[0].modality,

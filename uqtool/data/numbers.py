@@ -133,11 +133,12 @@ def _read_plain(table: Table, cells: pa.ChunkedArray) -> NDArray[np.float64] | N
     for decimal, (mark, _) in _MARKS.items():
         if _count(cells, rf"^-?\d+([{mark}]\d+)?([eE][+-]?\d+)?$") < len(cells) - cells.null_count:
             continue
-        pointed = pc.replace_substring(cells, mark, ".")
-        doubtful = _count(pointed, POINT_OR_THOUSANDS)
-        is_shown = table.decimal is None and doubtful < _count(pointed, r"\.")
-        if not doubtful or is_shown or table.decimal == decimal:
-            return pointed.cast(pa.float64()).to_numpy()
+        pointed = cells if mark == "." else pc.replace_substring(cells, mark, ".")
+        for some in (pointed[:SAMPLE_VALUES], pointed):  # the first rows mostly settle it
+            doubtful = _count(some, POINT_OR_THOUSANDS)
+            is_shown = table.decimal is None and doubtful < _count(some, r"\.")
+            if is_shown or table.decimal == decimal or (not doubtful and some is pointed):
+                return pointed.cast(pa.float64()).to_numpy()
     return None
 
 

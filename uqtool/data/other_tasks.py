@@ -24,7 +24,7 @@ SCORE_NAME = re.compile(
 )
 WEAK_SCORE_NAME = re.compile(r"(p|score|pred|y pred|y score|model score|prediction)([ .\d-].*)?")
 SEVERAL_LABELS = "several labels a row, which `uqtool fit-head --task multi-label` fits."
-TAG_SEQUENCES = "a tag for each word, which `uqtool fit-head MODEL --task tokens` fits."
+TAG_SEQUENCES = "a sequence of tags, which `uqtool fit-head MODEL --task tokens` fits."
 
 
 def refuse_label_lists(table: Table, columns: Sequence[str]) -> None:

@@ -6,8 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from uqtool.data.short_names import SHORT_NAMES
+from uqtool.errors import InputError
 from uqtool.options.values import DATA_OPTIONS, Several
+from uqtool.own_files import is_output_folder
 
+CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+DELIMITED = (".csv", ".tsv", ".tab", *CONLL)
+RECORDS = (".jsonl", ".ndjson", ".json")
+ARRAYS = (".npy", ".npz", ".safetensors")
+TABLE_SUFFIXES = (".parquet", ".xlsx", *DELIMITED, *RECORDS, *ARRAYS)
 NAMED = re.compile(r"\s*([^=/\\]+?)\s*=\s*(.+)")  # NAME=DATA
 WITH_SPLIT = re.compile(r"(.+):([^/\\]+)")
 INPUT_OPTIONS = (
@@ -19,6 +27,37 @@ INPUT_OPTIONS = (
 
 def local_path(place: str) -> Path:
     return Path(place).expanduser() if re.match(r"~($|[/\\])", place) else Path(place)
+
+
+def without_split(place: str) -> tuple[str, str | None]:
+    named = WITH_SPLIT.fullmatch(place)
+    return (named[1], named[2]) if named and not local_path(place).exists() else (place, None)
+
+
+def find_data(place: str) -> Path | None:
+    """Return the file or the folder, or None for data that is built in or on the Hub."""
+    path = local_path(place)
+    # A checkpoint or report that was named after its data must not hide the data.
+    is_output = is_output_folder(path)
+    if place and path.exists() and not is_output:
+        return path
+    shared = Path(os.environ.get("UQTOOL_DATA", ""), place)
+    if place and os.environ.get("UQTOOL_DATA") and shared.exists():
+        return shared
+    if place == "digits" or place in SHORT_NAMES or _could_be_hub_id(place):
+        return None
+    if is_output:
+        raise InputError(f"{place} is a checkpoint or a report. Give the data's path.")
+    raise InputError(
+        f"There is no data at {place!r}. Give a file, a folder, a Hub id (owner/name) or one of: "
+        f"digits, {', '.join(SHORT_NAMES)}."
+    )
+
+
+def without_name(entry: str) -> tuple[str | None, str]:
+    """Part NAME=DATA, unless a file is called so."""
+    named = None if Path(entry).exists() else NAMED.fullmatch(entry)
+    return (named[1], named[2]) if named else (None, entry)
 
 
 def input_paths(options: object) -> Iterator[tuple[str, Path]]:
@@ -40,3 +79,10 @@ def paths_in(given: Any) -> Iterator[Path]:
         roots = dict.fromkeys(["", os.environ.get("UQTOOL_DATA", "")])
         paths = (Path(root, local_path(form)) for form in forms for root in roots)
         yield from filter(os.path.exists, paths)  # which, unlike `Path.exists`, never raises
+
+
+def _could_be_hub_id(place: str) -> bool:
+    path = Path(place)
+    shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+){1,2}", place)
+    is_local = path.suffix.lower() in TABLE_SUFFIXES or (shaped and Path(path.parts[0]).exists())
+    return bool(shaped) and not is_local

@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from pydantic import BaseModel
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
@@ -182,8 +181,8 @@ def group_keys(tables: Sequence[Table], columns: Sequence[str]) -> Positions:  #
 def linked(rows: int, pairs: Sequence[Positions]) -> Positions:
     """Return each row's group, given arrays of shape (2, pairs) that link rows."""
     first, second = np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
-    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(rows, rows))
-    return numbered(connected_components(graph, directed=False)[1])
+    graph = scipy.sparse.coo_array((np.ones(len(first), bool), (first, second)), shape=(rows, rows))
+    return numbered(scipy.sparse.csgraph.connected_components(graph, directed=False)[1])
 
 
 def equal_pairs(keys: NDArray[np.generic]) -> Positions:  # (2, rows)

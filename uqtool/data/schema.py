@@ -16,7 +16,7 @@ from uqtool.data.questions import Prompting
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
-from uqtool.data.tabular import TableColumn, describe_column, read_vectors
+from uqtool.data.tabular import TableColumn, describe_column, read_columns, read_vectors
 from uqtool.data.words import sentence_items, words_column
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
@@ -127,11 +127,7 @@ class InputSchema(BaseModel, extra="forbid"):
             )
         if table.columns == ["features"] and is_list(table.type("features")):
             table = _spread(table, self.columns)
-        parts = [
-            column.encode(table, table.require(name, "--input-column"))
-            for column, name in zip(self.encoding, given or self.columns, strict=True)
-        ]
-        return Vectors(np.concatenate(parts, axis=1))
+        return read_columns(self.encoding, table, given or self.columns)
 
 
 def _spread(table: Table, names: list[str]) -> Table:

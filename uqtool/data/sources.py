@@ -13,13 +13,20 @@ from typing import Any, TypeVar
 from uqtool.data.joining import joined
 from uqtool.data.media import modality_of
 from uqtool.data.names import SPLIT_NAMES, split_name
-from uqtool.data.places import WITH_SPLIT, local_path, paths_in
-from uqtool.data.readers import conll
+from uqtool.data.places import (
+    ARRAYS,
+    DELIMITED,
+    RECORDS,
+    TABLE_SUFFIXES,
+    find_data,
+    paths_in,
+    without_split,
+)
 from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
 from uqtool.data.readers.delimited import read_delimited
 from uqtool.data.readers.digits import digits_splits
 from uqtool.data.readers.folders import read_folder, table_of_files, visible
-from uqtool.data.readers.hub import SHORT_NAMES, hub_splits
+from uqtool.data.readers.hub import hub_splits
 from uqtool.data.readers.memory import table_in_memory
 from uqtool.data.readers.records import read_records
 from uqtool.data.readers.sheets import read_sheets, table_from_sheet
@@ -27,13 +34,8 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.values import Decimal, Several
-from uqtool.own_files import is_output_folder
 
 WHOLE = "all"  # the one split of a source that has none
-DELIMITED = (".csv", ".tsv", ".tab", *conll.SUFFIXES)
-RECORDS = (".jsonl", ".ndjson", ".json")
-ARRAYS = (".npy", ".npz", ".safetensors")
-TABLE_SUFFIXES = (".parquet", ".xlsx", *DELIMITED, *RECORDS, *ARRAYS)
 
 SHARD = r"-\d+(-of-\d+.*)?$|^(part-\d+.*|\d+)$"  # what sets the files of one split apart
 
@@ -80,11 +82,8 @@ class Reader:
             return _joined([self.open(each) for each in data], fitting=fitting)
         if not isinstance(data, str | os.PathLike):
             return self._in_memory(data)
-        place, split = os.fspath(data), None
         with _naming_system_errors():
-            named = WITH_SPLIT.fullmatch(place)
-            if named and not local_path(place).exists():
-                place, split = named.groups()
+            place, split = without_split(os.fspath(data))
             source = self._find(place, split)
         if split is None:
             # Beside `all` stand either the other sheets of a workbook, or real splits.
@@ -102,25 +101,11 @@ class Reader:
         return Source(name, f"{source.address}:{split}", {key: source.splits[key]})
 
     def _find(self, place: str, split: str | None) -> Source:
-        path = local_path(place)
-        # A checkpoint or report that was named after its data must not hide the data.
-        is_output = is_output_folder(path)
-        if not path.exists() or is_output or not place:
-            shared = Path(os.environ.get("UQTOOL_DATA", ""), place)
-            if place and os.environ.get("UQTOOL_DATA") and shared.exists():
-                path = shared
-            elif place == "digits":
+        if (path := find_data(place)) is None:
+            if place == "digits":
                 return Source(place, place, _once(digits_splits()))
-            elif place in SHORT_NAMES or _could_be_hub_id(place):
-                found = hub_splits(place, split, decimal=self.decimal)
-                return Source(place, place, _once(_by_split(place, found.items())))
-            elif is_output:
-                raise InputError(f"{place} is a checkpoint or a report. Give the data's path.")
-            else:
-                raise InputError(
-                    f"There is no data at {place!r}. Give a file, a folder, a Hub id (owner/name) "
-                    f"or one of: digits, {', '.join(SHORT_NAMES)}."
-                )
+            found = hub_splits(place, split, decimal=self.decimal)
+            return Source(place, place, _once(_by_split(place, found.items())))
         splits = self._folder(path) if path.is_dir() else self._file(path)
         path = path.resolve()
         return Source(path.name if path.is_dir() else path.stem, str(path), _once(splits))
@@ -296,10 +281,3 @@ def _naming_system_errors() -> Iterator[None]:
 
 def _once(splits: SplitReaders) -> SplitReaders:
     return {name: cache(_naming_system_errors()(read)) for name, read in splits.items()}
-
-
-def _could_be_hub_id(place: str) -> bool:
-    path = Path(place)
-    shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+){1,2}", place)
-    is_local = path.suffix.lower() in TABLE_SUFFIXES or (shaped and Path(path.parts[0]).exists())
-    return bool(shaped) and not is_local

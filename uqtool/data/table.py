@@ -74,7 +74,8 @@ class Table:
         cells = self.arrow[column]
         if pa.types.is_dictionary(cells.type):
             cells = cells.cast(cells.type.value_type)
-        return _take(cells, self.rows)
+        is_whole = len(self.rows) == len(cells) and (np.diff(self.rows) == 1).all()
+        return cells if is_whole else _take(cells, self.rows)
 
     def cell(self, column: str, position: int) -> Any:
         return self.arrow[column][int(self.rows[position])].as_py()

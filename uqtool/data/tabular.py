@@ -1,8 +1,10 @@
 """Turning a table's own columns into features, when there is no backbone."""
 
 import re
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +12,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
 from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
 from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError, UnreadableRowsError
+from uqtool.files import large_array
 from uqtool.messages import listing, note, warn
 
 MOST_CATEGORIES = 200
+ROWS_AT_ONCE = 4096
 MOST_BANDS = 20
 MOST_STRAY_WORDS = 8
 BAND = re.compile(
@@ -34,31 +39,51 @@ class TableColumn(BaseModel, extra="forbid"):
     def width(self) -> int:
         return 1 + (self.fill is not None) if self.categories is None else len(self.categories)
 
-    def encode(self, table: Table, column: str) -> NDArray[np.float64]:  # (rows, features)
+    def read(self, table: Table, column: str) -> NDArray[np.float64]:  # (rows,)
+        """Return each row's number, NaN if it is empty; or its category's place, else -1."""
         if self.categories is not None:
-            return self._one_hot(table, column, self.categories)
+            return self._places(table, column, self.categories)
         numbers = read_numbers(table, column)
-        missing = np.isnan(numbers)
-        if self.fill is not None:
-            return np.stack([np.where(missing, self.fill, numbers), missing], axis=1)
-        if missing.any():
+        if self.fill is None and (missing := np.isnan(numbers)).any():
             problem = (
                 f"{column!r} is empty, but it never was in the fitting rows, so the head cannot "
                 "allow for it. Fill the cell or drop the row."
             )
             table.refuse(dict.fromkeys(np.flatnonzero(missing).tolist(), problem))
-        return numbers[:, None]
+        return numbers
 
-    def _one_hot(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
-        values = _categories(table, column)
+    def encode(self, values: NDArray[Any]) -> NDArray[Any]:  # (rows,) -> (rows, features)
+        if self.categories is not None:
+            return values[:, None] == np.arange(len(self.categories))
+        if self.fill is None:
+            return values[:, None]
+        return np.stack([np.where(np.isnan(values), self.fill, values), np.isnan(values)], axis=1)
+
+    def _places(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
+        keys, codes = _categories(table, column)
         index = {category: position for position, category in enumerate(categories)}
-        if unknown := sorted(set(values) - index.keys()):
+        if unknown := sorted(set(keys) - index.keys()):
             warn(
                 f"{table.name}: the fitting rows have no {listing(map(repr, unknown), 4)} in "
                 f"{column!r}. Those rows count as belonging to none of its categories."
             )
-        positions = np.array([index.get(value, -1) for value in values])
-        return (positions[:, None] == np.arange(len(categories))).astype(np.float64)
+        return np.array([index.get(key, -1) for key in keys], dtype=np.float64)[codes]
+
+
+def read_columns(encoding: Sequence[TableColumn], table: Table, names: Sequence[str]) -> Vectors:
+    values = large_array((len(encoding), len(table)), np.float64)
+    for row, column, name in zip(values, encoding, names, strict=True):
+        row[:] = column.read(table, table.require(name, "--input-column"))
+    return Vectors(values.T, expand=partial(_features, encoding))
+
+
+def _features(encoding: Sequence[TableColumn], values: NDArray[Any]) -> NDArray[np.float64]:
+    features = large_array((len(values), sum(each.width for each in encoding)), np.float64)
+    for start in range(0, len(values), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        parts = [each.encode(x) for each, x in zip(encoding, values[rows].T, strict=True)]
+        np.concatenate(parts, axis=1, out=features[rows])
+    return features
 
 
 def is_numeric(table: Table, column: str) -> bool:
@@ -81,7 +106,7 @@ def is_categorical(table: Table, column: str) -> bool:
     # Spellings of one category are joined, but free text is not worth that work.
     if len(table.column(column).unique()) > 10 * MOST_CATEGORIES:
         return False
-    return len(set(_categories(table, column))) <= most
+    return len(set(_categories(table, column)[0])) <= most
 
 
 def describe_column(
@@ -90,14 +115,14 @@ def describe_column(
     """`others` are rows to be scored: they say only whether a cell can be empty."""
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
     if categorical or not is_numeric(*columns[0]):
-        counts = Counter(value for each in columns for value in _categories(*each))
-        if len(counts) > MOST_CATEGORIES:
+        found = {value for each in columns for value in _categories(*each)[0]}
+        if len(found) > MOST_CATEGORIES:
             raise InputError(
-                f"{fitting[0].name}: {name!r} has {len(counts)} different values, and the limit "
+                f"{fitting[0].name}: {name!r} has {len(found)} different values, and the limit "
                 f"for a category is {MOST_CATEGORIES}. Leave it out with --ignore-column "
                 f"or, for free text, give a MODEL to read it."
             )
-        categories = sorted(counts, key=natural_order)
+        categories = sorted(sorted(found), key=natural_order)
         written = {text for each in columns for text in _spelt(*each).values()} - set(categories)
         spellings = {text: categories.index(label_key(text)) for text in sorted(written)}
         return TableColumn(name=name, categories=categories, spellings=spellings)
@@ -116,14 +141,17 @@ def describe_column(
     return TableColumn(name=name, fill=fill)
 
 
-def _categories(table: Table, column: str) -> list[str]:
+def _categories(table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:
+    """Return the category of each distinct cell, and each row's place among those."""
     if pa.types.is_nested(table.type(column)):
         raise InputError(
             f"{table.name}: {column!r} holds several values a row. Pass it as the only "
             "--input-column, or leave it out."
         )
-    keys = {cell: label_key(text) for cell, text in _spelt(table, column).items()}
-    return [keys.get(cell, "") for cell in table.column(column).to_pylist()]
+    spelt, cells = _spelt(table, column), table.column(column)
+    distinct = cells.unique()
+    keys = [label_key(spelt.get(cell, "")) for cell in distinct.to_pylist()]
+    return keys, pc.index_in(cells, distinct).to_numpy()
 
 
 def _spelt(table: Table, column: str) -> dict[object, str]:

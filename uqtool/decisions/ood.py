@@ -4,7 +4,7 @@ By arXiv number: max-probability 1610.02136, energy 2010.03759, mahalanobis 1807
 relative-mahalanobis 2106.09022 and neighbours 2204.06507.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 import torch
@@ -62,10 +62,16 @@ class FeatureDistances(Frozen):
     early: Geometry | None
     length: Tensor | None  # (2,): the mean and the deviation of the features' log length
 
-    def forward(self, features: Tensor, layers: Layers) -> Scores:
-        nearest, relative = self.last.distances(features)
-        scores = {"mahalanobis": nearest, "neighbours": self.last.neighbour_distance(features)}
-        if len(self.last.means) > 1:
+    def forward(
+        self, features: Tensor, layers: Layers, wanted: Collection[str] | None = None
+    ) -> Scores:
+        """Return the scores that are `wanted`, or else all, and any that come free with them."""
+        wanted, scores = SCORES if wanted is None else wanted, {}
+        if "mahalanobis" in wanted or "relative-mahalanobis" in wanted:
+            scores["mahalanobis"], relative = self.last.distances(features)
+        if "neighbours" in wanted:
+            scores["neighbours"] = self.last.neighbour_distance(features)
+        if "mahalanobis" in scores and len(self.last.means) > 1:
             scores["relative-mahalanobis"] = relative
         if self.early is not None and "early" in layers:
             scores["early-mahalanobis"] = self.early.distances(layers["early"])[0]
@@ -96,15 +102,16 @@ class Detector(Frozen):
         return detector
 
     def forward(
-        self, prediction: Prediction, logits: Tensor | None, features: Tensor, layers: Layers
+        self, own: Scores, features: Tensor, layers: Layers, only: str | None = None
     ) -> Scores:
-        scores = head_scores(prediction, logits) | self.landmarks(features, layers)
-        return {"combined": self.combine(scores), **scores}
-
-    def of_features(self, features: Tensor, layers: Layers) -> Scores:
-        """For a detector that was fitted without a head."""
-        scores = self.landmarks(features, layers)
-        return {"combined": self.combine(scores), **scores}
+        """Add the distances to a head's `own` scores: all of them, or just what `only` needs."""
+        wanted = None if only is None else {only}
+        if only == "combined":
+            is_weighted = self.weights.ne(0).any(dim=0).tolist()
+            wanted = {name for name, used in zip(SCORES, is_weighted, strict=True) if used}
+        scores = own | self.landmarks(features, layers, wanted)
+        scores = {"combined": self.combine(scores), **scores}
+        return scores if only is None else {only: scores[only]}
 
     def beyond(self, scores: Scores, far: Tensor) -> Scores:
         """Put the rows beyond the fences past every threshold."""
@@ -115,7 +122,7 @@ class Detector(Frozen):
         }
 
     def combine(self, scores: Scores) -> Tensor:
-        absent = torch.zeros_like(scores["mahalanobis"])
+        absent = torch.zeros_like(next(iter(scores.values())))
         table = torch.stack([scores.get(name, absent) for name in SCORES], dim=1)
         return (table @ self.weights.T + self.offsets).logsumexp(dim=1)
 

@@ -1,8 +1,10 @@
 """The fast gradient sign attack, white-box: through the backbone and each compared head."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from uqtool import distributed
@@ -13,6 +15,7 @@ from uqtool.data.rows import Rows
 from uqtool.heads.depth.head import DepthHead
 from uqtool.messages import progress
 from uqtool.models.heads import HeadPredictor, Member
+from uqtool.retries import BackOff
 from uqtool.tasks.scored import Scored
 
 BATCH = 16
@@ -21,6 +24,7 @@ BATCH = 16
 def attacked(predictor: HeadPredictor, rows: Rows, levels: list[float]) -> dict[float, Scored]:
     """Score each model on the images that were made against it, at each size in pixel levels."""
     features: dict[float, dict[str, Features]] = defaultdict(dict)
+    back_off = BackOff()
     with progress("Attacking", len(rows) * len(predictor.members)) as advance:
         for name, member in predictor.members.items():
 
@@ -28,7 +32,10 @@ def attacked(predictor: HeadPredictor, rows: Rows, levels: list[float]) -> dict[
                 found: list[Features] = []
                 for start in range(0, len(mine), BATCH):
                     batch = rows.take(mine[start : start + BATCH])
-                    found += _attack(predictor, member, batch, levels)
+                    for part in back_off(
+                        partial(_attack, predictor, member, batch, levels), len(batch)
+                    ):
+                        found += part
                     advance(len(batch) * distributed.processes())
                 return found
 
@@ -39,15 +46,16 @@ def attacked(predictor: HeadPredictor, rows: Rows, levels: list[float]) -> dict[
 
 
 def _attack(
-    predictor: HeadPredictor, member: Member, rows: Rows, levels: list[float]
+    predictor: HeadPredictor, member: Member, rows: Rows, levels: list[float], part: slice
 ) -> list[Features]:
     """Return each image's features under every level of attack."""
+    rows = rows.take(np.arange(len(rows))[part])
     assert member.backbone is not None and isinstance(rows.inputs, Items)
     backbone, images = member.backbone, [rows.inputs[row] for row in range(len(rows))]
     assert isinstance(backbone.preprocessor, ImagePreprocessor)
     if backbone.preprocessor.padding == "none" and len(rows) > 1:
-        single = (rows.take(torch.tensor([row]).numpy()) for row in range(len(rows)))
-        return [_attack(predictor, member, each, levels)[0] for each in single]
+        single = (slice(row, row + 1) for row in range(len(rows)))
+        return [_attack(predictor, member, rows, levels, each)[0] for each in single]
     batch = backbone.prepare(images)
     pixels = batch["pixel_values"].requires_grad_()
     with torch.enable_grad():

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from uqtool import distributed
-from uqtool.backbones.batching import BackOff
 from uqtool.data.rows import Rows
 from uqtool.fitting.nvib_learners import Learner, Outputs
 from uqtool.messages import progress
 from uqtool.metrics.estimates import Array
 from uqtool.models.temperature import nll_curve
+from uqtool.retries import BackOff
 from uqtool.sampling import Positions
 
 EPOCHS, MOST_EPOCHS, WANTED_STEPS = 2, 4, 40

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from uqtool.models.temperature import best_temperature
 from uqtool.nvib import Nvib
 from uqtool.nvib.dials import Dials
 from uqtool.nvib.prior import Tuned
+from uqtool.retries import BackOff
 from uqtool.sampling import Positions
 
 PRIOR_STEPS, LEVELLING_STEPS = 8, 1  # as many rows as so many steps hold
@@ -47,11 +49,17 @@ def fit_by_gradient(
     some = (
         rows.take(later) if is_progressive else rows.sample(PRIOR_STEPS * learner.step_rows, seed)
     )
+
+    def run(batch: Positions, part: slice) -> None:
+        learner.outputs(few.take(batch[part]))
+
     with status("Estimating the prior"):
         with nvib.estimate_prior(sharded=True):
             start = best_temperature(original := curves(learner, some))
         dials, few = Dials(nvib), some.sample(LEVELLING_STEPS * learner.step_rows, seed)
-        dials.level(lambda: [learner.outputs(few.take(each)) for each in learner.batches(few)])
+        dials.level(
+            lambda: [BackOff()(partial(run, each), len(each)) for each in learner.batches(few)]
+        )
         dials.start = distributed.shared_out(1, lambda _: [dials.start])[0]  # to the last bit
     steps, first_sights = Descent(learner, dials, start, seed).run(rows, anchors)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ from uqtool.nvib import Nvib, State, Taus
 
 INVERSE_TEMPERATURES = np.geomspace(0.05, 5, 93)
 CACHE_TOLERANCE = 1e-3
+KEPT_LOGITS = 1024  # of each position, which show any change as well as all would
 
 
 class Objective(Protocol):
@@ -111,8 +113,13 @@ class TextObjective:
     @torch.no_grad()
     def passes(self, rows: Rows) -> Iterator[Tensor]:
         texts = texts_of(rows.inputs)
+
+        def run(batch: list[int], part: slice) -> Tensor:
+            given = [texts[row] for row in batch[part]], _references(rows, batch[part])
+            return self.generator.logits(*given)[0][..., :KEPT_LOGITS].clone()
+
         for batch in self.generator.batches(texts, generating=False):
-            yield self.generator.logits([texts[row] for row in batch], _references(rows, batch))[0]
+            yield from self.generator.back_off(partial(run, batch), len(batch))
 
     def with_references(self, rows: Rows) -> Rows:
         """Where rows have no references, the decoder reads what the model itself writes."""

@@ -7,8 +7,8 @@ a block of its own. For numbers it is exact. The prior is N(0, I/δ).
 import math
 from dataclasses import dataclass
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData, Head, Linear
@@ -107,7 +107,7 @@ def evidence_precision(eigenvalues: Tensor, mode_square: Tensor) -> float:
     low, high = LOG_PRECISION_RANGE
     if slope(low) <= 0 or slope(high) >= 0:  # no curvature at all, or a mode of zero
         return math.exp(high)
-    return math.exp(brentq(slope, low, high, xtol=1e-4))
+    return math.exp(scipy.optimize.brentq(slope, low, high, xtol=1e-4))
 
 
 @dataclass(frozen=True, kw_only=True)

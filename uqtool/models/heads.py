@@ -18,7 +18,7 @@ from uqtool.backbones.sources import FeatureSource, Precomputed
 from uqtool.backbones.spec import Features
 from uqtool.checkpoint import tensors_digest
 from uqtool.data.copies import find_groups
-from uqtool.data.inputs import Inputs, Items
+from uqtool.data.inputs import Inputs, Items, Vectors
 from uqtool.data.rows import Rows
 from uqtool.data.table import Table
 from uqtool.decisions.class_mix import estimate_mix, only_the_mix_changed, pseudo_rows_for
@@ -125,7 +125,9 @@ class HeadPredictor:
         only, *others = self.task.outputs(self._predict(fitted.head, features)).values()
         return (only, *others) if others else only
 
-    def assessed(self, features: Features) -> tuple[Prediction, Scores, Tensor]:
+    def assessed(
+        self, features: Features, only: str | None = None
+    ) -> tuple[Prediction, Scores, Tensor]:
         """Return the fitted head's prediction, its outlier scores, and which rows are far out."""
         head = self.members["fitted"].head
         if self.detector is None or (fences := self.detector.fences) is None:
@@ -136,7 +138,7 @@ class HeadPredictor:
             return prediction, self._outlier_scores(prediction, features), far
         last, far = fences(features.last)
         prediction = head.read(last, features.layers)
-        scores = self._outlier_scores(prediction, replace(features, last=last))
+        scores = self._outlier_scores(prediction, replace(features, last=last), only)
         return prediction.doubted(far, fences.spread), self.detector.beyond(scores, far), far
 
     def _predict(self, head: Head, features: Features) -> Prediction:
@@ -145,7 +147,9 @@ class HeadPredictor:
             features.last, features.layers
         )
 
-    def _outlier_scores(self, prediction: Prediction, features: Features) -> Scores:
+    def _outlier_scores(
+        self, prediction: Prediction, features: Features, only: str | None = None
+    ) -> Scores:
         logits = None
         if isinstance(prediction, ClassPrediction):
             # The plain linear layer on these features, which NVIB's `original` does not read.
@@ -154,7 +158,7 @@ class HeadPredictor:
             logits = plain.head.get_submodule("layer")(features.last)
         if self.detector is None:
             return head_scores(prediction, logits)
-        return self.detector(prediction, logits, features.last, features.layers)
+        return self.detector(head_scores(prediction, logits), features.last, features.layers, only)
 
     def rules_for(self, score: Tensor | None, segments: Tensor | None) -> Rules:
         """Return the rules for rows with these outlier scores and values of --coverage-by."""
@@ -169,9 +173,9 @@ class HeadPredictor:
     def predictions(
         self, inputs: Inputs, name: str, cached: bool = True, tables: Sequence[Table] = ()
     ) -> Iterator[dict[str, Any]]:
-        fitted, segments = self.members["fitted"], self.policy.segments_of(tables)
-        for rows, features in self._batches(fitted.features(inputs, name, cached)):
-            prediction, scores, far = self.assessed(features)
+        segments = self.policy.segments_of(tables)
+        for rows, features in self._read_in_batches(inputs, name, cached):
+            prediction, scores, far = self.assessed(features, self.decisions.ood_score)
             if isinstance(prediction, ClassPrediction):
                 prediction = prediction.shifted(self.shift)
             score = scores[self.decisions.ood_score]
@@ -186,12 +190,10 @@ class HeadPredictor:
 
     def survey(self, inputs: Inputs, name: str, cached: bool = True) -> tuple[Prediction, Scores]:
         """Return the predictions and outlier scores of the rows, or of many spread among them."""
-        features = self.members["fitted"].features(inputs, name, cached)
         if len(inputs) > (most := MIX_NUMBERS // len(self.task.labels)):
-            features = features.take(sample(np.zeros(len(inputs)), most, 0))
-        predictions, scores, _ = zip(
-            *(self.assessed(batch) for _, batch in self._batches(features)), strict=True
-        )
+            inputs = inputs.take(sample(np.zeros(len(inputs)), most, 0))
+        batches = self._read_in_batches(inputs, name, cached)
+        predictions, scores, _ = zip(*(self.assessed(batch) for _, batch in batches), strict=True)
         joined = {key: torch.cat([part[key] for part in scores]) for key in scores[0]}
         return concatenate(predictions), joined
 
@@ -267,6 +269,18 @@ class HeadPredictor:
         for target, threshold in self.policy.abstention.items():
             answered[target] = (frame["confidence"] >= threshold) & ~far
         return replace(scored, flagged=flagged, answered=answered)
+
+    def _read_in_batches(
+        self, inputs: Inputs, name: str, cached: bool
+    ) -> Iterator[tuple[slice, Features]]:
+        """A table's rows are encoded a batch at a time. A backbone reads all of its rows first."""
+        fitted = self.members["fitted"]
+        if not isinstance(inputs, Vectors):
+            yield from self._batches(fitted.features(inputs, name, cached))
+            return
+        for start in range(0, len(inputs), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
+            yield rows, fitted.features(inputs.take(rows), name).to(self.device)
 
     def _batches(self, features: Features) -> Iterator[tuple[slice, Features]]:
         for start in range(0, len(features.last), ROWS_AT_ONCE):

@@ -116,14 +116,16 @@ class StructuredPredictor:
             .sigmoid()
         )
 
-    def batches(self, inputs: Inputs, name: str, cached: bool = True) -> Iterator[Batch]:
+    def batches(
+        self, inputs: Inputs, name: str, cached: bool = True, only: str | None = None
+    ) -> Iterator[Batch]:
         every = self.source.features(inputs, name, cached=cached)
         for start in range(0, len(inputs), ROWS_AT_ONCE):
             rows = np.arange(start, min(start + ROWS_AT_ONCE, len(inputs)))
             (features, far), scores = self._fenced(every.take(rows).to(self.device)), {}
             if self.detector is not None:
                 scores = self.detector.beyond(
-                    self.detector.of_features(features.last, features.layers), far
+                    self.detector({}, features.last, features.layers, only), far
                 )
             yield Batch(
                 rows, inputs.take(rows), features, far, {k: as_array(x) for k, x in scores.items()}
@@ -135,7 +137,7 @@ class StructuredPredictor:
     def predictions(
         self, inputs: Inputs, name: str, cached: bool = True, tables: Sequence[Table] = ()
     ) -> Iterator[dict[str, Any]]:
-        for batch in self.batches(inputs, name, cached):
+        for batch in self.batches(inputs, name, cached, self.decisions.ood_score):
             score = batch.outlier_scores[self.decisions.ood_score]
             outliers = {"ood_score": score, "is_ood": ~(score <= self.ood_threshold)}
             if batch.far.any():

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from uqtool.nvib.prior import (
 )
 from uqtool.nvib.sites import survey
 from uqtool.nvib.taus import GROUPS, Setting, Tau, Taus, check_groups
+from uqtool.retries import once_it_succeeds
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,9 @@ class Nvib:
 
             def observe(layer: Layer, call: Call, inputs: Tensor | None) -> None:
                 if inputs is not None:
-                    estimators[layer.name].update(inputs[real.new_keys(layer.group, call)])
+                    part = PriorEstimator(layer.width, layer.site.scaling)
+                    part.update(inputs[real.new_keys(layer.group, call)])
+                    once_it_succeeds(partial(estimators[layer.name].merge, part))
 
             with self.observing(observe):
                 yield
@@ -172,13 +176,15 @@ class Nvib:
 
             def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
                 assert layer.prior is not None and layer.folded.prior is not None
-                mass.record(
+                record = partial(
+                    mass.record,
                     layer.name,
                     prior_log_odds(call, layer.folded.prior),
                     real.queries(layer.group, call),
                     eps=float(layer.prior.eps),
                     offset=layer.folded.prior.offset,
                 )
+                once_it_succeeds(record)
 
             with self.observing(observe):
                 yield mass

@@ -22,6 +22,14 @@ OodScore = Literal[
     "length",
 ]
 
+HEAD_PROBLEMS: dict[str, Problem | None] = {  # each --task of fit-head; None if it has its own head
+    "classification": "classification",
+    "regression": "regression",
+    "multi-label": None,
+    "tokens": None,
+    "answer": None,
+}
+TABLE_OUTPUTS = (".parquet", ".csv", ".jsonl")
 DEFAULT_CHECKPOINT = "uq-checkpoint"
 DEFAULT_REPORT = "uq-report"
 LEAST_PROBABILITY = 1e-9  # stands for a logged zero, whose NLL would be infinite

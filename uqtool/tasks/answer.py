@@ -11,6 +11,7 @@ from torch import Tensor
 from uqtool.backbones.answering import DEPTHS, MIDDLE, STATISTICS
 from uqtool.backbones.answers import AnswerReader
 from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features, OwnHead
 from uqtool.data.inputs import Inputs, Items
@@ -70,8 +71,13 @@ class Answer:
         )
     )
 
-    recognises = staticmethod(are_questions)
-    find_layout = staticmethod(find_answer_layout)
+    @staticmethod
+    def recognises(table: Table, model: Located | None, options: Any) -> bool:
+        return are_questions(table, model, options)
+
+    @staticmethod
+    def find_layout(table: Table, model: Located | None, options: Any) -> Layout:
+        return find_answer_layout(table, model, options)
 
     @staticmethod
     def source(features: FeatureSource, prompting: Prompting | None) -> FeatureSource:

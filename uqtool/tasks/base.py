@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import numpy as np
+import pyarrow as pa
 from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
@@ -163,6 +165,20 @@ def refuse_options(task: type[Task], options: object) -> None:
     warn_if_given(options, getattr(task, "idle", ()), "on this task")
     for name in given_options(options, task.refused):
         raise InputError(f"{flag(name)} {task.refused[name]}. Leave it out.")
+
+
+def lists(values: Any, counts: Array) -> pa.Array:
+    """Return consecutive values as one list for each count."""
+    return pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)
+
+
+def named_sets(
+    labels: Sequence[str], inside: Array, chances: Array
+) -> pa.Array:  # (rows, labels) each
+    """Return the labels inside each row's set, the likeliest first."""
+    row, label = inside.nonzero()
+    order = np.lexsort((-chances[row, label], row))
+    return lists(pa.array(labels, pa.string()).take(label[order]), inside.sum(axis=1))
 
 
 def as_array(values: Tensor | None, like: Tensor | None = None) -> Array:

@@ -35,6 +35,7 @@ from uqtool.tasks.base import (
     Rules,
     as_array,
     mistakes,
+    named_sets,
 )
 from uqtool.tasks.scored import Scored
 
@@ -134,8 +135,6 @@ class Classification:
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
         labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
         decided = {name: as_array(x) for name, x in self.decided(prediction, rules).items()}
-        pairs = zip(decided.pop("prediction_set"), probabilities, strict=True)
-        ranked = [np.flatnonzero(row)[np.argsort(-p[row])] for row, p in pairs]
         return {
             "prediction": labels[decided.pop("prediction")],
             "confidence": decided.pop("confidence"),
@@ -143,7 +142,7 @@ class Classification:
             "aleatoric": as_array(prediction.aleatoric, like=prediction.log_probs[:, 0]),
             "epistemic": as_array(prediction.epistemic, like=prediction.log_probs[:, 0]),
             **outliers,
-            "prediction_set": [labels[each].tolist() for each in ranked],
+            "prediction_set": named_sets(self.labels, decided.pop("prediction_set"), probabilities),
             **decided,
         }
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -41,6 +40,7 @@ from uqtool.tasks.base import (
     Rules,
     as_array,
     mistakes,
+    named_sets,
 )
 from uqtool.tasks.columns import named_columns, with_inputs
 from uqtool.tasks.scored import Scored
@@ -250,22 +250,16 @@ class MultiLabel:
         self, prediction: BinaryPrediction, rules: Rules, outliers: Frame, far: Array
     ) -> dict[str, Any]:
         chances = as_array(prediction.logits.sigmoid())
-        ranked = np.argsort(-chances, axis=1, kind="stable")
-
-        def names(marks: Array) -> pa.Array:
-            members = pa.array(self.labels).take(ranked[np.take_along_axis(marks, ranked, axis=1)])
-            return pa.ListArray.from_arrays(
-                np.append(0, marks.sum(axis=1).cumsum()).astype(np.int32), members
-            )
-
         aleatoric, epistemic = map(as_array, prediction.uncertainties())
         return {
-            "prediction": names(chances > 0.5),
+            "prediction": named_sets(self.labels, chances > 0.5, chances),
             "probabilities": chances,
             "aleatoric": aleatoric,
             "epistemic": epistemic,
             **outliers,
-            "prediction_set": names(_sets(prediction, rules) | far[:, None]),
+            "prediction_set": named_sets(
+                self.labels, _sets(prediction, rules) | far[:, None], chances
+            ),
         }
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:

@@ -2,14 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from uqtool.data.inputs import Inputs
 from uqtool.data.labels import parse_label_map
-from uqtool.data.places import NAMED
+from uqtool.data.places import without_name
 from uqtool.data.rows import Rows, read_inputs
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader, Source
@@ -77,9 +76,8 @@ class RowReader:
         name = None
         if isinstance(entry, Mapping) and len(entry) == 1:
             ((name, entry),) = entry.items()
-        elif isinstance(entry, str) and not Path(entry).exists():
-            named = NAMED.fullmatch(entry)
-            name, entry = named.groups() if named else (None, entry)
+        elif isinstance(entry, str):
+            name, entry = without_name(entry)
         source = self.sources.open(entry)
         return name or source.name, source
 

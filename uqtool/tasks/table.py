@@ -2,7 +2,6 @@
 
 from typing import get_args
 
-from uqtool.errors import InputError
 from uqtool.options.values import TextTask
 from uqtool.tasks.answer import Answer
 from uqtool.tasks.base import HeadTask, Task
@@ -28,8 +27,4 @@ def find_task(name: str) -> type[Task]:
 
 
 def find_head_task(name: str) -> type[HeadTask]:
-    if name not in HEAD_TASKS:
-        raise InputError(
-            f"There is no --task {name}. Use one of: {', '.join(HEAD_TASKS | STRUCTURED_TASKS)}."
-        )
     return HEAD_TASKS[name]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features, OwnHead
 from uqtool.backbones.tagger import WordReader, Words
@@ -45,7 +46,9 @@ from uqtool.tasks.base import (
     Layout,
     Rules,
     as_array,
+    lists,
     mistakes,
+    named_sets,
 )
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.structured import ONE_TARGET, Material, StructuredFit, objects
@@ -78,8 +81,13 @@ class Tokens:
         | dict.fromkeys(("corrupt", "pooling", "last_layer"), "does not apply to tagged words")
     )
 
-    recognises = staticmethod(are_tagged)
-    find_layout = staticmethod(find_tag_layout)
+    @staticmethod
+    def recognises(table: Table, model: Located | None, options: Any) -> bool:
+        return are_tagged(table, model, options)
+
+    @staticmethod
+    def find_layout(table: Table, model: Located | None, options: Any) -> Layout:
+        return find_tag_layout(table, model, options)
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -239,16 +247,12 @@ class Tokens:
         self, prediction: Tagged, rules: Rules, outliers: Frame, far: Array
     ) -> dict[str, Any]:
         found, least = prediction.found, rules.abstain_below
-        inside, log_probs = _sets(found, rules), as_array(found.words.log_probs)
-        ranked = np.argsort(-log_probs, axis=1, kind="stable")
-        members = ranked[np.take_along_axis(inside, ranked, axis=1)]
+        sets = named_sets(self.labels, _sets(found, rules), as_array(found.words.log_probs))
         columns = {
             "tokens": [each.words for each in prediction.sentences],
             "prediction": self._tag_lists(found),
-            "confidence": _lists(_confidence(found), found.counts),
-            "prediction_set": _lists(
-                _lists(pa.array(self.labels).take(members), inside.sum(axis=1)), found.counts
-            ),
+            "confidence": lists(_confidence(found), found.counts),
+            "prediction_set": lists(sets, found.counts),
         }
         claims = self.claims(prediction, None)
         abstains = None if least is None else ~(claims.confidence >= least) | far[claims.row]
@@ -259,9 +263,9 @@ class Tokens:
                 {} if abstains is None else {"abstain": pa.array(abstains)}
             )
             joined = pa.StructArray.from_arrays([*fields.values()], [*fields])
-            columns["entities"] = _lists(joined, np.bincount(claims.row, minlength=len(far)))
+            columns["entities"] = lists(joined, np.bincount(claims.row, minlength=len(far)))
         elif abstains is not None:
-            columns["abstain_words"] = _lists(abstains, found.counts)
+            columns["abstain_words"] = lists(abstains, found.counts)
         return columns | outliers
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
@@ -314,7 +318,7 @@ class Tokens:
         return [said, ("label", (named or "no entity") if self.scheme.has_entities else plain)]
 
     def _tag_lists(self, found: Tagging) -> pa.Array:
-        return _lists(pa.array(self.labels).take(found.tags), found.counts)
+        return lists(pa.array(self.labels).take(found.tags), found.counts)
 
     def _entities(self, prediction: Tagged) -> list[list[dict[str, Any]]]:
         found, row = prediction.found, prediction.row
@@ -376,7 +380,3 @@ def _sets(found: Tagging, rules: Rules) -> Array:  # (words, tags)
     inside = as_array(found.words.log_probs) >= -float(rules.quantile)
     inside[np.arange(len(inside)), found.tags] = True
     return inside
-
-
-def _lists(values: Any, counts: Array) -> pa.Array:
-    return pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)

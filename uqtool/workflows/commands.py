@@ -1,6 +1,7 @@
 """Checking a command's options, and running it."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from uqtool.options.commands import FitHeadOptions, NvibOptions, ReportOptions
 from uqtool.options.declare import flag
 from uqtool.options.heads import check_settings
 from uqtool.options.parse import parse_options, warn_if_given
-from uqtool.options.values import TARGETS, Problem
+from uqtool.options.values import HEAD_PROBLEMS, TARGETS, Problem
+from uqtool.retries import explaining_full_memory
+from uqtool.workflows.paths import check_paths
 
 
 def parse(command: str, given: Mapping[str, Any]) -> Any:
@@ -20,6 +23,8 @@ def parse(command: str, given: Mapping[str, Any]) -> Any:
         raise InputError(
             f"{' and '.join(given_targets[:2])} would each undo the other's promise. Give one."
         )
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := getattr(options, "device", "cpu")):
+        raise InputError(f"--device {device} is not available. Use cpu, cuda, cuda:N or auto.")
     if isinstance(options, FitHeadOptions):
         if options.folds and options.test_data is not None:
             raise InputError("--folds reports on the rows of --data. Give --test-data as --shift.")
@@ -35,14 +40,15 @@ def _warn_of_idle_options(options: Any) -> None:
 
 
 def _problem(task: str) -> Problem | None:
-    from uqtool.tasks.table import STRUCTURED_TASKS, find_head_task
-
-    return None if task in STRUCTURED_TASKS else find_head_task(task).problem
+    if task not in HEAD_PROBLEMS:
+        raise InputError(f"There is no --task {task}. Use one of: {', '.join(HEAD_PROBLEMS)}.")
+    return HEAD_PROBLEMS[task]
 
 
 def run(command: str, options: Any, **objects: Any) -> Any:
+    check_paths(options)
     name = command.replace("-", "_")
     workflow = getattr(importlib.import_module(f"uqtool.workflows.{name}"), name)
-    with recording(getattr(options, "quiet", False)):
+    with recording(getattr(options, "quiet", False)), explaining_full_memory():
         _warn_of_idle_options(options)
         return workflow(options, **objects)

@@ -42,7 +42,6 @@ from uqtool.tasks.logged_layout import logged_kind
 from uqtool.tasks.plan import Plan, make_plan
 from uqtool.tasks.reader import RowReader, rows_digest
 from uqtool.tasks.text_layout import find_text_layout
-from uqtool.workflows.outputs import check_report_places
 from uqtool.workflows.saving import manifest_of
 
 TEMPERATURE_ROWS = 1000  # for a plain model
@@ -50,7 +49,6 @@ NEED_LABELS = ("baseline", "ood", "ood_label", "shift", "group_column", "corrupt
 
 
 def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[str, Any]:
-    check_report_places(options)
     requirements = [Requirement.parse(each) for each in options.require]
     model = options.checkpoint
     if not isinstance(model, str) and options.data is None:

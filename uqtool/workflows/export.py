@@ -27,7 +27,7 @@ from uqtool.serving.columns import PREFIX, columns_graph, example_columns
 from uqtool.serving.graph import SEGMENT, Batch, difference, trace
 from uqtool.serving.preparation import image_steps, tokenizer_file
 from uqtool.tasks.table import HEAD_TASKS
-from uqtool.workflows.outputs import check_companions, check_new_file
+from uqtool.workflows.outputs import check_companions
 
 TOLERANCE = 2e-3
 COMPANIONS = {"text": ".tokenizer.json", "table": ".columns.onnx", "scores": ".columns.onnx"}
@@ -36,9 +36,6 @@ SETTINGS = ".serving.json"
 
 def export(options: ExportOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
-    if out.suffix.lower() != ".onnx":
-        raise InputError(f"--out {out} must end in .onnx.")
-    check_new_file(options)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("export needs the onnx extra: pip install onnx onnxruntime onnxscript.")
     stored = Stored.read(options.checkpoint)

@@ -34,13 +34,10 @@ from uqtool.options.heads import HeadSettings, check_settings
 from uqtool.tasks.base import Layout
 from uqtool.tasks.layout import find_layout, find_structured_layout
 from uqtool.tasks.table import find_head_task
-from uqtool.workflows.outputs import check_checkpoint_folder, check_suspects_file
 from uqtool.workflows.saving import manifest_of, save
 
 
 def fit_head(options: FitHeadOptions) -> dict[str, Any]:
-    check_checkpoint_folder(options)
-    check_suspects_file(options)
     opened, classes = inherited(open_inputs(options.model, options))
     options, extractor, parent = opened.options, opened.extractor, opened.parent
     located = extractor.located if extractor else None

@@ -58,6 +58,10 @@ class Model(nn.Module):
         first, batch = (None, dict(inputs)) if isinstance(inputs, Mapping) else (inputs, batch)
         if self._module is not None:
             first = self._module(batch or first)
+        # Tensors go to the model, as they do in `predict`.
+        device = next(self._parts.buffers(), next(self._parts.parameters(), None)).device  # type: ignore[union-attr]
+        first = first.to(device) if isinstance(first, Tensor) else first
+        batch = {k: x.to(device) if isinstance(x, Tensor) else x for k, x in batch.items()}
         return self._model.forward(first, batch)
 
     @torch.no_grad()

@@ -24,14 +24,12 @@ from uqtool.models.stored import NVIB_FILE, nvib_variant
 from uqtool.options.commands import NvibOptions
 from uqtool.tasks.layout import find_layout
 from uqtool.tasks.text_layout import find_text_layout
-from uqtool.workflows.outputs import check_checkpoint_folder
 from uqtool.workflows.saving import manifest_of, save
 
 PRECISIONS = ("bfloat16", "int8")
 
 
 def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
-    check_checkpoint_folder(options)
     given, opened = given_taus(options), open_inputs(options.model, options)
     assert opened.extractor is not None
     plain = opened.extractor.changed(None)

@@ -8,9 +8,9 @@ from uqtool import checkpoint
 from uqtool.data.places import input_paths
 from uqtool.errors import InputError
 from uqtool.files import check_writable, is_stream, standard_stream
-from uqtool.models.output import WRITERS
-from uqtool.options.commands import EvaluateOptions, FitHeadOptions, FittingOptions
+from uqtool.options.commands import EvaluateOptions, ExportOptions, FitHeadOptions, FittingOptions
 from uqtool.options.declare import flag
+from uqtool.options.values import TABLE_OUTPUTS
 from uqtool.own_files import (
     REPORT_FILES,
     is_junit,
@@ -38,8 +38,8 @@ def check_checkpoint_folder(options: FittingOptions) -> None:
 def check_suspects_file(options: FitHeadOptions) -> None:
     if options.suspects is not None:
         path = Path(options.suspects).expanduser()
-        if path.suffix.lower() not in WRITERS:
-            raise InputError(f"--suspects {path} must end in one of: {', '.join(WRITERS)}.")
+        if path.suffix.lower() not in TABLE_OUTPUTS:
+            raise InputError(f"--suspects {path} must end in one of: {', '.join(TABLE_OUTPUTS)}.")
         if path.name in REPORT_FILES:
             raise InputError(f"--suspects {path} has the name of a report's file. Change it.")
         _check_replaceable(path, "--suspects", is_suspects, options)
@@ -73,6 +73,10 @@ def check_report_places(options: EvaluateOptions) -> None:
 def check_new_file(options: Any) -> None:
     """For an --out that is one file, which --overwrite may replace unless it is an input."""
     out = Path(options.out).expanduser()
+    if isinstance(options, ExportOptions) and out.suffix.lower() != ".onnx":
+        raise InputError(f"--out {out} must end in .onnx.")
+    if not isinstance(options, ExportOptions) and out.suffix.lower() not in TABLE_OUTPUTS:
+        raise InputError(f"--out {out} must end in one of: {', '.join(TABLE_OUTPUTS)}.")
     _check_replaceable(out, "--out", lambda _: True, options)
     if not out.exists() or is_stream(out):
         return

@@ -25,14 +25,10 @@ from uqtool.models.stored import Stored
 from uqtool.options.commands import PredictOptions
 from uqtool.report.ability import unmet_target
 from uqtool.sampling import sample
-from uqtool.workflows.outputs import check_new_file
 
 
 def predict(options: PredictOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
-    if out.suffix.lower() not in WRITERS:
-        raise InputError(f"--out {out} must end in one of: {', '.join(WRITERS)}.")
-    check_new_file(options)
     stored = Stored.read(options.checkpoint)
     manifest, model = stored.open(options)
     checked_module(manifest, None)

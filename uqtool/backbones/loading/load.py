@@ -9,10 +9,12 @@ import torch
 from safetensors import SafetensorError
 
 from uqtool.backbones.backbone import Backbone
+from uqtool.backbones.loading.convolutions import speed_up_convolutions
 from uqtool.backbones.loading.examination import examine
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.spec import BackboneSpec, Card, Runtime
 from uqtool.errors import InputError
+from uqtool.retries import is_out_of_memory
 from uqtool.versions import private
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -20,7 +22,7 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 @torch.inference_mode(False)  # finding the trunk needs autograd
 def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tuple[Backbone, Card]:
-    # Made-up inputs examine the model in float32; only then does it narrow and move.
+    # Made-up inputs examine the model as it was read: a small one in float32, on the CPU.
     with explaining_failure(spec), torch.random.fork_rng(devices=[]):
         if located.library == "timm":
             from uqtool.backbones.loading.timm_models import load_timm
@@ -31,7 +33,16 @@ def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tup
 
             backbone = load_transformers(spec, located, runtime)
         card = examine(backbone.requires_grad_(False), located.modality)
-    return narrow(backbone, getattr(torch, runtime.dtype)).to(runtime.device), card
+        if located.modality == "image":
+            speed_up_convolutions(backbone, card.trunk)
+    return placed(backbone, runtime), card
+
+
+def placed(network: Module, runtime: Runtime) -> Module:
+    """A quantised model was put on its device as it was read, and can be neither cast nor moved."""
+    if any(getattr(part, "is_quantized", False) for part in network.modules()):
+        return network
+    return narrow(network, getattr(torch, runtime.dtype)).to(runtime.device)
 
 
 def narrow(network: Module, dtype: torch.dtype) -> Module:
@@ -82,6 +93,8 @@ def explaining_failure(spec: BackboneSpec) -> Iterator[None]:
             f"The weights of {spec.model} are damaged ({error}). Fetch or save them again."
         ) from error
     except Exception as error:  # each architecture has its own ways to refuse
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         fix = "Leave --image-size out, or give" if spec.image_size else "Give"
         raise InputError(

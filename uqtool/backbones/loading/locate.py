@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uqtool.backbones.loading.hub import download
+from uqtool.backbones.loading.names import find_model
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.files import cache_folder, replacing_file
@@ -80,16 +80,9 @@ def file_hash(path: Path) -> str:
 
 def canonical_name(model: str) -> str:
     """Return a folder as an absolute path, and a timm name as its Hub id."""
-    if (path := Path(model).expanduser()).is_dir():
-        return str(path.resolve())
-    if path.is_file():
-        raise InputError(
-            f"{model} is a file. Give the model's folder; for a file of timm weights, give the "
-            f"architecture as MODEL and add --weights {model}."
-        )
-    model = re.sub(r"^hf[-_]hub:", "", model)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
-        raise InputError(f"There is no folder {model}. Give a folder, a Hub id or a timm name.")
+    if isinstance(found := find_model(model), Path):
+        return str(found.resolve())
+    model = found
     if "/" in model:
         return model
     import timm

@@ -17,6 +17,7 @@ from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 
 FALLBACK_LENGTH = 512  # tokens, for a model that states no limit
+LARGEST_ON_THE_HOST = 2**31  # bytes of weights
 FEWEST_WORDS = 4  # as DNA has
 UNSET_LENGTH = 10**6  # tokenizers write 1e30 for no limit
 
@@ -44,10 +45,15 @@ def read_network(
     """Return the network, and the names of the weights that its files did not supply."""
     is_auto = kind.__name__.startswith("Auto")
     source = located.base or located
+    # A small model waits in float32 on the CPU, where it can be examined most exactly.
+    is_large = sum(each.stat().st_size for each in source.weights) > LARGEST_ON_THE_HOST
+    placement: dict[str, Any] = {"dtype": torch.float32}
+    if is_large or getattr(config, "quantization_config", None):
+        placement = {"dtype": getattr(torch, runtime.dtype), "device_map": runtime.device}
     network, information = kind.from_pretrained(
         source.folder,
         config=config,
-        dtype=torch.float32,
+        **placement,
         output_loading_info=True,
         use_safetensors=any(
             each.parent == source.folder and each.suffix == ".safetensors"

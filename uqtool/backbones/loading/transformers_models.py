@@ -116,6 +116,7 @@ def headless(
     words = "the image embedding" if contrastive else sentence or f"{mode} pooling (--pooling)"
     backbone = Backbone(tower, preprocessor, run, architecture=name, pooled=str(words))
     backbone.after = nn.ModuleList([projection, sentence or nn.Identity()])  # to move with it
+    backbone.after.to(next(tower.parameters()))
     return backbone
 
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 
-SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 SAMPLE_CHARACTERS = 2**16
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _NEW_DOCUMENT = ("-DOCSTART-", "# newdoc")

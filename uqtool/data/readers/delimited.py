@@ -13,7 +13,9 @@ import pyarrow as pa
 
 from uqtool.data.names import is_usual_name
 from uqtool.data.numbers import is_number
+from uqtool.data.places import CONLL
 from uqtool.data.readers import conll
+from uqtool.data.readers.bulk import read_bulk
 from uqtool.data.readers.grid import table_from_grid
 from uqtool.data.readers.header import SAMPLE_ROWS, Line, find_header
 from uqtool.data.table import Table
@@ -22,6 +24,7 @@ from uqtool.messages import note
 
 SEPARATORS = "\t;|,"  # on a tie the comma loses, since it also occurs in numbers and sentences
 SAMPLE_CHARACTERS = 2**22
+DECLARED = r'(?i)"?sep=([^"\w\n])"?.*'  # the separator, as Excel reads it
 LARGEST_CELL = 2**27  # characters
 
 
@@ -38,16 +41,18 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
+    csv.field_size_limit(LARGEST_CELL)
+    if encoding is None and (table := _in_bulk(path, **details)):
+        return table
     text = read_text(path, encoding).removesuffix("\x1a")
     if "\0" in text:
         raise InputError(
             f"{path} holds NUL bytes, so it is not UTF-8 text. If it is UTF-16, pass "
             "--encoding utf-16-le; otherwise save it again as CSV."
         )
-    if path.suffix.lower() in conll.SUFFIXES or conll.is_conll(text):
+    if path.suffix.lower() in CONLL or conll.is_conll(text):
         return conll.read_conll(path, text, **details)
-    csv.field_size_limit(LARGEST_CELL)
-    if declared := re.match(r'"?sep=([^"\w\n])"?.*', text, re.IGNORECASE):  # as Excel reads it
+    if declared := re.match(DECLARED, text):
         separator, text = declared[1], text[declared.end() :]
     else:
         separator = max(SEPARATORS, key=lambda each: _fit(_sample(text, each)))
@@ -56,6 +61,20 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
     lines = _tab_lines(path, text) if separator == "\t" else _quoted_lines(path, text, separator)
     details |= {"folder": path.parent, "separator": separator}
     return table_from_grid(str(path), lines, ragged=False, **details)
+
+
+def _in_bulk(path: Path, **details: Any) -> Table | None:
+    if path.suffix.lower() not in (".csv", ".tsv") or path.stat().st_size <= SAMPLE_CHARACTERS:
+        return None
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            start = file.read(SAMPLE_CHARACTERS)
+    except UnicodeError:
+        return None
+    if conll.is_conll(start) or re.match(DECLARED, start) or not start.strip():
+        return None
+    separator = max(SEPARATORS, key=lambda each: _fit(_sample(start, each)))
+    return read_bulk(path, _sample(start, separator), separator, folder=path.parent, **details)
 
 
 def _sample(text: str, separator: str) -> list[Line]:

@@ -83,6 +83,15 @@ def _check_widths(name: str, header: Line, body: list[Line], width: int, ragged:
             )
 
 
+def could_be_summary(last: Line, first_rows: list[Line]) -> bool:
+    """The first rows rule out nearly every table, and spare parsing the rest."""
+    word = plain(next(cell for cell in last.cells if cell.strip())).rstrip(":")
+    marks: tuple[Decimal, ...] = ("point", "comma")
+    return word in TOTALS | STATISTICS or any(
+        len(_large_cells(last, first_rows, x)) > 1 for x in marks
+    )
+
+
 def _check_not_summary(name: str, body: list[Line]) -> None:
     *rows, last = body
     first, *others = (cell for cell in last.cells if cell.strip())
@@ -97,20 +106,27 @@ def _check_not_summary(name: str, body: list[Line]) -> None:
 
 
 def _is_sum(last: Line, rows: list[Line]) -> bool:
-    def values(lines: list[Line], index: int, decimal: Decimal) -> list[float]:
-        return [parse(cell, decimal) or 0.0 for cell in _column(lines, index)]
-
     if len(rows) < FEWEST_SUMMED_ROWS:
         return False
     for decimal in ("point", "comma"):
-        totals = {i: total for i, cell in enumerate(last.cells) if (total := parse(cell, decimal))}
-        # The first rows rule out nearly every column, and spare parsing the rest.
-        large = [
-            index
-            for index, total in totals.items()
-            if all(value < total for value in values(rows[:SAMPLE_ROWS], index, decimal))
-        ]
-        sums = (math.isclose(sum(values(rows, i, decimal)), totals[i], rel_tol=1e-6) for i in large)
+        large = _large_cells(last, rows, decimal)
+        sums = (
+            math.isclose(sum(_values(rows, i, decimal)), x, rel_tol=1e-6) for i, x in large.items()
+        )
         if len(large) > 1 and sum(sums) > 1:
             return True
     return False
+
+
+def _large_cells(last: Line, rows: list[Line], decimal: Decimal) -> dict[int, float]:
+    """Return, by column, the line's numbers that exceed all of the first rows'."""
+    totals = {i: total for i, cell in enumerate(last.cells) if (total := parse(cell, decimal))}
+    return {
+        i: x
+        for i, x in totals.items()
+        if all(y < x for y in _values(rows[:SAMPLE_ROWS], i, decimal))
+    }
+
+
+def _values(lines: list[Line], index: int, decimal: Decimal) -> list[float]:
+    return [parse(cell, decimal) or 0.0 for cell in _column(lines, index)]

@@ -58,9 +58,10 @@ def require_memory(data: FitData, what: str, needed: int, advice: str) -> None:
 
 
 def device_bytes(device: torch.device) -> int | None:
-    """Return the memory that the device has in all, where the system tells."""
+    """Return the memory that a fit could have, where the system tells. A GPU cannot swap."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
     if not hasattr(os, "sysconf"):
         return None
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

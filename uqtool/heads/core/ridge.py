@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from uqtool.heads.base import FitData
@@ -85,7 +85,7 @@ class RidgePath:
         grid = torch.arange(low, high + LOG_RIDGE_STEP, LOG_RIDGE_STEP).tolist()
         scan = torch.stack([loss(unit * math.exp(point)) for point in grid])
         best = [
-            minimize_scalar(
+            scipy.optimize.minimize_scalar(
                 lambda point, target=target: float(loss(unit * math.exp(point))[target]),
                 bounds=(grid[index] - LOG_RIDGE_STEP, grid[index] + LOG_RIDGE_STEP),
                 method="bounded",

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from uqtool.heads.frozen import Frozen
@@ -78,5 +78,7 @@ def _minimise(parts: list[tuple[Examples, float]]) -> RowTemperature:
         return float(value + PENALTY * point[1:].square().sum()), gradient.cpu().numpy()
 
     bounds = [(-LARGEST_OFFSET, LARGEST_OFFSET), *[(0, None)] * signals.shape[1]]
-    point = logits.new_tensor(minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x)
+    point = logits.new_tensor(
+        scipy.optimize.minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
+    )
     return RowTemperature(offset=point[0], slopes=point[1:])

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData, Head
@@ -191,7 +191,7 @@ def _fit_noise(
 
     start = math.log(float((y / typical).log().var().clamp(1e-8, 4).expm1()) / 2)
     found = {
-        is_gamma: minimize(
+        is_gamma: scipy.optimize.minimize(
             loss, [start, start], (is_gamma,), "Nelder-Mead", bounds=[(-20, 12)] * 2, tol=1e-3
         )
         for is_gamma in (False, True)

@@ -5,8 +5,8 @@ one from many classes. Class names, if there are any, vote too.
 """
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
@@ -93,4 +93,4 @@ def _fit_shares(votes: Tensor, labels: Tensor) -> Tensor:
         return float(value), (gradient + 2 * PENALTY * (shares - even)).cpu().numpy()
 
     bounds = [(0, None)] * len(even)
-    return votes.new_tensor(minimize(loss, even.tolist(), jac=True, bounds=bounds).x)
+    return votes.new_tensor(scipy.optimize.minimize(loss, even.tolist(), jac=True, bounds=bounds).x)

@@ -38,9 +38,17 @@ class MomentLayer(Frozen):
     variance: Tensor  # (width + 1, units); zero for a random layer
     skip: Tensor  # g
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:  # (rows, width + units), (rows, units)
+    def __init__(self, *, warp: Warp | None, mean: Tensor, variance: Tensor, skip: Tensor) -> None:
+        super().__init__(warp=warp, mean=mean, variance=variance, skip=skip)
+        self._is_random = not variance.any()  # an exported graph cannot branch on a tensor
+
+    def forward(
+        self, x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:  # (rows, width + units), (rows, units)
         x = x if self.warp is None else self.warp(x)
         inputs = pad(x, (0, 1), value=1.0)
+        if self._is_random:
+            return torch.cat([self.skip * x, (inputs @ self.mean).relu()], dim=1), None
         mean, variance = relu_moments(inputs @ self.mean, inputs.square() @ self.variance)
         return torch.cat([self.skip * x, mean], dim=1), variance
 
@@ -77,6 +85,8 @@ def _logits(
     """Return the logits' means, and their variances from the weights of both layers."""
     hidden, hidden_variance = layer(x)
     mean, variance = posterior(*coordinates(hidden))
+    if hidden_variance is None:
+        return mean, variance
     unit_basis = coordinates.basis[x.shape[1] :] / coordinates.scaler.scale
     return mean, variance + hidden_variance @ (unit_basis @ posterior.mean[:, :-1].T).square()
 

@@ -1,0 +1,56 @@
+import pytest
+import torch
+import transformers
+
+from tests.backbones import tiny
+from uqtool.backbones.tagger import WordReader
+from uqtool.data.words import sentence_of, sentences_in_memory
+
+
+def logits(reader, rows, **options):
+    own, words = (
+        reader.card.own_head,
+        reader.features(sentences_in_memory(rows), "rows", **options).words,
+    )
+    return words[:, : own.weight.shape[1]] @ own.weight.T + own.bias
+
+
+def test_each_word_gets_the_models_logits_from_the_cache_too(given):
+    network = transformers.AutoModelForTokenClassification.from_pretrained(given.tagger)
+    expected = torch.cat([each.logits[0, 1:-1] for each in tiny.outputs_alone(network)]).detach()
+    logits(WordReader(tiny.extractor(given.tagger)), tiny.TEXTS)
+
+    reader = WordReader(tiny.extractor(given.tagger))
+
+    tiny.assert_same(logits(reader, tiny.TEXTS), expected)
+    assert "tagger" not in vars(reader)
+
+
+def test_a_long_text_is_read_in_windows_in_which_each_word_is_most_central(given):
+    network = transformers.AutoModelForTokenClassification.from_pretrained(given.tagger)
+    words = (tiny.WORDS * 3)[:21]
+
+    found = logits(WordReader(tiny.extractor(given.tagger, max_length=10)), [words])
+
+    starts = [0, 4, 8, 12, 13]
+    windows = tiny.outputs_alone(network, [" ".join(words[at : at + 8]) for at in starts])
+    for place in range(21):
+        at = min(range(5), key=lambda each, p=place: (abs(starts[each] + 4 - p), -each))
+        torch.testing.assert_close(
+            found[place], windows[at].logits[0, 1 + place - starts[at]].detach(), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"]
+)
+def test_first_sub_tokens_are_those_of_the_tokenizers_own_word_ids(name):
+    words = ["Zürich", "'s", "unbelievably", "(", "U.S.", "3,000", "😀", "end"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)
+    encoded = tokenizer(words, is_split_into_words=True)
+
+    (window,) = WordReader(tiny.extractor(name)).tagger._windows(sentence_of(words))
+
+    assert window.tokens == encoded.input_ids
+    assert window.places.tolist() == [encoded.word_ids().index(at) for at in range(len(words))]
