@@ -32,7 +32,7 @@ from benchmarks.heads_runs import timed
 from benchmarks.peers import bayesian_ridge, probe_with_temperature
 from uqtool.backbones.spec import Features
 from uqtool.decisions.conformal import ConformalScores, prediction_sets
-from uqtool.decisions.ood import fit_detector
+from uqtool.decisions.ood import fit_detector, head_scores
 from uqtool.fitting.depths import fit_tapped, read_depths
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.baselines import fit_temperature
@@ -137,7 +137,9 @@ def _aurocs(data: FitData, fit: Fit, splits: list[Features]) -> list[float]:
     point = point_estimate(data)
     detector = fit_detector(data, fit, (point.held_out_rows, point.held_out))[0]
     known, *others = (
-        detector(fit.head.read(x.last, x.layers), point.layer(x.last), x.last, x.layers)["combined"]
+        detector(
+            head_scores(fit.head.read(x.last, x.layers), point.layer(x.last)), x.last, x.layers
+        )["combined"]
         for x in splits
     )
     return [

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.backbones import tiny
-from uqtool.backbones.answering import DEPTHS, MIDDLE, Answerer
+from uqtool.backbones.answering import Answerer
 from uqtool.backbones.answers import AnswerReader
 from uqtool.data.inputs import Items
 from uqtool.errors import InputError
@@ -71,9 +71,7 @@ def test_a_batch_gives_what_greedy_decoding_of_each_row_does_without_a_cache(tmp
             [sum(own), sum(own) / len(own), min(own), own[0]], abs=1e-4
         )
         expected = torch.nn.functional.normalize(torch.stack([sum(states), states[-1]]))
-        torch.testing.assert_close(
-            found.layers["depths"][row].view(len(DEPTHS), 2, -1)[MIDDLE], expected
-        )
+        torch.testing.assert_close(found.layers["depths"][row].view(2, -1), expected)
     assert len(set(texts(found))) > 1
 
 

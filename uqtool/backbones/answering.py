@@ -17,8 +17,6 @@ from uqtool.backbones.prompts import Prompt, Prompter
 from uqtool.backbones.trunk import first_tensor
 from uqtool.errors import InputError
 
-DEPTHS = (0.25, 0.5, 0.75, 1.0)  # of the decoder
-MIDDLE = DEPTHS.index(0.5)
 STATISTICS = 11  # the first is the answer's log-probability, and the last its log-odds
 LETTER_MASS = 3  # for choices, the statistic that holds the letters' total log-probability
 BYTES_A_TOKEN = 48  # in the cache, whose columns have one width
@@ -44,7 +42,8 @@ class Answerer:
         if not stacks:
             raise InputError(f"The layers of {type(self.network).__name__} cannot be found.")
         blocks = max(stacks, key=lambda each: sum(x.numel() for x in each.parameters()))
-        self.blocks = [blocks[max(round(depth * len(blocks)) - 1, 0)] for depth in DEPTHS]
+        # Later layers, and several together, tell less of whether an answer is right.
+        self.middle = blocks[max(round(len(blocks) / 2) - 1, 0)]
         ends = self.network.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
         self._spelling = cache(partial(self.tokenizer.decode, skip_special_tokens=True))
@@ -74,7 +73,7 @@ class Answerer:
 
         def after_step(tokens: Tensor, _: object, **__: object) -> Tensor:
             steps.append(_token_statistics(logits.pop(), tokens[:, -1]))
-            states.append(torch.stack([seen[block][:, -1].float() for block in self.blocks], dim=1))
+            states.append(seen[self.middle][:, -1].float().clone())
             if len(steps) == 1:
                 pooled.append(self._pooled(seen, batch["attention_mask"]))
             for row, token in enumerate(tokens[:, -1].tolist()):
@@ -133,7 +132,7 @@ class Answerer:
         statistics[:, 0], statistics[:, 1] = top, top - second
         statistics[:, 2] = -(log_probs.exp() * log_probs).sum(dim=1)
         statistics[:, LETTER_MASS], statistics[:, -1] = scores.logsumexp(dim=1), _log_odds(top)
-        depths = normalize(states[:, 0], dim=2).repeat_interleave(2, dim=1).flatten(1)
+        depths = normalize(states[:, 0]).repeat(1, 2)
         return {"last": pooled, "statistics": statistics, "depths": depths, "choice": choice}
 
     def _forced(self, prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -166,7 +165,7 @@ class Answerer:
             logits = self.network(
                 **batch, **{"use_cache": False} if "use_cache" in accepted else {}
             ).logits[0]
-        states = torch.stack([seen[block][where].float() for block in self.blocks], dim=2)
+        states = seen[self.middle][where].float()
         mask = batch["attention_mask"]
         if self.is_causal:
             mask = torch.arange(mask.shape[1], device=device) <= start[:, None]
@@ -174,7 +173,7 @@ class Answerer:
 
     @contextmanager
     def _watching(self) -> Iterator[dict[nn.Module, Tensor]]:
-        """Yield the latest output of each block that is read, and of the encoder."""
+        """Yield the latest output of the middle block, and of the encoder."""
         seen: dict[nn.Module, Any] = {}
         encoder = [] if self.is_causal else [self.network.get_encoder()]
 
@@ -182,13 +181,13 @@ class Answerer:
             seen[module] = output[0] if module in encoder else first_tensor(output)
 
         with ExitStack() as hooks:
-            for module in {*self.blocks, *encoder}:
+            for module in (self.middle, *encoder):
                 hooks.enter_context(module.register_forward_hook(keep))
             yield seen
 
     def _pooled(self, seen: dict[nn.Module, Tensor], mask: Tensor) -> Tensor:
         """The prompt's mean token, from which outliers are told."""
-        tokens = seen[self.blocks[MIDDLE] if self.is_causal else self.network.get_encoder()]
+        tokens = seen[self.middle if self.is_causal else self.network.get_encoder()]
         total = normalize(tokens.float(), dim=2).where(mask[..., None] > 0, 0).sum(dim=1)
         return total / mask.sum(dim=1, keepdim=True)
 
@@ -213,7 +212,7 @@ def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)
 
 
 def _summary(steps: Tensor, states: Tensor, is_real: Tensor) -> Columns:
-    """`steps` is (rows, tokens, 3), and `states` is (rows, tokens, depths, width)."""
+    """`steps` is (rows, tokens, 3), and `states` is (rows, tokens, width)."""
     count = is_real.sum(dim=1)
     own, entropy, lead = steps.where(is_real[..., None], 0).unbind(dim=2)
     total = own.sum(dim=1)
@@ -222,9 +221,9 @@ def _summary(steps: Tensor, states: Tensor, is_real: Tensor) -> Columns:
         *(entropy.sum(dim=1) / count, entropy.amax(dim=1), entropy[:, 0]),
         *(lead.where(is_real, torch.inf).amin(dim=1), count.float().log(), _log_odds(total)),
     ]
-    mean = states.where(is_real[..., None, None], 0).sum(dim=1)
+    mean = states.where(is_real[..., None], 0).sum(dim=1)
     final = states[torch.arange(len(count), device=count.device), count - 1]
-    depths = normalize(torch.stack([mean, final], dim=2), dim=3).flatten(1)
+    depths = torch.cat([normalize(mean), normalize(final)], dim=1)
     return {"statistics": torch.stack(statistics, dim=1), "depths": depths}
 
 

@@ -1,6 +1,7 @@
 """The `uqtool` command. Its options are those of `options.commands`."""
 
 import errno
+import gc
 import inspect
 import io
 import os
@@ -34,6 +35,7 @@ PANELS = (
     "Generation",
     "Running",
 )
+COLLECTED_AFTER = 200_000  # new objects; at the usual 700, importing torch spends a fifth on it
 LEADING = ("model", "checkpoint", "data", "out", "head")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -164,6 +166,7 @@ def _make_streams_safe() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(COLLECTED_AFTER)
     _make_streams_safe()
     _warn_of_repeats(arguments)
     app.registered_commands.clear()

@@ -13,6 +13,7 @@ from uqtool.backbones.depths import Tap, plan_taps
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.results import allocate
 from uqtool.backbones.sources import FeatureSource
+from uqtool.backbones.spec import Features
 from uqtool.data.damage import damaged
 from uqtool.data.inputs import Inputs, Items, items_in_memory
 from uqtool.data.rows import Rows
@@ -81,14 +82,23 @@ def _copies(source: Extractor, items: Items, data: FitData) -> Extra:
 
 
 def _names(source: Extractor, items: Items, labels: list[str], data: FitData) -> Extra | None:
-    if items.modality != "text" or len(items[0]) > 1:
+    classes = data.targets.unique()
+    if (found := features_of_names(source, items, [labels[k] for k in classes.tolist()])) is None:
         return None
-    classes = data.targets.unique().cpu().numpy()
-    spelt = [" ".join(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", labels[k]).split()) for k in classes]
+    found = found.to(str(data.features.device))
+    return Extra(found.last, found.layers["depths"], classes)
+
+
+def features_of_names(source: FeatureSource, items: Inputs, labels: list[str]) -> Features | None:
+    """Read the labels as texts, if the model reads single texts and the labels are words."""
+    if not (isinstance(items, Items) and items.modality == "text" and len(items[0]) == 1):
+        return None
+    spelt = [" ".join(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", each).split()) for each in labels]
     if len({re.sub(r"[\d\W]", "", each) for each in spelt}) <= len(spelt) / 2:  # LABEL_0 and so on
         return None
     try:
-        return _read(source, items_in_memory(spelt, "text"), "the class names", classes, data)
+        with recording(transcript().quiet, silent=True):
+            return source.features(items_in_memory(spelt, "text"), "the class names")
     except InputError:  # too short for the model
         return None
 

@@ -11,6 +11,7 @@ from uqtool.decisions.ood import fit_detector
 from uqtool.decisions.outcomes import Claims, Outcomes, Truths
 from uqtool.decisions.reference import Columns, Reference
 from uqtool.errors import InputError
+from uqtool.fitting.depths import features_of_names
 from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import FitData
@@ -32,6 +33,9 @@ def fit_structured(setup: Setup) -> Fitted:
         for each in setup.source.card.warnings:
             warn(each)
         features = setup.source.features(rows.inputs, rows.name)
+        names = (
+            features_of_names(setup.source, rows.inputs, task.labels) if setup.source.taps else None
+        )
         with status("Fitting the head") as step:
             # Outliers and folds go by the rows alone, as if they had one constant target.
             data = FitData(
@@ -51,7 +55,8 @@ def fit_structured(setup: Setup) -> Fitted:
                     inputs=rows.inputs,
                     features=features,
                     targets=rows.targets,
-                    source=setup.source,
+                    taps=setup.source.taps,
+                    names=names,
                 )
             )
             detector, scored, outlier_scores = fit_detector(

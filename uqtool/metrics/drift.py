@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate
 
@@ -99,14 +99,14 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
     old, new = check.reference, check.batch
     sizes = round(old.rows), round(new.rows)
     counts = [np.round(each.below * size) for each, size in zip((old, new), sizes, strict=True)]
-    drawn = stats.hypergeom(sum(sizes), counts[0] + counts[1], sizes[1])
+    drawn = scipy.stats.hypergeom(sum(sizes), counts[0] + counts[1], sizes[1])
     fall = old.below - new.below
 
     def bounds(z: float) -> tuple[Array, Array]:  # Newcombe's, on the fall
         (old_down, old_up), (new_down, new_up) = old.reach(z), new.reach(z)
         return fall - np.hypot(old_down, new_up), fall + np.hypot(old_up, new_down)
 
-    (least, most), (low, high) = bounds(stats.norm.isf(level)), bounds(Z)
+    (least, most), (low, high) = bounds(scipy.stats.norm.isf(level)), bounds(Z)
     fell = drawn.cdf(counts[1]) <= level
     rose = (drawn.sf(counts[1] - 1) <= level) & (-most > check.slack if check.slack else True)
     proven = np.concatenate([least[fell], -most[rose] - check.slack]).clip(min=LEAST_DRIFT)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.layer import Layer
 from uqtool.nvib.model import Nvib
 from uqtool.nvib.prior import Tuned
+from uqtool.retries import once_it_succeeds
 
 START_SIGMA, START_MASS = 0.5, 0.02
 RATES = {  # Adam's
@@ -64,7 +66,7 @@ class Dials:
             def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
                 assert layer.folded.prior is not None
                 odds = prior_log_odds(call, layer.folded.prior)[real.queries(layer.group, call)]
-                log_odds[layer.name].append(odds.cpu().double())
+                once_it_succeeds(partial(log_odds[layer.name].append, odds.cpu().double()))
 
             with self.nvib.observing(observe):
                 run()

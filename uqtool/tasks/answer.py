@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.backbones.answering import DEPTHS, MIDDLE, STATISTICS
+from uqtool.backbones.answering import STATISTICS
 from uqtool.backbones.answers import AnswerReader
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.loading.locate import Located
@@ -23,11 +23,10 @@ from uqtool.data.table import Table
 from uqtool.decisions.outcomes import Claims, Truths
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData, Linear
-from uqtool.heads.binary.fit import View, best_of, calibrated, fit_layer
+from uqtool.heads.binary.fit import BinaryFit, View, best_of, calibrated, fit_layer, layout_of
 from uqtool.heads.binary.head import BinaryHead, BinaryPrediction
 from uqtool.heads.binary.logistic import fit_logistic
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.depth.head import Layout as DepthLayout
 from uqtool.messages import listing
 from uqtool.metrics import classification, events
 from uqtool.metrics.estimates import Array, Frame, Statistic
@@ -268,15 +267,14 @@ def _texts(inputs: Inputs, features: Features) -> list[str]:
     return [inputs[row].answer for row in range(len(inputs))]
 
 
-def _candidates(data: FitData) -> list[Any]:
+def _candidates(data: FitData) -> list[BinaryFit]:
     """The statistics alone, and as the centre of a prior over the states."""
-    statistics, blocks = data.layers["statistics"], 2 * len(DEPTHS)
+    statistics = data.layers["statistics"]
 
     def centre(rows: Tensor) -> Linear:
         return fit_logistic(statistics[rows], data.targets[rows, 0])
 
-    widths = torch.full((blocks,), data.layers["depths"].shape[1] // blocks)
-    layout = DepthLayout(widths=widths, gauged=widths < 0).to(statistics.device)
-    weights = statistics.new_zeros(1 + blocks)
-    weights[1 + 2 * MIDDLE : 3 + 2 * MIDDLE] = 0.5
-    return [calibrated(data, centre), fit_layer(data, View.fused(data, layout, weights), centre)]
+    # The prompt's mean comes first, and gets no weight. Then the answer's mean and last states.
+    layout = layout_of([data.layers["depths"].shape[1] // 2] * 2).to(statistics.device)
+    states = View.fused(data, layout, statistics.new_tensor([0, 0.5, 0.5]))
+    return [calibrated(data, centre), fit_layer(data, states, centre)]

@@ -1,6 +1,6 @@
 """Any number of labels for each row, each with its own probability."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -20,11 +20,18 @@ from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table
 from uqtool.decisions.outcomes import Claims, Truths
 from uqtool.errors import InputError
-from uqtool.heads.base import Linear
-from uqtool.heads.binary.fit import View, best_of, calibrated, fit_layer, weigh_depths
+from uqtool.heads.base import FitData, Linear
+from uqtool.heads.binary.fit import (
+    BinaryFit,
+    View,
+    best_of,
+    calibrated,
+    fit_layer,
+    layout_of,
+    weigh_depths,
+)
 from uqtool.heads.binary.head import BinaryHead, BinaryPrediction
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.depth.head import Layout as DepthLayout
 from uqtool.messages import listing, note, warn
 from uqtool.metrics import events
 from uqtool.metrics.calibration import bin_sums, equal_width_bins, reliability
@@ -49,6 +56,7 @@ from uqtool.tasks.structured import ONE_TARGET, Material, StructuredFit
 NAME = "multi-label"
 MOST_LABELS = 1000
 MOST_SLICES = 100  # labels with figures of their own, the commonest first
+MOST_ROWS_FOR_NAMES = 10_000  # beyond it, one more row a label says nothing
 FEWEST_POSITIVES = 5
 SHOWN_LABELS = 3
 
@@ -175,23 +183,7 @@ class MultiLabel:
             )
         else:
             baseline = calibrated(data, lambda _: own)
-        view = View.last_layer(data, unit_length=not data.tabular)
-        if taps := given.source.taps:
-            widths = torch.tensor([tap.width for tap in taps])
-            layout = DepthLayout(widths=widths, gauged=widths < 0).to(data.features.device)
-            views = [view, View.fused(data, layout, weigh_depths(data, layout, data.targets))]
-        else:
-            views = [view]
-        centres = [None] if own is None else [None, lambda _: own]
-        fits = [
-            replace(
-                fit := fit_layer(data, each, centre),
-                details=fit.details | {"depths_used": each is not view},
-            )
-            for each in views
-            for centre in centres
-        ]
-        best, scaled = best_of(baseline, fits), baseline.head()
+        best, scaled = best_of(baseline, list(_candidates(data, given))), baseline.head()
         original = BinaryHead.of(
             centre=scaled.centre, coordinates=scaled.coordinates, posterior=scaled.posterior
         )
@@ -305,6 +297,33 @@ class MultiLabel:
         if rows.targets is None:
             return [said]
         return [said, ("labels", listing(self.identify(rows.targets[[row]])[0]) or "none")]
+
+
+def _candidates(data: FitData, given: Material) -> Iterator[BinaryFit]:
+    """On the last layer, on the weighted depths, and on those with each label's name as a row."""
+    views = {"last layer": (data, View.last_layer(data, unit_length=not data.tabular))}
+    if given.taps:
+        layout = layout_of([tap.width for tap in given.taps]).to(data.features.device)
+        weights = weigh_depths(data, layout, data.targets)
+        views["depths"] = data, View.fused(data, layout, weights)
+        if given.names is not None and len(data.targets) <= MOST_ROWS_FOR_NAMES:
+            named = _with_names(data, given.names.to(str(data.features.device)))
+            views["depths and names"] = named, View.fused(named, layout, weights)
+    own = data.own_head
+    for reads, (rows, view) in views.items():
+        for centre in [None] if own is None else [None, lambda _: own]:
+            fit = fit_layer(rows, view, centre)
+            yield replace(fit, details=fit.details | {"reads": reads})
+
+
+def _with_names(data: FitData, names: Features) -> FitData:
+    return replace(
+        data,
+        features=torch.cat([data.features, names.last]),
+        layers={"depths": torch.cat([data.layers["depths"], names.layers["depths"]])},
+        targets=torch.cat([data.targets, torch.eye(len(names.last)).to(data.targets)]),
+        anchors=len(names.last),
+    )
 
 
 def _nll(prediction: BinaryPrediction) -> Array:  # (rows, labels): of each label, if it were true

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from torch import Tensor
 
+from uqtool.backbones.depths import Tap
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features
@@ -39,7 +40,8 @@ class Material:
     inputs: Inputs
     features: Features
     targets: Array
-    source: FeatureSource
+    taps: Sequence[Tap]  # at which the features have depths
+    names: Features | None  # of the labels, read as texts
 
 
 @dataclass(frozen=True, kw_only=True)

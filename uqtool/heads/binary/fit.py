@@ -72,6 +72,10 @@ class View:
         return cls.of(rows, scaler, layout=layout, fusion=fusion)
 
 
+def layout_of(widths: Sequence[int]) -> Layout:
+    return Layout(widths=torch.tensor(widths), gauged=torch.zeros(len(widths), dtype=torch.bool))
+
+
 def weigh_depths(data: FitData, layout: Layout, targets: Tensor) -> Tensor:
     some = evidence_rows(data)
     blocks = [each[some] for each in layout(data.features, data.layers["depths"])]

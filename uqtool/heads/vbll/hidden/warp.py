@@ -18,7 +18,10 @@ class Warp(Frozen):
     centre: Tensor  # (width,)
 
     def forward(self, x: Tensor) -> Tensor:  # (rows, width) -> (rows, width)
-        warped = (_segments(x.double(), self.knots) * self.slopes).sum(dim=2) - self.centre
+        warped = x.double() * self.slopes[:, 0] - self.centre
+        for at in range(self.knots.shape[1]):  # each knot adds its change of slope
+            bend = self.slopes[:, at + 1] - self.slopes[:, at]
+            warped = warped + (x.double() - self.knots[:, at]).relu() * bend
         return warped.to(x.dtype)
 
 
