@@ -4,9 +4,8 @@ OMP_NUM_THREADS=1 python -m benchmarks.imagenet_size [--rows 100000] [--width 20
 """
 
 import argparse
+import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks import commands
 from benchmarks.heads_scale import Source
 from uqtool.heads.core.chunks import chunks
 
@@ -30,23 +30,21 @@ def write(name: str, rows: int, width: int, seed: int) -> None:
 
 
 def run(command: str) -> float:
-    """Return CPU seconds. The heap is sampled, as the kernel's peak counts mapped files too."""
-    process = subprocess.Popen([sys.executable, "-m", "uqtool", *command.split()])
-    heap = 0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
-        heap = max(heap, int((status.split() or ["0"])[0]))
-        time.sleep(0.05)
-    _, code, usage = ended
-    if code:
-        sys.exit(f"uqtool {command} failed")
-    seconds = usage.ru_utime + usage.ru_stime
+    usage = commands.run(["-m", "uqtool", *command.split()])
     print(
-        f"uqtool {command}: {seconds:.0f} CPU seconds, peak {usage.ru_maxrss / 1e6:.2f} GB, "
-        f"heap {heap / 1e6:.2f} GB",
+        f"uqtool {command}: {usage.seconds:.0f} CPU seconds, peak {usage.peak:.2f} GB, heap {usage.heap:.2f} GB",
         flush=True,
     )
-    return seconds
+    return usage.seconds
+
+
+def gradient_pass(rows: int) -> float:
+    """Return the CPU seconds of one pass of a linear probe over the fitting rows."""
+    features, labels = (torch.from_numpy(np.load(x)[:rows]) for x in ("fit.npy", "fit-labels.npy"))
+    probe, start = torch.nn.Linear(features.shape[1], CLASSES), time.process_time()
+    for x, y in zip(chunks(features), chunks(labels), strict=True):
+        torch.nn.functional.cross_entropy(probe(x), y).backward()
+    return time.process_time() - start
 
 
 def main() -> None:
@@ -59,7 +57,12 @@ def main() -> None:
         os.chdir(folder)
         write("fit", options.rows * 5 // 4, options.width, seed=1)  # a fifth is kept to test on
         write("test", options.test_rows, options.width, seed=2)
-        run("fit-head --data fit.npy --labels fit-labels.npy --task classification")
+        before = gradient_pass(options.rows)
+        seconds = run("fit-head --data fit.npy --labels fit-labels.npy --task classification")
+        one_pass = (before + gradient_pass(options.rows)) / 2
+        print(f"fit-head: {seconds / one_pass:.0f} passes of {one_pass:.1f} s")
+        models = json.loads(Path("uq-checkpoint/report.json").read_text())["models"]
+        print("NLL:", {name: round(each["nll"]["value"], 3) for name, each in models.items()})
         print(f"head.safetensors: {Path('uq-checkpoint/head.safetensors').stat().st_size:,} bytes")
         seconds = run("evaluate --data test.npy --labels test-labels.npy")
 

@@ -70,25 +70,28 @@ def help_page() -> None:
 
 
 @torch.no_grad()
-def predict() -> None:
-    uqtool.fit_head(**FIT)
+def predict_images(name: str, size: int, rows: int) -> None:
+    """From pictures to every column, against the stock model on tensors that are ready."""
+    report = uqtool.fit_head(
+        name, "digits", image_size=size, max_rows=rows, overwrite=True, quiet=True
+    )
     model = uqtool.load(quiet=True)
-    plain = timm.create_model(f"hf-hub:{MODEL}", pretrained=True, num_classes=10).eval()
-    pixels = torch.randn(32, 3, 128, 128)
-    compare("probabilities, 32 images", lambda: model(pixels), lambda: plain(pixels), 41)
-    compare("probabilities, 1 image", lambda: model(pixels[:1]), lambda: plain(pixels[:1]), 101)
-
-    table = Reader().open("digits:test").scored_table()
-    images = model._manifest.inputs.read(table)
-    pictures = [images[row] for row in range(128)]
-    config = timm.data.resolve_data_config({"input_size": (3, 128, 128)}, model=plain)
-    transform = timm.data.create_transform(**config)
-
-    def plain_loop() -> None:
-        for start in range(0, len(pictures), 32):
-            plain(torch.stack(list(map(transform, pictures[start : start + 32])))).softmax(dim=1)
-
-    compare("predict, every column", lambda: model.predict(pictures), plain_loop, 15)
+    if name.startswith("timm/"):
+        plain = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=10).eval()
+    else:
+        plain = AutoModel.from_pretrained(name)
+    images = model._manifest.inputs.read(Reader().open("digits:test").scored_table())
+    pictures, pixels = [images[row] for row in range(64)], torch.randn(64, 3, size, size)
+    print(
+        f"{name} at {size} pixels, reading {len(report['method']['details']['depths']['used'])} depths"
+    )
+    compare(
+        "predict, every column",
+        lambda: model.predict(pictures),
+        lambda: [plain(x) for x in pixels.split(16)],
+        7,
+    )
+    compare("probabilities, 1 image", lambda: model(pixels[:1]), lambda: plain(pixels[:1]), 31)
 
 
 @torch.no_grad()
@@ -140,7 +143,9 @@ def report(rows: int = 50_000, classes: int = 1000, models: int = 3) -> None:
 
 CASES = {
     "help": help_page,
-    "predict": predict,
+    "predict": lambda: predict_images(MODEL, 128, 300),
+    "predict-resnet50": lambda: predict_images("timm/resnet50.a1_in1k", 160, 60),
+    "predict-transformer": lambda: predict_images("facebook/dinov2-small", 140, 60),
     "predict-text": predict_text,
     "second-head": second_head,
     "report": report,

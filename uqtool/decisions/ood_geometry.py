@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from uqtool.heads.core.chunks import indicators
+from uqtool.heads.core.chunks import gram, indicators
 from uqtool.heads.frozen import Frozen
 
 SHRINKAGE = 0.1  # of the covariance, towards a sphere
@@ -62,9 +62,8 @@ class Geometry(Frozen):
             span, triangle = torch.linalg.qr(torch.cat(list(scaled)).T)
             total, means = triangle @ triangle.T, means @ span
         else:
-            span, total = None, centre.new_zeros(width, width)
-            for x in scaled:
-                total.addmm_(x.T, x)
+            # Shrinkage dwarfs float32's rounding, unless the columns have unrelated units.
+            span, total = None, gram(x.float() if unit_length else x for x in scaled)
         within = (total - means.T * counts @ means) / len(rows)
         total /= len(rows)
         floor = 1e-6 * (total.trace() / width).clamp_min(1e-12)

@@ -14,6 +14,7 @@ from uqtool.heads.core.design import Block, Design
 from uqtool.heads.core.folds import held_out_rows, is_large, make_folds, scored_rows, search_rows
 from uqtool.heads.core.memory import check_linear_fit
 from uqtool.heads.core.ridge import RidgePath
+from uqtool.heads.core.sweeps import Sweeps, blocks_of
 
 PRIOR_VARIANCES = tuple(10 ** (power / 2) for power in range(-2, 11))  # scikit-learn's C
 WORTHWHILE_GAIN = 1e-4  # in held-out NLL
@@ -41,6 +42,8 @@ def point_estimate(data: FitData) -> PointEstimate:
 
 def solve_logistic(blocks: Iterable[Block], s: float, start: Tensor, tolerance: float) -> Tensor:
     """Minimise the summed cross-entropy plus ‖W‖²/2s over W: (classes, columns of z)."""
+    if isinstance(blocks, Sweeps):
+        return blocks.descend(start, s, lambda block, at: (block.z @ at.T).softmax(dim=1).T)
     class_sums, curvature = torch.zeros_like(start), torch.full_like(start, 1 / s)
     for block in blocks:
         class_sums.index_add_(0, block.labels, block.z)
@@ -67,7 +70,7 @@ def _logistic_probe(data: FitData) -> PointEstimate:
     folds = make_folds(data)
     rows, large = held_out_rows(folds), is_large(folds[0])
     tolerance = LARGE_TOLERANCE if large else TOLERANCE
-    training = [design.blocks(search_rows(data, fold)) for fold in folds]
+    training = [blocks_of(design, search_rows(data, fold)) for fold in folds]
     held_out = [design.project(fold.held_out)[0] for fold in folds]
 
     def logits(weights: list[Tensor]) -> Tensor:
@@ -88,8 +91,8 @@ def _logistic_probe(data: FitData) -> PointEstimate:
 
     data.progress("linear probe, refitting on all rows")
     if large:
-        best = [solve_logistic(design.blocks(folds[0].train), best_s, best[0], tolerance)]
-    solution = solve_logistic(design.blocks(), best_s, best[0], tolerance)
+        best = [solve_logistic(blocks_of(design, folds[0].train), best_s, best[0], tolerance)]
+    solution = solve_logistic(blocks_of(design), best_s, best[0], tolerance)
     layer, *fold_layers = (_on_raw_features(design, each) for each in (solution, *best))
     return PointEstimate(
         layer=layer, held_out_rows=rows, held_out=logits(best), fold_layers=tuple(fold_layers)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqtool.heads.core import lbfgs
 from uqtool.heads.core.design import Block
+from uqtool.heads.core.sweeps import Sweeps
 from uqtool.heads.frozen import Frozen
 
 FOLD_TOLERANCE = 1e-4
@@ -67,6 +68,8 @@ class Bound:
         return float(value), by_mean, (d * precision - 1) / 2
 
     def solve(self, s: float, start: Posterior | None, tolerance: float) -> Posterior:
+        if isinstance(self.blocks, Sweeps):
+            return self._sweep(self.blocks, s, start)
         if start is None:
             m = torch.zeros_like(self.class_sums)
             d = 1 / (1 / s + self.class_squares.mean(dim=0)).expand_as(m)
@@ -91,6 +94,13 @@ class Bound:
             return value, torch.stack(gradients) * unit
 
         m, d = unpack(lbfgs.minimise(objective, torch.stack([m, d.log()]) / unit, tolerance))
+        return Posterior(mean=m, variance=d, prior_variance=m.new_tensor(s))
+
+    def _sweep(self, blocks: Sweeps, s: float, start: Posterior | None) -> Posterior:
+        """At the optimum a class's probabilities add up to its rows, which all but fixes d."""
+        d = 1 / (1 / s + self.class_squares)
+        m = torch.zeros_like(d) if start is None else start.mean
+        m = blocks.descend(m, s, lambda block, at: self._log_probs(block, at, d).exp_().T)
         return Posterior(mean=m, variance=d, prior_variance=m.new_tensor(s))
 
     def _log_probs(self, block: Block, m: Tensor, d: Tensor) -> Tensor:

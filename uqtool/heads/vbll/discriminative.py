@@ -19,6 +19,7 @@ from uqtool.heads.core.folds import (
     search_rows,
 )
 from uqtool.heads.core.memory import check_linear_fit
+from uqtool.heads.core.sweeps import blocks_of
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.bound import FINAL_TOLERANCE, FOLD_TOLERANCE, Bound, Posterior
 from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, PriorChoice, choose_prior, fold_growth
@@ -91,7 +92,7 @@ def choose_linear(data: FitData, folds: list[Fold], centres: list[Linear | None]
 
 def refit_linear(data: FitData, folds: list[Fold], choice: LinearChoice) -> Posterior:
     data.progress("refitting on all rows")
-    bound = Bound(choice.design.blocks(centre=choice.prior_centre), data.classes)
+    bound = Bound(blocks_of(choice.design, centre=choice.prior_centre), data.classes)
     tolerance = FOLD_TOLERANCE if is_large(folds[0]) else FINAL_TOLERANCE
     start, other = choice.prior.posteriors[-1], choice.fold_designs[-1]
     if other is not choice.design:
@@ -123,7 +124,7 @@ def _search(
 ) -> LinearChoice:
     training = [fold.train if chosen else search_rows(data, fold) for fold in folds]
     bounds = [
-        Bound(designs[i].blocks(rows, centre), data.classes) for i, rows in enumerate(training)
+        Bound(blocks_of(designs[i], rows, centre), data.classes) for i, rows in enumerate(training)
     ]
     counts = data.class_counts().double()
     if centre is not None:
