@@ -12,7 +12,9 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
 test-shared: .venv/installed-dev
-	$(BIN)/pytest -q -m shared
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m shared
+	OMP_NUM_THREADS=1 PYTHONPATH=../shared/tools $(BIN)/pytest -q -n auto --maxprocesses 4 \
+		-p on_simulated_cuda tests/commands/test_cuda.py
 
 # The tests again, with the oldest version of each dependency that pyproject.toml allows.
 test-floors:

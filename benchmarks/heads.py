@@ -1,4 +1,4 @@
-"""Every head beside its peers, on the same features. Prints the tables of docs/which-head.md.
+"""Every head beside its peers, on the same features. Prints the tables of docs/benchmarks.md.
 
     UQTOOL_DATA=DATA OMP_NUM_THREADS=1 python -m benchmarks.heads [TASK ...] [--results FOLDER]
 
@@ -25,7 +25,10 @@ from uqtool.heads import auto
 from uqtool.heads.table import find_fitter
 from uqtool.options.heads import HeadSettings
 
-LINEAR = {"vbll --hidden none --noise gaussian": HeadSettings(hidden="none", noise="gaussian")}
+QUICKER = {
+    "vbll --hidden none --noise gaussian": HeadSettings(hidden="none", noise="gaussian"),
+    "vbll --hidden random --max-steps 6": HeadSettings(hidden="random", max_steps=6),
+}
 ABLATIONS = {
     "vc --vc-objective no-discriminator": HeadSettings(vc_objective="no-discriminator"),
     "vc --vc-objective softmax": HeadSettings(vc_objective="softmax"),
@@ -36,7 +39,7 @@ ABLATED_TASKS = ("cifar10-500",)
 
 def variants(case: Case) -> dict[str, HeadSettings]:
     if not case.data.classes:
-        return LINEAR
+        return QUICKER
     return ABLATIONS if case.task in ABLATED_TASKS else {}
 
 

@@ -32,7 +32,8 @@ def write(name: str, rows: int, width: int, seed: int) -> None:
 def run(command: str) -> float:
     usage = commands.run(["-m", "uqtool", *command.split()])
     print(
-        f"uqtool {command}: {usage.seconds:.0f} CPU seconds, peak {usage.peak:.2f} GB, heap {usage.heap:.2f} GB",
+        f"uqtool {command}: {usage.seconds:.0f} CPU seconds, peak {usage.peak:.2f} GB, "
+        f"heap {usage.heap:.2f} GB",
         flush=True,
     )
     return usage.seconds

@@ -82,9 +82,8 @@ def predict_images(name: str, size: int, rows: int) -> None:
         plain = AutoModel.from_pretrained(name)
     images = model._manifest.inputs.read(Reader().open("digits:test").scored_table())
     pictures, pixels = [images[row] for row in range(64)], torch.randn(64, 3, size, size)
-    print(
-        f"{name} at {size} pixels, reading {len(report['method']['details']['depths']['used'])} depths"
-    )
+    used = report["method"]["details"]["depths"]["used"]
+    print(f"{name} at {size} pixels, reading {len(used)} blocks of features")
     compare(
         "predict, every column",
         lambda: model.predict(pictures),

@@ -68,6 +68,12 @@ def graded(rows=120, seed=0):
     return pd.DataFrame({"question": texts(rows, seed).text, "reply": replies, "correct": correct})
 
 
+def questions(rows=120, seed=0):
+    """Any word is right for every other question, and none for the rest."""
+    references = [WORDS if at % 2 else ["zebra"] for at in range(rows)]
+    return pd.DataFrame({"question": texts(rows, seed).text, "references": references})
+
+
 def corners(rows=90, seed=0):
     """The class is the corner that a bright patch is in."""
     generator = np.random.default_rng(seed)

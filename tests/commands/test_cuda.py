@@ -4,9 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 import uqtool
+from tests.backbones import tiny
 from tests.commands import samples
+from uqtool import checkpoint
+from uqtool.backbones.extractor import Variant
+from uqtool.backbones.loading import pretrained
+from uqtool.backbones.spec import Runtime
 from uqtool.heads.table import METHODS
 
 pytestmark = [
@@ -77,3 +83,148 @@ def test_logged_scores_are_calibrated_on_a_gpu(cli):
     )
 
     assert found == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("model", "rows", "options"),
+    [
+        (None, "numbers", {"max_steps": 20}),
+        (None, "label_sets", {}),
+        ("encoder", "texts", {"task": "multi-label"}),
+        ("tagger", "tagged", {"target_error": 0.3}),
+        ("gpt2", "graded", {"answer_column": "reply", "target_error": 0.3}),
+        ("t5", "questions", {"max_new_tokens": 3}),
+    ],
+)
+def test_every_task_fits_and_judges_a_batch_on_a_gpu_as_on_the_cpu(
+    cli, given, model, rows, options, dtype
+):
+    if model is None and dtype != "float32":
+        pytest.skip("a table has no backbone")
+    data, new = getattr(samples, rows)(90), getattr(samples, rows)(40, 1)
+    fit = uqtool.fit_head(
+        model and getattr(given, model), data, device="cuda", dtype=dtype, **options
+    )
+    inputs = new[fit["run"]["inputs"]["columns"]]
+
+    again = (
+        uqtool.evaluate(data=new, device="cpu"),
+        uqtool.evaluate(data=new, device="cuda", dtype=dtype),
+    )
+    batch = uqtool.evaluate(data=inputs, device="cuda")
+    moved = uqtool.load(device="cpu").to("cuda").predict(inputs)
+
+    on_cpu, on_gpu = (each["models"]["fitted"]["nll"]["value"] for each in again)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.01 if dtype == "float32" else 0.15)
+    assert batch["models"]["fitted"]["flagged"]["value"] == pytest.approx(
+        moved.is_ood.mean(), abs=0.05
+    )
+
+
+def test_a_loaded_model_takes_tensors_from_the_cpu(cli, fitted):
+    network, inputs = (
+        torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)),
+        torch.randn(200, 4),
+    )
+    uqtool.fit_head(network, (inputs, (inputs[:, 0] > 0).long()), device="cuda")
+    tokens = dict(tiny.tokenizer()(tiny.TEXTS, padding=True, return_tensors="pt"))
+
+    found = [
+        uqtool.load(module=network, device="cuda")(inputs),
+        uqtool.load(fitted("table"), device="cuda")(torch.zeros(2, 5)),
+        uqtool.load(fitted("texts"), device="cuda")(**tokens),
+    ]
+
+    assert all(
+        each.is_cuda and each.sum(dim=1).cpu().allclose(torch.ones(()).to(each.dtype))
+        for each in found
+    )
+
+
+@pytest.mark.parametrize(("model", "data"), [("bert", "texts"), ("t5", "pairs")])
+def test_a_large_model_is_read_straight_onto_the_device(cli, given, monkeypatch, model, data):
+    options = {"tau_sigma": 0.5, "no_quantised": True, "max_rows": 20, "overwrite": True}
+    arguments = getattr(given, model), getattr(given, data)
+    expected = uqtool.nvib_regularise(*arguments, device="cpu", **options)
+    monkeypatch.setattr(pretrained, "LARGEST_ON_THE_HOST", 0)
+    finish, placements = transformers.PreTrainedModel.eval, []
+
+    def note_placement(network):
+        placements.append((network.dtype, network.device.type))
+        return finish(network)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "eval", note_placement)
+    found = uqtool.nvib_regularise(*arguments, device="cuda", dtype="bfloat16", **options)
+
+    assert set(placements) == {(torch.bfloat16, "cuda")}
+    nlls = [each["models"]["fitted"]["nll"]["value"] for each in (found, expected)]
+    assert nlls[0] == pytest.approx(nlls[1], rel=0.05)
+
+
+def test_a_gpu_holds_one_variant_of_a_model_at_a_time(given):
+    plain = tiny.extractor(given.bert, Runtime(device="cuda"))
+    other = plain.changed(Variant("other", lambda model: None))
+
+    networks = plain.backbone.network, other.backbone.network
+
+    assert [each.device.type for each in networks] == ["cpu", "cuda"]
+    assert plain.backbone.network.device.type == "cuda" and networks[1].device.type == "cpu"
+
+
+@pytest.fixture
+def small_memory(monkeypatch):
+    """Return a function after which any batch of over three rows runs out in mid-pass."""
+
+    def shrink():
+        forward = torch.nn.Linear.forward
+
+        def fail_late(layer, x):
+            if x.is_cuda and x.dim() > 2 and len(x) > 3 and layer.out_features == 24:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return forward(layer, x)
+
+        monkeypatch.setattr(torch.nn.Linear, "forward", fail_late)
+
+    return shrink
+
+
+@pytest.mark.parametrize(("model", "data"), [("bert", "texts"), ("t5", "pairs")])
+def test_nvib_counts_nothing_twice_when_a_pass_is_retried(cli, given, small_memory, model, data):
+    options = {"tau_alpha": 0, "no_quantised": True, "max_rows": 20, "device": "cuda"}
+    arguments = getattr(given, model), getattr(given, data)
+    options |= {"ood": [samples.texts(9, 5)]} if model == "bert" else {"max_new_tokens": 2}
+    expected = uqtool.nvib_regularise(*arguments, out="roomy", **options)
+    small_memory()
+
+    found = uqtool.nvib_regularise(*arguments, out="tight", **options)
+
+    assert found["nvib"]["prior_mass"] == pytest.approx(expected["nvib"]["prior_mass"], rel=1e-3)
+    priors = [checkpoint.read(Path(each))[1]["nvib.safetensors"] for each in ("tight", "roomy")]
+    torch.testing.assert_close(*priors, rtol=1e-4, atol=1e-5)
+
+
+def test_attacks_answers_tags_and_gradient_steps_back_off(cli, given, fitted, small_memory):
+    images = fitted("images")
+    small_memory()
+    options = {"device": "cuda", "overwrite": True}
+
+    attacked = uqtool.evaluate(images, fgsm=2, stress_rows=9, device="cuda")
+    reports = [
+        uqtool.fit_head(given.t5, samples.questions(60, 7), max_new_tokens=2, **options),
+        uqtool.fit_head(given.tagger, samples.tagged(60, 7), **options),
+        uqtool.nvib_regularise(given.bert, given.texts, no_quantised=True, max_rows=30, **options),
+    ]
+
+    assert attacked["models"]["fitted"]["fgsm"]["2"]["nll"]["rows"] == 9
+    assert all(each["models"]["fitted"]["nll"]["value"] > 0 for each in reports)
+
+
+def test_a_model_that_does_not_fit_gets_a_message(cli, given, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("uqtool.backbones.loading.load.narrow", refuse)
+    samples.write(samples.texts(60, 9), "new.csv")
+
+    assert "--dtype bfloat16" in cli("fit-head", given.bert, "--data", "new.csv", code=2).err

@@ -64,9 +64,6 @@ def rows(name):
         return numbers.assign(target=np.exp(numbers.target) * (numbers.cost > 0)).drop(
             columns="cost"
         )
-    if name == "questions":
-        references = [[*tiny.WORDS, ""], ["zebra"]] * 60
-        return samples.graded()[["question"]].assign(references=references)
     if name == "topics":
         return samples.texts().assign(
             label=lambda rows: [sorted({*x.split()[1:3]}) for x in rows.text]

@@ -36,7 +36,16 @@ PANELS = (
     "Running",
 )
 COLLECTED_AFTER = 200_000  # new objects; at the usual 700, importing torch spends a fifth on it
-LEADING = ("model", "checkpoint", "data", "out", "head")
+LEADING = (
+    "model",
+    "checkpoint",
+    "data",
+    "out",
+    "label_column",
+    "input_column",
+    "target_error",
+    "head",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -8,6 +8,7 @@ from uqtool.options.declare import (
     DECISIONS,
     GATES,
     GENERATION,
+    HEAD,
     INPUT,
     MODEL,
     REPORT,
@@ -36,7 +37,7 @@ def _overwrite() -> Any:
 
 
 def _json() -> Any:
-    return option(False, "Print strict JSON on stdout, and nothing else.")
+    return option(False, "Print strict JSON on stdout, and nothing else.", RUNNING)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class InputOptions:
-    input_column: list[str] = option([], "A column of inputs. Repeatable.", INPUT, metavar="NAME")
+    input_column: list[str] = option([], "A column of inputs. Repeatable.", metavar="NAME")
     max_rows: int | None = option(
         None, "Use a seeded, stratified sample of each split, this large.", INPUT, least=1
     )
@@ -64,7 +65,7 @@ class InputOptions:
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(InputOptions):
     label_column: list[str] = option(
-        [], "The column of labels, tags or references. Repeatable.", INPUT, metavar="NAME"
+        [], "The column of labels, tags or references. Repeatable.", metavar="NAME"
     )
     label_map: list[str] = option(
         [], "Read a label as another class. Repeatable.", INPUT, metavar="LABEL=CLASS"
@@ -112,7 +113,7 @@ class DecisionOptions:
         below=1,
     )
     target_error: float | None = option(
-        None, "Abstain so that answered rows err at most this often.", DECISIONS, above=0, below=1
+        None, "Abstain so that answered rows err at most this often.", above=0, below=1
     )
     coverage_by: str | None = option(
         None,
@@ -139,7 +140,7 @@ class DecisionOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(DecisionOptions):
-    ood: list[Any] = option([], "Outliers to detect. Repeatable.", REPORT, metavar="[NAME=]DATA")
+    ood: list[Any] = option([], "Outliers to detect. Repeatable.", metavar="[NAME=]DATA")
     shift: list[Any] = option(
         [], "Labelled data from another domain. Repeatable.", REPORT, metavar="[NAME=]DATA"
     )
@@ -207,7 +208,9 @@ class FittingOptions(ScoringOptions):
     data: Any = option(
         MISSING, "Labelled rows: a file, a folder, a Hub id or a short name. Repeatable."
     )
-    test_data: Any = option(None, "Rows to report on; else a split of --data.", metavar="DATA")
+    test_data: Any = option(
+        None, "Rows to report on; else a split of --data.", INPUT, metavar="DATA"
+    )
     time_column: str | None = option(
         None,
         "Test on the latest rows, and validate on later rows than are fitted.",
@@ -216,12 +219,14 @@ class FittingOptions(ScoringOptions):
     )
     out: str = option(DEFAULT_CHECKPOINT, "The checkpoint's folder.", metavar="FOLDER")
     overwrite: bool = _overwrite()
-    bundle: bool = option(False, "Copy the backbone in, for machines with no Hub.")
+    bundle: bool = option(False, "Copy the backbone in, for machines with no Hub.", MODEL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
+
+    Most fits need only MODEL, --data and the options in the first box.
 
     Example: uqtool fit-head timm/resnet18.a1_in1k --data cifar10
     """
@@ -231,7 +236,7 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
         "A Hub id, a timm name, a folder or a checkpoint. Without one, columns are the features.",
         argument=True,
     )
-    head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.")
+    head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.", HEAD)
     task: str | None = option(
         None,
         "classification, regression, multi-label, tokens or answer; else guessed.",
@@ -245,11 +250,12 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     last_layer: bool = option(False, "Read the last layer alone, with one temperature.", MODEL)
     calibration_rows: int | None = option(
-        None, "Keep these many rows from the fit, for exact conformal coverage.", least=1
+        None, "Keep these many rows from the fit, for exact conformal coverage.", DECISIONS, least=1
     )
     folds: int | None = option(
         None,
         "For few labels: report on every row out of fold, and fit on them all.",
+        INPUT,
         metavar="K",
         least=2,
         below=101,
