@@ -147,6 +147,7 @@ def test_a_large_model_is_read_straight_onto_the_device(cli, given, monkeypatch,
     options = {"tau_sigma": 0.5, "no_quantised": True, "max_rows": 20, "overwrite": True}
     arguments = getattr(given, model), getattr(given, data)
     expected = uqtool.nvib_regularise(*arguments, device="cpu", **options)
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a simulated device has one thread
     monkeypatch.setattr(pretrained, "LARGEST_ON_THE_HOST", 0)
     finish, placements = transformers.PreTrainedModel.eval, []
 

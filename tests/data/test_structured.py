@@ -105,6 +105,7 @@ def test_conll_files(tmp_path, name, start, line):
             [[{"start": 0, "end": 7, "label": "A"}, {"start": 4, "end": 7, "label": "B"}], []],
             "overlap",
         ),
+        ([TAGS[0], ["O", "report", "O"]], "row 2: 'tags' has 'report', with no B-"),
         ([TAGS[0], None], "row 2: 'tags' is missing"),
     ],
 )

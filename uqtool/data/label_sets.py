@@ -1,12 +1,13 @@
 """Several labels a row: from lists, from a column of 0 and 1 for each, or from separated cells."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uqtool.data.columns import first_named
+from uqtool.data.columns import first_named, media_kind
 from uqtool.data.labels import (
     ClassFinder,
     cell_text,
@@ -17,7 +18,7 @@ from uqtool.data.labels import (
     without_prefix,
 )
 from uqtool.data.lists import first_cells, holds_lists, names_in, read_cells
-from uqtool.data.names import LABEL_NAMES, is_identifier
+from uqtool.data.names import INPUT_NAMES, LABEL_NAMES, is_identifier
 from uqtool.data.table import Table, is_list, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
@@ -62,7 +63,13 @@ def set_columns(
     ):
         return []
     is_one_class = is_one_hot(np.column_stack([*marks.values()])).mean() > MOSTLY
-    is_last = bool(named or expects) or free[-1] in marks
+    # The last column that is no input is what a classifier would take for its label.
+    others = [
+        c
+        for c in free
+        if plain(c) not in INPUT_NAMES and not (is_list(table.type(c)) or media_kind(table, c))
+    ]
+    is_last = bool(named or expects) or others[-1] in marks
     return [*marks] * (is_asked or (is_last and not is_one_class))
 
 
@@ -72,11 +79,9 @@ def label_names(
     """Return the labels: in the source's own order, or else in natural order."""
     if len(columns) > 1:
         return _renamed(without_prefix(columns), renamed)
-    spellings: dict[str, str] = {}
-    for table in tables:
-        for row in _label_lists(table, table.require(columns[0], "--label-column"), renamed):
-            for label in row:
-                spellings.setdefault(label_key(label), label)
+    rows = (_label_lists(x, x.require(columns[0], "--label-column"), renamed) for x in tables)
+    counts = Counter(label for each in rows for row in each for label in row)
+    spellings = {label_key(label): label for label, _ in reversed(counts.most_common())}
     if declared := tables[0].item_names.get(columns[0]):
         return list(dict.fromkeys(_renamed(declared, renamed)))
     return sorted(spellings.values(), key=natural_order)

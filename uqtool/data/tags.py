@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -44,6 +45,7 @@ def read_tags(table: Table, column: str, words: str, renamed: Mapping[str, str])
             problems[at] = f"{column!r} {error}."
     if problems:
         table.refuse(problems)
+    _refuse_strays(table, column, rows)
     if widened:
         if 2 * widened > sum(map(len, cells)):
             raise InputError(
@@ -79,6 +81,17 @@ def as_bio(tags: list[str]) -> list[str]:
         if prefix != SKIPPED:
             open_type = plain(kind) if prefix in ("B", "I") else None
     return converted
+
+
+def _refuse_strays(table: Table, column: str, rows: list[list[str]]) -> None:
+    """Among tags with prefixes, a bare word is a slip or a title, and no new type."""
+    counts = Counter(tag for row in rows for tag in row if split_tag(tag)[1])
+    bare = {tag for tag in counts if len(tag) > 1 and not _PREFIXED.fullmatch(tag)}
+    if bare and 2 * sum(counts[tag] for tag in bare) < counts.total():
+        found = {at: min(bare & {*row}) for at, row in enumerate(rows) if bare & {*row}}
+        table.refuse(
+            {at: f"{column!r} has {x!r}, with no B- or I-. Correct it." for at, x in found.items()}
+        )
 
 
 def _rename(tag: str, renamed: Mapping[str, str]) -> str:

@@ -41,7 +41,7 @@ def sentence_of(cell: Any) -> Sentence | None:
         return None
     if any(each is None or isinstance(each, list | dict | bytes) for each in cell):
         return None
-    words = list(map(str, cell))
+    words = [str(each).strip() for each in cell]
     ends = accumulate(len(word) + 1 for word in words)
     spans = tuple((end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True))
     return Sentence(" ".join(words), spans)

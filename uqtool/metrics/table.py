@@ -117,8 +117,14 @@ IN_TASK: dict[str, dict[str, dict[str, Any]]] = {
         },
         "nll": {"label": "Word NLL"},
         "ece": {"label": "Word ECE", "rank": "detail"},
-        "recall": {"meaning": "The share of entities found, with their exact span and type."},
-        "precision": {"meaning": "The share of entities said that are exactly right."},
+        "recall": {
+            "label": "Entity recall",
+            "meaning": "The share of entities found, with their exact span and type.",
+        },
+        "precision": {
+            "label": "Entity precision",
+            "meaning": "The share of entities said that are exactly right.",
+        },
         "f1": {"label": "Entity F1", "meaning": "Recall and precision in one.", "rank": "brief"},
         "entity_ece": {"rank": "brief"},
         "coverage": {"meaning": "The share of sentences in which every word's set holds its tag."},

@@ -234,7 +234,7 @@ class MultiLabel:
     def said(self, prediction: BinaryPrediction) -> list[str]:
         top = prediction.logits.sigmoid().topk(min(SHOWN_LABELS, len(self.labels)))
         return [
-            ", ".join(f"{self.labels[at]} {percent(p, 0)}" for p, at in zip(*row, strict=True))
+            ", ".join(f"{self.labels[at]} {percent(p)}" for p, at in zip(*row, strict=True))
             for row in zip(top.values.tolist(), top.indices.tolist(), strict=True)
         ]
 

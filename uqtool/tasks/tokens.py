@@ -238,7 +238,7 @@ class Tokens:
         if not self.scheme.has_entities:
             return [" ".join(each) for each in self._tag_lists(prediction.found).to_pylist()]
         return [
-            "; ".join(f"{x['text']} ({x['type']}, {percent(x['confidence'], 0)})" for x in each)
+            "; ".join(f"{x['text']} ({x['type']}, {percent(x['confidence'])})" for x in each)
             or "no entity"
             for each in self._entities(prediction)
         ]

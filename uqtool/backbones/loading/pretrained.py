@@ -54,6 +54,7 @@ def read_network(
         source.folder,
         config=config,
         **placement,
+        use_kernels=False,  # or transformers would fetch code from the Hub for a GPU
         output_loading_info=True,
         use_safetensors=any(
             each.parent == source.folder and each.suffix == ".safetensors"
