@@ -8,6 +8,7 @@ from uqtool.heads.base import FitData
 from uqtool.heads.binary.bound import BIAS_VARIANCE, BinaryBound
 from uqtool.heads.binary.fit import View, best_of, calibrated, fit_layer
 from uqtool.heads.binary.logistic import Platt, fit_logistic
+from uqtool.heads.core.folds import held_out_rows, make_folds
 
 
 def problem(rows=400, width=4, labels=3, signal=1.0):
@@ -85,3 +86,16 @@ def test_the_baseline_is_kept_unless_the_features_say_more(signal, is_kept):
     best = best_of(calibrated(data, lambda _: blind), [layer])
 
     assert ("kept_baseline" in best.details) == is_kept == (best.head().posterior is None)
+
+
+def test_new_rows_get_the_held_out_rows_confidence_where_features_outnumber_rows():
+    x, _, y = problem(rows=3200, width=600, labels=1, signal=0)
+    y = (y * (x[:, :1] > -0.5)).float()
+    x[:, :20] += 0.6 * y
+    data = FitData(task="regression", features=x[:200], targets=y[:200])
+
+    fit = fit_layer(data, View.last_layer(data, unit_length=True), None)
+
+    new = fit.head()(x[200:], {}).logits.sigmoid()
+    held_out = fit.logits.sigmoid()[y[held_out_rows(make_folds(data))] == 0]
+    assert float(new[y[200:] == 0].mean()) == pytest.approx(float(held_out.mean()), abs=0.02)

@@ -1,5 +1,6 @@
 """The `uqtool` command. Its options are those of `options.commands`."""
 
+import atexit
 import errno
 import gc
 import inspect
@@ -176,6 +177,7 @@ def _make_streams_safe() -> None:
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(COLLECTED_AFTER)
+    atexit.register(gc.freeze)  # or leaving would walk through all of them again
     _make_streams_safe()
     _warn_of_repeats(arguments)
     app.registered_commands.clear()

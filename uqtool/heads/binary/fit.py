@@ -13,6 +13,7 @@ from uqtool.heads.binary.head import BinaryHead, plain_inputs, softened
 from uqtool.heads.binary.logistic import Platt, base_logits, log_loss
 from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.coordinates import Coordinates, Scaler
+from uqtool.heads.core.design import ROWS_THAT_SPAN
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.depth.candidates import RANK, sample_rows
 from uqtool.heads.depth.evidence import block_weights, evidence_rows
@@ -46,14 +47,23 @@ class View:
     """The rows as a layer reads them."""
 
     parts: dict[str, Any]  # of the head, which make `z`
+    rows: Tensor
     z: Tensor
     unseen: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, scaler: Scaler, **parts: Any) -> "View":
-        coordinates = Coordinates.fit(rows, scaler)
+    def of(
+        cls, rows: Tensor, scaler: Scaler, basis_rows: Any = slice(None), **parts: Any
+    ) -> "View":
+        coordinates = Coordinates.fit(rows[basis_rows], scaler)
         z, unseen = map(torch.cat, zip(*map(coordinates, chunks(rows)), strict=True))
-        return cls(parts | {"coordinates": coordinates}, z, unseen)
+        return cls(parts | {"coordinates": coordinates}, rows, z, unseen)
+
+    def for_fold(self, train: Tensor) -> "View":
+        """Held-out rows that helped to span the basis would seem less strange than new ones."""
+        if len(train) >= ROWS_THAT_SPAN * self.rows.shape[1]:
+            return self
+        return View.of(self.rows, self.parts["coordinates"].scaler, train)
 
     @classmethod
     def last_layer(cls, data: FitData, *, unit_length: bool) -> "View":
@@ -104,19 +114,23 @@ def fit_layer(
         bias = base_logits(truth[rows]).to(inputs.dtype)
         return Linear(weight=bias.new_zeros(len(bias), inputs.shape[1]), bias=bias)
 
-    def bound(rows: Tensor, plain: Linear) -> BinaryBound:
-        return BinaryBound(view.z[rows], truth[rows], plain(inputs[rows]).float(), is_bayesian)
+    def bound(seen: View, rows: Tensor, plain: Linear) -> BinaryBound:
+        return BinaryBound(seen.z[rows], truth[rows], plain(inputs[rows]).float(), is_bayesian)
 
     def refit(s: float, start: Posterior | None) -> Callable[[], dict[str, Any]]:
         def parts() -> dict[str, Any]:
             data.progress("refitting on all rows")
             plain = plain_part(every)
-            return view.parts | {"centre": plain, "posterior": bound(every, plain).solve(s, start)}
+            return view.parts | {
+                "centre": plain,
+                "posterior": bound(view, every, plain).solve(s, start),
+            }
 
         return parts
 
     def fits() -> Iterator[BinaryFit]:
         plains = [plain_part(fold.train) for fold in folds]
+        views = [view.for_fold(fold.train) for fold in folds]
         found: list[Posterior | None] = [None] * len(folds)
         for s in (
             PROBE_VARIANCES if not is_bayesian else CENTRED_VARIANCES if centre else PRIOR_VARIANCES
@@ -124,10 +138,13 @@ def fit_layer(
             data.progress(f"prior variance {s:g}")
             logits = []
             for at, (fold, plain) in enumerate(zip(folds, plains, strict=True)):
-                found[at] = posterior = bound(fold.train, plain).solve(s, found[at])
-                mean, variance = posterior(view.z[fold.held_out], view.unseen[fold.held_out])
+                found[at] = posterior = bound(views[at], fold.train, plain).solve(s, found[at])
+                mean, variance = posterior(
+                    views[at].z[fold.held_out], views[at].unseen[fold.held_out]
+                )
                 logits.append(softened(mean + plain(inputs[fold.held_out]), variance).logits)
-            yield _with_platt(data, torch.cat(logits), refit(s, found[-1]), {"prior_variance": s})
+            start = found[-1] if views[-1] is view else None
+            yield _with_platt(data, torch.cat(logits), refit(s, start), {"prior_variance": s})
 
     return _until_worse(fits())
 

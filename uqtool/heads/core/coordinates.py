@@ -61,7 +61,7 @@ class Scaler(Frozen):
         x = (features if self.columns is None else self.columns(features)).float()
         # An exported graph cannot branch on a tensor.
         length = x.norm(dim=1, keepdim=True).clamp_min(1e-12).where(self.unit_length, 1.0)
-        return (x / length - self.centre) / self.scale
+        return torch.addcmul(-self.centre / self.scale, x, 1 / (length * self.scale))
 
 
 def candidate_scalers(data: FitData) -> list[Scaler]:
@@ -99,5 +99,5 @@ class Coordinates(Frozen):
         """Return each row's coordinates, and its squared length outside the basis."""
         x = self.scaler(features)
         z = x @ self.basis
-        unseen = (x.square().sum(dim=1) - z.square().sum(dim=1)).clamp_min(0)
+        unseen = (x.norm(dim=1).square() - z.norm(dim=1).square()).clamp_min(0)
         return pad(z, (0, 1), value=1.0), unseen

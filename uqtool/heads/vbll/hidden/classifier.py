@@ -48,7 +48,7 @@ class MomentLayer(Frozen):
         x = x if self.warp is None else self.warp(x)
         inputs = pad(x, (0, 1), value=1.0)
         if self._is_random:
-            return torch.cat([self.skip * x, (inputs @ self.mean).relu()], dim=1), None
+            return torch.cat([self.skip * x, (inputs @ self.mean).relu_()], dim=1), None
         mean, variance = relu_moments(inputs @ self.mean, inputs.square() @ self.variance)
         return torch.cat([self.skip * x, mean], dim=1), variance
 
