@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from uqtool.workflows.load import Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FitError", "InputError", "evaluate", "fit_head", "load", "nvib_regularise"]
 
 
