@@ -17,7 +17,7 @@ from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import recording
 from uqtool.models.stored import open_backbone
-from uqtool.options.commands import ModelOptions
+from uqtool.options.groups import ModelOptions
 
 CODE = """
 import pathlib

@@ -12,7 +12,8 @@ from uqtool.heads.tagging.entities import Scheme
 from uqtool.heads.tagging.head import Tagging
 from uqtool.tasks.base import Rules
 from uqtool.tasks.structured import objects
-from uqtool.tasks.tokens import Tagged, Tokens
+from uqtool.tasks.tagged import Tagged
+from uqtool.tasks.tokens import Tokens
 
 TAGS = ["I-B", "O", "B-A", "B-B", "I-A"]
 SCHEME = Scheme.of(TAGS)

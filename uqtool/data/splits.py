@@ -18,7 +18,7 @@ from uqtool.data.sources import WHOLE, Reader, Source
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.commands import FittingOptions, LabelOptions
+from uqtool.options.groups import FittingOptions, LabelOptions
 from uqtool.options.values import Decimal
 from uqtool.sampling import sample, split
 

@@ -20,7 +20,7 @@ from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
 from uqtool.models.base import HeldOut, Predictor
 from uqtool.models.manifest import Manifest
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.report import ability
 from uqtool.report.batch_verdict import batch_verdict
 from uqtool.report.files import FORMAT, Bundle, RowScores

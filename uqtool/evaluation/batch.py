@@ -23,7 +23,7 @@ from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share
 from uqtool.models.heads import HeadPredictor
 from uqtool.models.manifest import Manifest
 from uqtool.models.structured import StructuredPredictor
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.report.files import RowScores
 from uqtool.tasks.base import as_array
 from uqtool.tasks.plan import Plan

@@ -13,7 +13,7 @@ from uqtool.evaluation.attack import attacked
 from uqtool.metrics.estimates import Groups, some
 from uqtool.models.base import HeldOut, Predictor
 from uqtool.models.heads import HeadPredictor
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.sampling import sample
 from uqtool.tasks.plan import Plan
 from uqtool.tasks.scored import Scored

@@ -26,7 +26,8 @@ from uqtool.messages import Transcript, collecting, listing, note
 from uqtool.models.loaders import through_module
 from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.models.text import TextPredictor
-from uqtool.options.commands import FitHeadOptions, ScoringOptions
+from uqtool.options.commands import FitHeadOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.options.parse import warn_if_given
 from uqtool.sampling import split
 from uqtool.tasks.base import Layout, Task, refuse_options

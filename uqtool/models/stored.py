@@ -30,8 +30,8 @@ from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions, Manifest, NvibRecord
 from uqtool.models.structured import StructuredPredictor
 from uqtool.models.text import TextPredictor
-from uqtool.options.commands import ModelOptions
 from uqtool.options.declare import flag
+from uqtool.options.groups import ModelOptions
 from uqtool.options.parse import warn_if_given
 from uqtool.tasks.base import HeadTask, refuse_options
 from uqtool.tasks.generation import TextGeneration

@@ -20,8 +20,8 @@ from uqtool.errors import InputError
 from uqtool.heads.base import Linear
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
-from uqtool.options.commands import GenerationOptions
 from uqtool.options.declare import flag
+from uqtool.options.groups import GenerationOptions
 from uqtool.options.parse import given_options, warn_if_given
 from uqtool.options.values import Modality, Problem
 from uqtool.tasks.scored import Scored

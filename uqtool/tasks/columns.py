@@ -8,8 +8,8 @@ from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError
-from uqtool.options.commands import ScoringOptions
 from uqtool.options.declare import flag
+from uqtool.options.groups import ScoringOptions
 from uqtool.options.values import Modality
 from uqtool.tasks.base import Layout
 

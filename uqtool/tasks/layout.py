@@ -15,7 +15,7 @@ from uqtool.data.sources import Source
 from uqtool.data.splits import first_table
 from uqtool.data.targets import guess_label_columns, guess_task
 from uqtool.messages import note
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.options.values import Modality
 from uqtool.tasks.base import Layout, refuse_options
 from uqtool.tasks.columns import named_columns, with_inputs

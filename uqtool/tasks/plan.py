@@ -10,7 +10,7 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array
-from uqtool.options.commands import ScoringOptions
+from uqtool.options.groups import ScoringOptions
 from uqtool.tasks.reader import RowReader
 
 FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share of the range

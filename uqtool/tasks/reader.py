@@ -14,7 +14,7 @@ from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader, Source
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.options.commands import LabelOptions
+from uqtool.options.groups import LabelOptions
 from uqtool.tasks.base import Task
 
 

@@ -14,7 +14,7 @@ from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.commands import GenerationOptions
+from uqtool.options.groups import GenerationOptions
 from uqtool.tasks.base import Layout
 from uqtool.tasks.generation import reference_column, refuse_references
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features, OwnHead
-from uqtool.backbones.tagger import WordReader, Words
+from uqtool.backbones.tagger import WordReader
 from uqtool.data.columns import first_named
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.labels import ClassFinder
@@ -30,7 +30,7 @@ from uqtool.heads.base import Linear
 from uqtool.heads.baselines import unscaled
 from uqtool.heads.core.folds import make_folds
 from uqtool.heads.tagging.entities import Entities, Scheme, are_among
-from uqtool.heads.tagging.head import Tagging, TagHead, fit_tags
+from uqtool.heads.tagging.head import TagHead, fit_tags
 from uqtool.messages import listing
 from uqtool.metrics import classification, tagging
 from uqtool.metrics.calibration import BINS, reliability
@@ -53,16 +53,7 @@ from uqtool.tasks.base import (
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.structured import ONE_TARGET, Material, StructuredFit, objects
 from uqtool.tasks.tag_set import TAG_NAMES, are_tagged, choose_tags, find_tag_layout
-from uqtool.texts import Sentence
-
-
-class Tagged(NamedTuple):
-    sentences: list[Sentence]  # without the words that are not to be scored
-    found: Tagging
-
-    @property
-    def row(self) -> Array:  # of each word
-        return np.repeat(np.arange(len(self.sentences)), self.found.counts)
+from uqtool.tasks.tagged import ENTITY, Tagged, scored_words, true_tags
 
 
 @dataclass
@@ -153,7 +144,7 @@ class Tokens:
         return [[names[tag] for tag in row] for row in targets]
 
     def fit(self, given: Material) -> StructuredFit:
-        sentences, words = _scored_words(given.inputs, given.features, given.targets)
+        sentences, words = scored_words(given.inputs, given.features, given.targets)
         device, folds = given.data.features.device, make_folds(given.data)
 
         def places(rows: Tensor) -> Tensor:
@@ -163,7 +154,7 @@ class Tokens:
             given.data,
             task="classification",
             features=words.words.to(device),
-            targets=torch.from_numpy(_true_tags(given.targets)).to(device),
+            targets=torch.from_numpy(true_tags(given.targets)).to(device),
             classes=len(self.labels),
             relations=Relations(np.repeat(as_array(given.data.groups()), words.counts)),
             folds=tuple((places(each.train), places(each.held_out)) for each in folds),
@@ -179,15 +170,17 @@ class Tokens:
     def predict(
         self, head: TagHead, inputs: Inputs, features: Features, far: Tensor, targets: Array | None
     ) -> Tagged:
-        sentences, words = _scored_words(inputs, features, targets)
+        sentences, words = scored_words(inputs, features, targets)
         return Tagged(sentences, head(words.words, words.counts, self.scheme))
 
     def claims(self, prediction: Tagged, targets: Array | None) -> Claims:
         """The entities or, if the tags make none, the words."""
-        found, truth = prediction.found, None if targets is None else _true_tags(targets)
+        found, truth = prediction.found, None if targets is None else true_tags(targets)
         if not self.scheme.has_entities:
             return Claims(
-                prediction.row, _confidence(found), None if truth is None else found.tags == truth
+                prediction.row,
+                prediction.confidence,
+                None if truth is None else found.tags == truth,
             )
         right = None if truth is None else are_among(found.entities, self.scheme.entities(truth))
         return Claims(prediction.row[found.entities.start], found.confidence, right)
@@ -195,20 +188,18 @@ class Tokens:
     def truths(self, prediction: Tagged, targets: Array) -> Truths:
         """Sentences are exchangeable and words are not, so each sentence's worst word counts."""
         counts = prediction.found.counts
-        worst = np.maximum.reduceat(
-            _nll(prediction.found, _true_tags(targets)), counts.cumsum() - counts
-        )
+        worst = np.maximum.reduceat(prediction.nll(true_tags(targets)), counts.cumsum() - counts)
         return Truths(np.arange(len(counts)), worst)
 
     def row_scores(self, prediction: Tagged, targets: Array | None, rules: Rules) -> Frame:
         found, row, rows = prediction.found, prediction.row, len(prediction.sentences)
         if targets is None:
             return {"words": found.counts}
-        truth, claims = _true_tags(targets), self.claims(prediction, targets)
+        truth, claims = true_tags(targets), self.claims(prediction, targets)
         assert claims.correct is not None
         frame = {
-            "word_nll": np.bincount(row, _nll(found, truth), rows),
-            "word_bins": tagging.binned(_confidence(found), found.tags == truth, row, rows),
+            "word_nll": np.bincount(row, prediction.nll(truth), rows),
+            "word_bins": tagging.binned(prediction.confidence, found.tags == truth, row, rows),
             "surest_mistake": np.zeros(rows),
         }
         np.maximum.at(frame["surest_mistake"], claims.row, claims.confidence * ~claims.correct)
@@ -229,35 +220,35 @@ class Tokens:
                 )
             frame["entity_counts"] = counts[:, self.scheme.continuer >= 0].reshape(rows, -1)
         if rules.quantile is not None:
-            inside = _sets(found, rules)
+            inside = prediction.sets(rules)
             frame["covered"] = np.bincount(row, ~inside[np.arange(len(truth)), truth], rows) == 0
             frame["set_tags"] = np.bincount(row, inside.sum(axis=1), rows)
         return frame
 
     def said(self, prediction: Tagged) -> list[str]:
         if not self.scheme.has_entities:
-            return [" ".join(each) for each in self._tag_lists(prediction.found).to_pylist()]
+            return [" ".join(each) for each in prediction.tag_lists(self.labels).to_pylist()]
         return [
             "; ".join(f"{x['text']} ({x['type']}, {percent(x['confidence'])})" for x in each)
             or "no entity"
-            for each in self._entities(prediction)
+            for each in prediction.entities(self.labels)
         ]
 
     def columns(
         self, prediction: Tagged, rules: Rules, outliers: Frame, far: Array
     ) -> dict[str, Any]:
         found, least = prediction.found, rules.abstain_below
-        sets = named_sets(self.labels, _sets(found, rules), as_array(found.words.log_probs))
+        sets = named_sets(self.labels, prediction.sets(rules), as_array(found.words.log_probs))
         columns = {
             "tokens": [each.words for each in prediction.sentences],
-            "prediction": self._tag_lists(found),
-            "confidence": lists(_confidence(found), found.counts),
+            "prediction": prediction.tag_lists(self.labels),
+            "confidence": lists(prediction.confidence, found.counts),
             "prediction_set": lists(sets, found.counts),
         }
         claims = self.claims(prediction, None)
         abstains = None if least is None else ~(claims.confidence >= least) | far[claims.row]
         if self.scheme.has_entities:
-            entities = [x for each in self._entities(prediction) for x in each]
+            entities = [x for each in prediction.entities(self.labels) for x in each]
             parts = pa.array(entities, pa.struct(ENTITY)).flatten()
             fields = dict(zip(ENTITY, parts, strict=True)) | (
                 {} if abstains is None else {"abstain": pa.array(abstains)}
@@ -316,67 +307,3 @@ class Tokens:
         )
         plain = " ".join(self.labels[tag] for tag in tags[tags >= 0])
         return [said, ("label", (named or "no entity") if self.scheme.has_entities else plain)]
-
-    def _tag_lists(self, found: Tagging) -> pa.Array:
-        return lists(pa.array(self.labels).take(found.tags), found.counts)
-
-    def _entities(self, prediction: Tagged) -> list[list[dict[str, Any]]]:
-        found, row = prediction.found, prediction.row
-        spans = [span for each in prediction.sentences for span in each.spans]
-        rows: list[list[dict[str, Any]]] = [[] for _ in prediction.sentences]
-        for first, stop, tag, confidence in zip(*found.entities, found.confidence, strict=True):
-            start, end = spans[first][0], spans[stop - 1][1]
-            values = (
-                prediction.sentences[row[first]].text[start:end],
-                self.labels[tag][2:],
-                start,
-                end,
-            )
-            rows[row[first]].append(dict(zip(ENTITY, (*values, float(confidence)), strict=True)))
-        return rows
-
-
-ENTITY = {
-    "text": pa.string(),
-    "type": pa.string(),
-    "start": pa.int64(),
-    "end": pa.int64(),
-    "confidence": pa.float64(),
-}
-
-
-def _scored_words(
-    inputs: Inputs, features: Features, targets: Array | None
-) -> tuple[list[Sentence], Words]:
-    assert isinstance(inputs, Items) and isinstance(features, Words)
-    sentences = [inputs[row] for row in range(len(inputs))]
-    if targets is None or (is_scored := np.concatenate(list(targets)) >= 0).all():
-        return sentences, features
-    sentences = [
-        each._replace(spans=tuple(x for x, tag in zip(each.spans, tags, strict=True) if tag >= 0))
-        for each, tags in zip(sentences, targets, strict=True)
-    ]
-    counts = np.array([len(each.spans) for each in sentences])
-    return sentences, replace(
-        features, words=features.words[torch.from_numpy(is_scored)], counts=counts
-    )
-
-
-def _true_tags(targets: Array) -> Array:
-    tags = np.concatenate(list(targets))
-    return tags[tags >= 0]
-
-
-def _nll(found: Tagging, tags: Array) -> Array:
-    return -as_array(found.words.log_probs)[np.arange(len(tags)), tags]
-
-
-def _confidence(found: Tagging) -> Array:
-    return np.exp(-_nll(found, found.tags))
-
-
-def _sets(found: Tagging, rules: Rules) -> Array:  # (words, tags)
-    assert rules.quantile is not None
-    inside = as_array(found.words.log_probs) >= -float(rules.quantile)
-    inside[np.arange(len(inside)), found.tags] = True
-    return inside

@@ -7,8 +7,9 @@ from typing import Any
 
 from uqtool.errors import InputError
 from uqtool.messages import recording
-from uqtool.options.commands import FitHeadOptions, NvibOptions, ReportOptions
+from uqtool.options.commands import FitHeadOptions, NvibOptions
 from uqtool.options.declare import flag
+from uqtool.options.groups import ReportOptions
 from uqtool.options.heads import check_settings
 from uqtool.options.parse import parse_options, warn_if_given
 from uqtool.options.values import HEAD_PROBLEMS, TARGETS, Problem

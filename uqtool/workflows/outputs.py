@@ -8,8 +8,9 @@ from uqtool import checkpoint
 from uqtool.data.places import input_paths
 from uqtool.errors import InputError
 from uqtool.files import check_writable, is_stream, standard_stream
-from uqtool.options.commands import EvaluateOptions, ExportOptions, FitHeadOptions, FittingOptions
+from uqtool.options.commands import EvaluateOptions, ExportOptions, FitHeadOptions
 from uqtool.options.declare import flag
+from uqtool.options.groups import FittingOptions
 from uqtool.options.values import TABLE_OUTPUTS
 from uqtool.own_files import (
     REPORT_FILES,
