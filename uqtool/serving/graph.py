@@ -112,7 +112,7 @@ def difference(
     if "prediction_set" in expected:
         expected["prediction"] = np.array(list(map(labels.index, expected["prediction"])))
         expected["prediction_set"] = np.array(
-            [np.isin(labels, x) for x in expected["prediction_set"]]
+            [np.isin(labels, x) for x in expected["prediction_set"].to_pylist()]
         )
     differences = []
     for output, values in found:
