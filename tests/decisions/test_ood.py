@@ -100,3 +100,12 @@ def test_an_embedding_of_a_known_direction_and_a_strange_length_is_flagged():
     scores = detector(head_scores(fit.head(tiny)), tiny, {})
 
     assert (scores["combined"] > detector.threshold("combined")).all()
+
+
+def test_classes_with_no_spread_still_have_distances():
+    features, labels = clusters(40, 1)
+    copies = features[labels] + 1e-5 * features
+
+    nearest = fit_geometry(copies, labels).distances(features[:8])[0]
+
+    assert nearest[:4].max() < 1e-2 * nearest[4:].min()

@@ -55,17 +55,22 @@ class Geometry(Frozen):
             is_varied = measured > 1e-14 * centre.abs()  # above the rounding of the centre
             deviation = measured.where(is_varied, 1.0)
             deviation = deviation.where(~indicators(features), INDICATOR_DEVIATION)
-        counts, means = counts[counts > 0], (sums / deviation)[counts > 0]
-        means /= counts[:, None]
+        every_mean = sums / deviation / counts.clamp_min(1)[:, None]
+        counts, means = counts[counts > 0], every_mean[counts > 0]
         scaled = ((_project(features[part], radius) - centre) / deviation for part in parts)
         if len(rows) < width:
             span, triangle = torch.linalg.qr(torch.cat(list(scaled)).T)
             total, means = triangle @ triangle.T, means @ span
+            within = total - means.T * counts @ means
         else:
-            # Shrinkage dwarfs float32's rounding, unless the columns have unrelated units.
-            span, total = None, gram(x.float() if unit_length else x for x in scaled)
-        within = (total - means.T * counts @ means) / len(rows)
-        total /= len(rows)
+            # Shrinkage dwarfs float32's rounding of the residuals, unless the columns have
+            # unrelated units. It would not dwarf that of the total, where classes are tight.
+            residuals = (
+                x - every_mean[labels[part]] for x, part in zip(scaled, parts, strict=True)
+            )
+            span, within = None, gram(x.float() if unit_length else x for x in residuals)
+            total = within + means.T * counts @ means
+        within, total = within / len(rows), total / len(rows)
         floor = 1e-6 * (total.trace() / width).clamp_min(1e-12)
         sphere = SHRINKAGE * (within.trace() / width).clamp_min(floor)
         if not unit_length:  # as if every column had unit variance, which indicators lack
