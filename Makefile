@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := .venv/bin
 
-.PHONY: demo test test-shared test-floors lint docs
+.PHONY: demo test test-slow test-shared test-floors lint docs
 
 demo: .venv/installed
 	$(BIN)/uqtool run recipes/digits.yaml
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-slow: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 test-shared: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m shared
@@ -24,7 +27,7 @@ test-floors:
 		-e ".[onnx,peft]"
 	.venv-floors/bin/uv pip install -q --python .venv-floors \
 		pytest pytest-xdist mapie pytorch-ood sentence-transformers seqeval torchmetrics
-	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4 -m 'not shared'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

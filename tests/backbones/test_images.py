@@ -219,14 +219,13 @@ def test_early_features_are_each_channels_mean_and_spread(folder):
 
 
 def test_running_changes_no_weight_or_buffer_and_no_random_state(folder):
-    network = tiny.save_timm(folder, drop_rate=0.5)
+    tiny.save_timm(folder, drop_rate=0.5)
     before = torch.get_rng_state()
     model = tiny.extractor(folder)
+    loaded = {name: x.clone() for name, x in model.backbone.network.state_dict().items()}
     tiny.features(model, IMAGES)
 
     assert torch.equal(torch.get_rng_state(), before)
     assert not any(layer.training for layer in model.backbone.network.modules())
     assert not any(each.requires_grad for each in model.backbone.parameters())
-    torch.testing.assert_close(
-        model.backbone.network.state_dict(), network.state_dict(), atol=0, rtol=0
-    )
+    torch.testing.assert_close(model.backbone.network.state_dict(), loaded, atol=0, rtol=0)

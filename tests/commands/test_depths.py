@@ -69,6 +69,7 @@ def test_the_attack_and_the_learning_curve_go_through_the_depths(deep):
     assert fewest["rows"] == 45 and nll(fewest) < 0.8 * nll(fewest, "temperature")
 
 
+@pytest.mark.slow
 def test_the_graph_the_module_and_a_moved_bundle_all_agree_with_predict(cli, deep):
     shutil.copytree(deep[0] / "out", "moved")
     model = uqtool.load("moved")

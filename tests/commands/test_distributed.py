@@ -62,6 +62,7 @@ def recipe(given, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does(cli, given, tmp_path, monkeypatch, no_page):
     one, two = recipe(given, tmp_path / "one"), recipe(given, tmp_path / "two")
     launcher = [

@@ -7,7 +7,7 @@ import pytest
 import uqtool
 from benchmarks.populations import Drifting, Patients
 from tests.commands import samples
-from uqtool.fitting import cross_validation
+from uqtool.workflows import fit_head
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
@@ -16,13 +16,16 @@ QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
 @pytest.fixture
 def splits(monkeypatch):
     """The rows that each fold fitted on, and those that it scored."""
-    found, fit = [], cross_validation.fit_heads
+    found, cross_validate = [], fit_head.cross_validate
 
-    def recorded(setup, fitter):
-        found.append((setup.fitting.tables[0].rows, setup.plan.test.tables[0].rows))
-        return fit(setup, fitter)
+    def recorded(whole, fit):
+        def fit_fold(setup):
+            found.append((setup.fitting.tables[0].rows, setup.plan.test.tables[0].rows))
+            return fit(setup)
 
-    monkeypatch.setattr(cross_validation, "fit_heads", recorded)
+        return cross_validate(whole, fit_fold)
+
+    monkeypatch.setattr(fit_head, "cross_validate", recorded)
     return found
 
 

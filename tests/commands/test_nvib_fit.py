@@ -73,7 +73,7 @@ def test_the_loaded_model_gives_the_reports_nll_with_unchanged_weights(cli, give
     assert all(map(torch.equal, model.parameters(), stock.parameters()))
 
 
-@pytest.mark.parametrize("model", ["bert", "encoder"])
+@pytest.mark.parametrize("model", [pytest.param("bert", marks=pytest.mark.slow), "encoder"])
 def test_a_classifiers_sets_come_from_rows_that_no_step_saw(
     cli, given, trained_on, monkeypatch, model
 ):

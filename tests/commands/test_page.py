@@ -77,7 +77,7 @@ def test_an_image_report_shows_every_figure(cli, given):
         "learning-curve",
         "latent",
     ]
-    assert "The strangest test inputs" in found["text"] and "How this run was made" in found["text"]
+    assert "The strangest inputs" in found["text"] and "How this run was made" in found["text"]
 
 
 def test_users_text_stays_text_or_can_be_left_out(cli, given):

@@ -70,7 +70,10 @@ def test_decisions_can_be_changed_when_predicting(fitted):
 
     assert narrow.prediction_set.map(len).mean() < wide.prediction_set.map(len).mean()
     assert 0 < careful.abstain.mean() < 1
-    assert (careful.prediction != rows.label)[~careful.abstain].mean() <= 0.1
+    wrong = careful.prediction != rows.label
+    answered = wrong[~careful.abstain]
+    # The promise is about the population, of which these rows are a sample.
+    assert answered.mean() <= 0.1 + 2 * np.sqrt(0.1 * 0.9 / len(answered)) < wrong.mean()
     assert np.allclose(careful.ood_score, careful.aleatoric + careful.epistemic)
 
 
@@ -99,7 +102,10 @@ def test_the_loaded_model_is_a_frozen_module(fitted):
         model.predict([("a", "dog")])
 
 
-@pytest.mark.parametrize("name", ["table", "numbers", "images", "texts"])
+@pytest.mark.parametrize(
+    "name",
+    ["table", "numbers", *(pytest.param(x, marks=pytest.mark.slow) for x in ("images", "texts"))],
+)
 def test_the_onnx_graph_gives_what_predict_does(cli, fitted, name):
     rows = samples.numbers(9, seed=3)
     inputs, batch = {
@@ -126,6 +132,7 @@ def test_the_onnx_graph_gives_what_predict_does(cli, fitted, name):
     assert np.allclose(score, expected.ood_score, atol=1e-2, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_onnx_graph_keeps_nvib(cli, given):
     uqtool.nvib_regularise(given.bert, given.texts, tau_alpha=-1, tau_sigma=0.5, no_quantised=True)
     batch = tiny.tokenizer()(tiny.TEXTS, padding=True, return_tensors="np")

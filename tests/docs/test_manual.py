@@ -37,6 +37,7 @@ def test_every_documented_command_is_accepted(cli, monkeypatch, command):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_job_runs_from_fit_to_daily_gate_to_server(cli):
     text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "ci", "serving"))
     names = {}
@@ -56,6 +57,7 @@ def test_the_job_runs_from_fit_to_daily_gate_to_server(cli):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_demo_ends_with_its_report_and_passes_the_gate(cli):
     out = cli("run", ROOT / "recipes/digits.yaml").out
 

@@ -36,6 +36,7 @@ def assert_same(served, predicted, tolerance=1e-3):
                 np.testing.assert_allclose(row[name], expected[name], tolerance, tolerance)
 
 
+@pytest.mark.slow
 def test_text_of_any_length_is_served_with_no_torch(cli, given):
     uqtool.fit_head(given.encoder, given.texts, max_length=12, target_error=0.3)
     cli("export", "--out", "m.onnx")
@@ -49,6 +50,7 @@ def test_text_of_any_length_is_served_with_no_torch(cli, given):
     subprocess.run([sys.executable, "-c", alone], check=True)
 
 
+@pytest.mark.slow
 def test_an_image_file_is_served(cli, given, fitted):
     cli("export", fitted("images"), "--out", "m.onnx")
     paths = [*sorted(given.images.glob("*/1.png")), given.noise / "0.png", Path("wide.png")]

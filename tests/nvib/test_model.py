@@ -31,8 +31,11 @@ def test_unsupported_models_are_refused_by_name():
     capped = transformers.Gemma2Config(**sizes, attn_implementation="eager")
     with pytest.raises(InputError, match=r"Gemma2Attention\) caps its scores"):
         attach(transformers.Gemma2Model(capped).eval())
+    latent = transformers.DeepseekV3Config(
+        **sizes, num_attention_heads=2, num_key_value_heads=2, q_lora_rank=4, kv_lora_rank=4
+    )
     with pytest.raises(InputError, match="DeepseekV3Attention"):
-        attach(transformers.DeepseekV3Model(transformers.DeepseekV3Config(**sizes)).eval())
+        attach(transformers.DeepseekV3Model(latent).eval())
     with pytest.raises(InputError, match="attn_implementation='sdpa'"):
         attach(tiny.build("llama", attn_implementation="flex_attention"))
 
