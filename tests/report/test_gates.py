@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.gates import requirement, trips_baseline
 from uqtool.errors import InputError
+from uqtool.metrics.changes import Change
 from uqtool.metrics.estimates import undefined
 from uqtool.report.gates import Requirement, flatten, regression_gates
 
@@ -61,6 +62,16 @@ def test_names_may_hold_dots_or_be_called_value():
 
 def test_a_figure_that_the_baseline_had_must_not_vanish():
     assert regression_gates({"nll": None}, {}, {})[0].status == "fail"
+
+
+@pytest.mark.parametrize(("low", "status"), [(0, "pass"), (0.01, "fail")])
+def test_an_ece_within_noise_is_no_regression(low, status):
+    old, new = (
+        {"ece": figure(0.005, 0, 0.01)},
+        {"ece": figure(0.04, low, 0.06) | {"noise_floor": 0.03}},
+    )
+
+    assert regression_gates({"ece": Change(0.035, 0.01, paired=True)}, new, old)[0].status == status
 
 
 def test_a_calibrated_model_rarely_fails_a_gate_that_it_meets():

@@ -41,14 +41,17 @@ def summarise(
     return Summary(metrics, differences)
 
 
+def may_be_noise(figure: Estimate) -> bool:
+    """Sampling alone gives the less accurate model more ECE, and the bootstrap more yet."""
+    return "noise_floor" in figure and figure["low"] == 0
+
+
 def _outcome(metric: str, difference: Estimate, first: Estimate, other: Estimate) -> str:
     if difference["value"] is None:
         return "indistinguishable"
     rounding = ROUNDING * abs(other["value"] or 0)
     is_better = loss_sign(metric) * difference["value"] < 0
-    loser = other if is_better else first
-    # Sampling alone gives the less accurate model more ECE, and the bootstrap more yet.
-    may_be_noise = "noise_floor" in loser and loser["low"] == 0
-    if may_be_noise or difference["low"] - rounding <= 0 <= difference["high"] + rounding:
+    is_tied = difference["low"] - rounding <= 0 <= difference["high"] + rounding
+    if is_tied or may_be_noise(other if is_better else first):
         return "indistinguishable"
     return "better" if is_better else "worse"

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from uqtool.errors import InputError
 from uqtool.messages import listing
 from uqtool.metrics.changes import Change
+from uqtool.metrics.summary import may_be_noise
 from uqtool.metrics.table import METRICS
 from uqtool.report.words import number, with_interval
 
@@ -164,5 +165,11 @@ def regression_gates(
             f"{number(before)} → {number(now)}, compared {how}; chance explains up to "
             f"{number(margin)}"
         )
-        gates.append(Gate(name, "fail" if change.loss > margin else "pass", detail))
+        is_worse = change.loss > margin
+        if is_worse and may_be_noise(new[key]):
+            is_worse, detail = (
+                False,
+                f"{number(before)} → {number(now)}, which a perfect model could show",
+            )
+        gates.append(Gate(name, "fail" if is_worse else "pass", detail))
     return gates
