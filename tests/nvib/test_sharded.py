@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -32,8 +33,11 @@ def worker(rank, folder):
         save_file(estimate(shares[rank], sharded=True), folder / f"{case}-{rank}")
 
 
+@pytest.mark.slow
 def test_two_processes_get_the_prior_of_one(tmp_path):
-    torch.multiprocessing.start_processes(worker, (tmp_path,), nprocs=2, start_method="fork")
+    torch.multiprocessing.spawn(
+        worker, (tmp_path,), nprocs=2
+    )  # autograd refuses to run after a fork
 
     whole = estimate((0, 1, 2), sharded=False)
     for case in range(len(SHARES)):
