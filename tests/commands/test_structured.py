@@ -63,6 +63,12 @@ def test_given_answers_are_judged_and_abstain_within_the_target(cli, given):
     assert (~rows.abstain).mean() > 0.3 and new.correct[~rows.abstain].mean() >= 0.8
     samples.write(new[["question"]], "bare.csv")
     assert "'reply'" in cli("predict", "--data", "bare.csv", "--out", "q.csv", code=2).err
+    batch = uqtool.evaluate(data="new.csv", quiet=True)["models"]["fitted"]
+    assert (
+        batch["estimated_accuracy"]["low"]
+        < new.correct.mean()
+        < batch["estimated_accuracy"]["high"]
+    )
 
 
 def test_generated_answers_on_an_nvib_checkpoint_are_that_models(given):
@@ -209,3 +215,35 @@ def test_a_tables_sets_hold_the_promised_share_of_its_labels():
             == pytest.approx(np.mean(shares))
             == pytest.approx(coverage, abs=0.035)
         )
+
+
+def test_a_batch_in_which_no_entity_is_found_has_changed(given):
+    uqtool.fit_head(given.tagger, samples.tagged(300), quiet=True)
+    like = samples.tagged(200, seed=1)[["tokens"]]
+    plain, generator = ["the", "sat", "on", "ran", "to", "and"], np.random.default_rng(0)
+    empty = like.tokens.map(lambda words: generator.choice(plain, len(words)).tolist())
+
+    same, other = (uqtool.evaluate(data=x, quiet=True) for x in (like, empty.to_frame()))
+
+    assert (same["verdict"]["outcome"], other["verdict"]["outcome"]) == ("unchanged", "changed")
+    assert value(same, "found") == pytest.approx(same["usual"]["found"], abs=0.4)
+    assert value(other, "found") < other["usual"]["found"] / 2
+
+
+def test_fewer_labels_a_row_are_drift_though_no_row_is_strange():
+    uqtool.fit_head(data=samples.label_sets(600), quiet=True)
+    rows = samples.label_sets(2000, seed=1)
+    found = uqtool.load().predict(rows).prediction.map(len).to_numpy()
+    columns = rows.drop(columns="labels")
+
+    same, other = (uqtool.evaluate(data=x, quiet=True) for x in (columns, columns[found == 0]))
+
+    assert same["models"]["fitted"]["drift"]["low"] == 0
+    estimate = same["models"]["fitted"]["estimated_precision"]
+    assert (
+        estimate["low"]
+        < value(uqtool.evaluate(data=rows, quiet=True), "precision")
+        < estimate["high"]
+    )
+    by_column = [x["drift"]["value"] for x in other["models"]["fitted"]["column"].values()]
+    assert value(other, "drift") > max(by_column) + 0.2

@@ -34,37 +34,37 @@ class Truths(NamedTuple):
 
 
 class Outcomes(Frozen):
-    rows: Tensor  # (): how many were held out
+    groups: Tensor  # (held-out rows,), equal for related ones
     confidence: Tensor  # (claims,)
     correct: Tensor  # (claims,)
-    claim_groups: Tensor  # (claims,), equal for those of one row, or of related rows
+    claim_rows: Tensor  # (claims,)
     nll: Tensor  # (truths,)
     truth_rows: Tensor  # (truths,)
-    truth_groups: Tensor  # (truths,)
 
     @classmethod
     def of(cls, claims: Claims, truths: Truths, groups: Array) -> "Outcomes":
-        claim_groups, truth_groups = (groups[x.row] for x in (claims, truths))
         return cls(
-            rows=torch.tensor(len(groups)),
+            groups=torch.tensor(groups),
             confidence=torch.tensor(claims.confidence),
             correct=torch.tensor(claims.correct),
-            claim_groups=torch.tensor(claim_groups),
+            claim_rows=torch.tensor(claims.row),
             nll=torch.tensor(truths.nll),
             truth_rows=torch.tensor(truths.row),
-            truth_groups=torch.tensor(truth_groups),
         )
+
+    def claim_counts(self) -> Array:  # (held-out rows,)
+        return np.bincount(self.claim_rows.cpu().numpy(), minlength=len(self.groups))
 
     def ranking(self) -> Ranking:
         confidence, correct, groups = (
-            x.cpu().numpy() for x in (self.confidence, self.correct, self.claim_groups)
+            x.cpu().numpy() for x in (self.confidence, self.correct, self.groups[self.claim_rows])
         )
         return Ranking(confidence, ~correct, 1 - confidence, groups)
 
     def quantile(self, coverage: float) -> float:
         """Return the lowest NLL at which (summed missed shares + 1) / (rows + 1) ≤ 1 − coverage."""
         nll, rows, groups = (
-            x.cpu().numpy() for x in (self.nll, self.truth_rows, self.truth_groups)
+            x.cpu().numpy() for x in (self.nll, self.truth_rows, self.groups[self.truth_rows])
         )
         _, first, rows, sizes = np.unique(rows, True, True, True)
         if len(sizes) < rows_needed(coverage):

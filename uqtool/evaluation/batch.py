@@ -49,6 +49,8 @@ def assess_batch(
     groups = (None if reference.groups is None else as_array(reference.groups), scored.groups)
 
     checks = {"scores": drift.score_check(usual_scores, frame["ood_score"], groups)}
+    if isinstance(predictor, StructuredPredictor):
+        checks |= _count_checks(predictor, scored)
     columns = _column_checks(reference, manifest.inputs, rows.inputs, scored.groups)
     risk = drift.FALSE_ALARMS / (1 + bool(columns))
     overall, by_column = (drift.drift(each, len(rows), risk) for each in (checks, columns))
@@ -105,6 +107,9 @@ def _add_claims(
     frame, key = scored.frames["fitted"], f"estimated_{predictor.task.estimated}"
     confidence, correct = map(as_array, (predictor.outcomes.confidence, predictor.outcomes.correct))
     claims, rows = frame["claims"].sum(), int((frame["claims"] > 0).sum())
+    if np.ptp(counts := predictor.outcomes.claim_counts()):
+        independent = drift.effective_rows(np.ones(len(frame["claims"])), scored.groups)
+        figures["found"], usual["found"] = _mean(frame["claims"], independent), float(counts.mean())
     if not claims or not len(correct):
         figures[key] = undefined("nothing was predicted")
         return
@@ -215,6 +220,14 @@ def _add_error(
     factor = math.exp(Z * math.sqrt(variance) / 2)
     figures["estimated_rmse"] = estimate(value, value / factor, value * factor, len(now))
     usual["estimated_rmse"] = float(before.mean())
+
+
+def _count_checks(predictor: StructuredPredictor, scored: Scored) -> dict[str, drift.Check]:
+    """Text in which a tagger finds nothing looks less strange than usual, and not more."""
+    assert predictor.outcomes is not None
+    usual, now = predictor.outcomes.claim_counts(), scored.frames["fitted"]["claims"]
+    groups = as_array(predictor.outcomes.groups), scored.groups
+    return {"counts": drift.count_check(usual, now, groups)} if np.ptp(usual) else {}
 
 
 def _column_checks(

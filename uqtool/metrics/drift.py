@@ -10,6 +10,8 @@ from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate
 
 FALSE_ALARMS = 0.05
 SCORE_LEVELS = (0.25, 0.5, 0.8, 0.9, 0.95, 0.98)
+COUNT_LEVELS = (0.5, 0.9)
+COUNT_SLACK = 0.1
 ORDINARY = 0.8  # the share of reference rows that outliers are taken to lie beyond
 # Held-out rows are scored against fewer fitting rows than new ones, and so seem a little stranger.
 MILDER_BY_DESIGN = 0.2
@@ -44,6 +46,7 @@ class Check:
     reference: Shares
     batch: Shares
     slack: float = 0.0  # a rise of the batch's shares that does not count
+    fall_slack: float = 0.0
 
 
 def effective_rows(weights: Array, groups: Groups) -> float:
@@ -64,6 +67,13 @@ def score_check(
     cuts = cuts + 1e-5 * np.abs(cuts)  # ties stay ties after a device's rounding
     ours = Shares.of(reference, cuts, groups[0], weights)
     return Check(ours, Shares.of(batch, cuts, groups[1]), MILDER_BY_DESIGN)
+
+
+def count_check(reference: Array, batch: Array, groups: tuple[Groups, Groups]) -> Check:
+    """The folds' heads had fewer rows, so the final one may find somewhat more, or fewer."""
+    cuts = np.unique(np.append(np.quantile(reference, COUNT_LEVELS, method="lower"), 0))
+    usual, now = Shares.of(reference, cuts, groups[0]), Shares.of(batch, cuts, groups[1])
+    return Check(usual, now, COUNT_SLACK, COUNT_SLACK)
 
 
 def drift(checks: Mapping[str, Check], rows: int, risk: float) -> dict[str, Estimate]:
@@ -107,8 +117,11 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
         return fall - np.hypot(old_down, new_up), fall + np.hypot(old_up, new_down)
 
     (least, most), (low, high) = bounds(scipy.stats.norm.isf(level)), bounds(Z)
-    fell = drawn.cdf(counts[1]) <= level
+    fell = (drawn.cdf(counts[1]) <= level) & (
+        least > check.fall_slack if check.fall_slack else True
+    )
     rose = (drawn.sf(counts[1] - 1) <= level) & (-most > check.slack if check.slack else True)
-    proven = np.concatenate([least[fell], -most[rose] - check.slack]).clip(min=LEAST_DRIFT)
-    value = max(fall.max(), -fall.min() - check.slack, 0)
-    return estimate(value, proven.max(initial=0), max(high.max(), -low.min() - check.slack), rows)
+    proven = np.concatenate([least[fell] - check.fall_slack, -most[rose] - check.slack])
+    value = max(fall.max() - check.fall_slack, -fall.min() - check.slack, 0)
+    top = max(high.max() - check.fall_slack, -low.min() - check.slack, value)
+    return estimate(value, proven.clip(min=LEAST_DRIFT).max(initial=0), top, rows)

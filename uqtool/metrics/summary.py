@@ -1,7 +1,7 @@
 """Every model's metrics on one set of rows, and the paired differences between models."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uqtool.metrics.estimates import Estimate, Frame, Groups, Statistics, bootstrap, from_draws
 from uqtool.metrics.table import METRICS, loss_sign
@@ -41,7 +41,7 @@ def summarise(
     return Summary(metrics, differences)
 
 
-def may_be_noise(figure: Estimate) -> bool:
+def may_be_noise(figure: Mapping[str, Any]) -> bool:
     """Sampling alone gives the less accurate model more ECE, and the bootstrap more yet."""
     return "noise_floor" in figure and figure["low"] == 0
 

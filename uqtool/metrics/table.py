@@ -22,7 +22,7 @@ METRICS = {
         "Estimated RMSE", "Judged from the predicted spreads, with no labels.", rank="brief"
     ),
     "drift": Metric(
-        "Drift", "The largest share of rows that moved, in strangeness or a column.", rank="brief"
+        "Drift", "The largest share of rows that moved, in any one respect.", rank="brief"
     ),
     "outlier_share": Metric(
         "Outlier share", "At least this share is unlike the fitting rows.", rank="brief"
@@ -85,6 +85,7 @@ METRICS = {
         "Coverage", "The share of rows whose set or interval holds the truth.", rank="brief"
     ),
     "set_size": Metric("Set size", "The mean number of classes in a prediction set."),
+    "found": Metric("Found in a row", "The mean number of entities or labels predicted."),
     "interval_width": Metric("Interval width", "The mean width of the intervals."),
     "false_alarms": Metric("False alarms", "The share of test rows flagged as outliers."),
     "answered": Metric("Answered", "The share of rows that do not abstain."),

@@ -159,7 +159,7 @@ class StructuredPredictor:
         }
         if self.outcomes is None or self.reference is None:
             return found
-        found["held_out_rows"] = int(self.outcomes.rows)
+        found["held_out_rows"] = len(self.outcomes.groups)
         ranking = self.outcomes.ranking() if len(self.outcomes.confidence) else None
         target = self.decisions.target_error
         return found | described_abstention(

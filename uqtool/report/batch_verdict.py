@@ -79,6 +79,9 @@ def _findings(report: Report) -> Iterator[str]:
         yield f"The columns that moved, most first: {listing(moved, 6)}."
     if (outliers := fitted["outlier_share"])["low"] > 0:
         yield f"About {percent(outliers['value'])} of the rows, or more, are outliers."
+    if "found" in fitted:
+        now, before = fitted["found"]["value"], usual["found"]
+        yield f"It finds {now:.2f} in a row on average, where {before:.2f} is usual."
     said = {"flagged": "are flagged", "answered": "are answered"}
     for key, verb in said.items():
         if key in fitted:
