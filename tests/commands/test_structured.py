@@ -228,6 +228,8 @@ def test_a_batch_in_which_no_entity_is_found_has_changed(given):
     assert (same["verdict"]["outcome"], other["verdict"]["outcome"]) == ("unchanged", "changed")
     assert value(same, "found") == pytest.approx(same["usual"]["found"], abs=0.4)
     assert value(other, "found") < other["usual"]["found"] / 2
+    for rows, passes in ((like, True), (empty.to_frame(), False)):
+        assert uqtool.evaluate(data=rows, require="found>=1", quiet=True)["passed"] == passes
 
 
 def test_fewer_labels_a_row_are_drift_though_no_row_is_strange():

@@ -38,6 +38,7 @@ UNLABELLED = (
     "estimated_accuracy",
     "estimated_precision",
     "estimated_rmse",
+    "found",
     "share",
 )
 EITHER_WAY = ("flagged", "answered", "set_size")
