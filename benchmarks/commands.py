@@ -3,18 +3,18 @@
 OMP_NUM_THREADS=1 python -m benchmarks.commands [refusal] [few-rows] [many-rows]   # Linux only
 """
 
-import argparse
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from benchmarks.cases import run_cases
 
 TORCH = ["-c", "import torch"]
 COPY = ["-c", "import torch, pandas; pandas.read_csv('new.csv').to_parquet('copy.parquet')"]
@@ -92,15 +92,5 @@ CASES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    cases = parser.parse_args().cases
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for case in cases:
-            CASES[case]()
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)

@@ -5,13 +5,11 @@
 Times are CPU times, and the two sides take turns, so other load on the machine matters little.
 """
 
-import argparse
 import os
 import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +21,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import uqtool
+from benchmarks.cases import run_cases
 from benchmarks.features import IMAGE_MODEL, TEXT_MODEL
 from uqtool.data.sources import Reader
 from uqtool.heads.predictions import ClassPrediction
@@ -151,17 +150,5 @@ CASES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES)
-    )
-    cases = parser.parse_args().cases
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for case in cases:
-            CASES[case]()
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(CASES, __doc__)

@@ -1,6 +1,5 @@
 """Answers for any rows: from the cache where it has them, and only else from the model."""
 
-import hashlib
 from collections.abc import Iterator
 from functools import cached_property, partial
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from uqtool.backbones.answering import LETTER_MASS, Answerer
 from uqtool.backbones.batching import Items, Positions
-from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import load_generator
@@ -60,7 +59,7 @@ class AnswerReader:
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
         # Each kind of row has its own columns, and so its own folder.
         kind = (bool(items[0].choices), items[0].answer is None)
-        key = hashlib.sha256(f"{self._identity}/{kind}".encode()).hexdigest()[:32]
+        key = cache_key(f"{self._identity}/{kind}")
         cache = FeatureCache(key) if cached else None
         if cache and not cache.read_card():
             cache.write_card(self.card, self.extractor.spec.model)

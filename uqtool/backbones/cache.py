@@ -4,6 +4,7 @@ A folder holds one model's features in shards. A shard appears by a rename and n
 jobs share the cache without locks, and a killed pass loses only its last few seconds.
 """
 
+import hashlib
 import json
 import time
 import uuid
@@ -27,6 +28,10 @@ from uqtool.messages import warn
 SHARD_BYTES = 2**26
 SHARD_SECONDS = 10.0
 Columns = dict[str, Tensor]  # each with one entry a row
+
+
+def cache_key(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 class FeatureCache:

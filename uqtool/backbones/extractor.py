@@ -1,6 +1,5 @@
 """Features for any rows: from the cache where it has them, and only else from the model."""
 
-import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from uqtool.backbones.batching import (
     prefetched,
     token_counts,
 )
-from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap, relocated
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
@@ -92,7 +91,7 @@ class Extractor:
             runtime.trust_remote_code,
             variant and variant.key,
         )
-        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self.key = cache_key(repr(identity))
         self._cache = FeatureCache(self.key)
         self.taps: list[Tap] = []
         self._logits_checked = self._is_compiled = self._is_parked = False
@@ -152,8 +151,8 @@ class Extractor:
             return Features(torch.empty(0, self.card.width))
         compute, extra = partial(self._compute, items, name, condenser), None
         if self.taps:
-            identity = hashlib.sha256(repr((self.taps, condenser and condenser.key)).encode())
-            extra = f"{'condensed' if condenser else 'depths'}/{identity.hexdigest()[:32]}"
+            identity = repr((self.taps, condenser and condenser.key))
+            extra = f"{'condensed' if condenser else 'depths'}/{cache_key(identity)}"
         columns = gather(items.digests, compute, FeatureCache(self.key, extra) if cached else None)
         if cut := int(columns.pop("cut").sum()):
             limit = self.card.preprocessing.get("max_length")

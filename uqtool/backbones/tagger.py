@@ -1,6 +1,5 @@
 """A vector for each word: the states of its first sub-token, read in overlapping windows."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from uqtool.backbones.batching import Items, Positions, plan_batches
-from uqtool.backbones.cache import Columns, FeatureCache
+from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.loading.load import explaining_failure, placed
@@ -69,9 +68,7 @@ class WordReader:
             raise InputError("--task tokens does not read an NVIB checkpoint. Give its own model.")
         self.extractor = extractor
         self.taps: list[Tap] = []
-        self.key = hashlib.sha256(f"words/{WORDS_VERSION}/{extractor.key}".encode()).hexdigest()[
-            :32
-        ]
+        self.key = cache_key(f"words/{WORDS_VERSION}/{extractor.key}")
 
     @cached_property
     def card(self) -> Card:

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from uqtool.decisions.fences import Fences
 from uqtool.decisions.ood_geometry import ROWS_AT_ONCE, Geometry
+from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData, Layers
 from uqtool.heads.core.folds import make_folds
 from uqtool.heads.frozen import Frozen
@@ -132,6 +133,11 @@ class Detector(Frozen):
     @property
     def available(self) -> list[str]:
         return [name for name, each in zip(SCORES, self.thresholds, strict=True) if each.isfinite()]
+
+
+def check_score(name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        raise InputError(f"This model has no --ood-score {name}. Use one of: {', '.join(known)}.")
 
 
 def fit_detector(

@@ -23,7 +23,7 @@ from uqtool.data.rows import Rows
 from uqtool.data.table import Table
 from uqtool.decisions.class_mix import estimate_mix, only_the_mix_changed, pseudo_rows_for
 from uqtool.decisions.conformal import ConformalScores
-from uqtool.decisions.ood import Detector, Scores, head_scores
+from uqtool.decisions.ood import Detector, Scores, check_score, head_scores
 from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
 from uqtool.heads.base import Head
@@ -86,11 +86,7 @@ class HeadPredictor:
         known = (
             self.detector.available if self.detector else ["max-probability", "entropy", "energy"]
         )
-        if self.decisions.ood_score not in known:
-            raise InputError(
-                f"This model has no --ood-score {self.decisions.ood_score}. "
-                f"Use one of: {', '.join(known)}."
-            )
+        check_score(self.decisions.ood_score, known)
         _ = self.policy.rules  # refuses what the held-out rows cannot promise
 
     @cached_property

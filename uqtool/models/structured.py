@@ -17,9 +17,10 @@ from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.data.table import Table
-from uqtool.decisions.ood import Detector
+from uqtool.decisions.ood import Detector, check_score
 from uqtool.decisions.outcomes import Outcomes
 from uqtool.decisions.reference import Reference
+from uqtool.decisions.selection import Ranking
 from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array, Frame, Groups
@@ -55,14 +56,10 @@ class StructuredPredictor:
     reference: Reference | None = None
 
     def __post_init__(self) -> None:
-        if self.detector is None:
-            if self.decisions.target_error:
-                raise InputError("--target-error needs a fitted head. Run `uqtool fit-head`.")
-        elif self.decisions.ood_score not in self.detector.available:
-            raise InputError(
-                f"This model has no --ood-score {self.decisions.ood_score}. "
-                f"Use one of: {', '.join(self.detector.available)}."
-            )
+        if self.detector is not None:
+            check_score(self.decisions.ood_score, self.detector.available)
+        elif self.decisions.target_error:
+            raise InputError("--target-error needs a fitted head. Run `uqtool fit-head`.")
         _ = self.rules  # refuses what the held-out rows cannot promise
 
     @cached_property
@@ -78,10 +75,14 @@ class StructuredPredictor:
         if self.outcomes is None or "target_error" in self.task.refused:
             return {}
         targets = sorted({*SHOWN_TARGET_ERRORS, *filter(None, [self.decisions.target_error])})
-        if not len(self.outcomes.confidence):
+        if self._answers is None:
             return dict.fromkeys(targets, math.inf)
-        ranking = self.outcomes.ranking()
-        return {each: ranking.lowest_safe_score(each) * (1 - TIE) for each in targets}
+        return {each: self._answers.lowest_safe_score(each) * (1 - TIE) for each in targets}
+
+    @cached_property
+    def _answers(self) -> Ranking | None:
+        assert self.outcomes is not None
+        return self.outcomes.ranking() if len(self.outcomes.confidence) else None
 
     @property
     def device(self) -> str:
@@ -160,10 +161,9 @@ class StructuredPredictor:
         if self.outcomes is None or self.reference is None:
             return found
         found["held_out_rows"] = len(self.outcomes.groups)
-        ranking = self.outcomes.ranking() if len(self.outcomes.confidence) else None
         target = self.decisions.target_error
         return found | described_abstention(
-            self.abstention, ranking, target, fit_rows or found["held_out_rows"]
+            self.abstention, self._answers, target, fit_rows or found["held_out_rows"]
         )
 
     def groups(self, rows: Rows) -> Groups:

@@ -167,6 +167,11 @@ def refuse_options(task: type[Task], options: object) -> None:
         raise InputError(f"{flag(name)} {task.refused[name]}. Leave it out.")
 
 
+def naming_tables(fitting: list[Table], test: Table) -> list[Table]:
+    """Return the tables that say which labels exist: the test rows too, if split from one file."""
+    return [*fitting, test] if all(each.arrow is test.arrow for each in fitting) else fitting
+
+
 def lists(values: Any, counts: Array) -> pa.Array:
     """Return consecutive values as one list for each count."""
     return pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)

@@ -36,6 +36,7 @@ from uqtool.tasks.base import (
     as_array,
     mistakes,
     named_sets,
+    naming_tables,
 )
 from uqtool.tasks.scored import Scored
 
@@ -59,10 +60,7 @@ class Classification:
         cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
         layer, names = _own_classifier(own)
-        is_one_file = all(table.arrow is test.arrow for table in fitting)
-        parts = [
-            _labels(layout, table) for table in [*fitting, test][: None if is_one_file else -1]
-        ]
+        parts = [_labels(layout, table) for table in naming_tables(fitting, test)]
         if layout.classes is not None:
             classes = with_new_classes(layout.classes, parts)
         else:

@@ -48,6 +48,7 @@ from uqtool.tasks.base import (
     as_array,
     mistakes,
     named_sets,
+    naming_tables,
 )
 from uqtool.tasks.columns import named_columns, with_inputs
 from uqtool.tasks.scored import Scored
@@ -112,11 +113,8 @@ class MultiLabel:
     def describe(
         cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
-        schema, tables = (
-            layout.targets,
-            [*fitting, *[test] * all(x.arrow is test.arrow for x in fitting)],
-        )
-        names = label_names(tables, schema.columns, schema.label_map)
+        schema = layout.targets
+        names = label_names(naming_tables(fitting, test), schema.columns, schema.label_map)
         if not 1 < len(names) <= MOST_LABELS:
             raise InputError(
                 f"There are {len(names):,} labels ({listing(names, 4)}), and there must be 2 to "

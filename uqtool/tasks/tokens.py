@@ -49,6 +49,7 @@ from uqtool.tasks.base import (
     lists,
     mistakes,
     named_sets,
+    naming_tables,
 )
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.structured import ONE_TARGET, Material, StructuredFit, objects
@@ -98,7 +99,7 @@ class Tokens:
         cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
         blank, found = cls(layout.task, [], layout.targets), set()
-        for table in [*fitting, *[test] * all(each.arrow is test.arrow for each in fitting)]:
+        for table in naming_tables(fitting, test):
             tags, words = blank.label_columns(table, [], layout.inputs)
             found |= {
                 tag

@@ -174,5 +174,6 @@ def _with_platt(
 ) -> BinaryFit:
     truth = data.targets[held_out_rows(make_folds(data))]
     platt = Platt.fit(logits, truth)
-    losses = log_loss(platt(logits), truth).sum(dim=1)
-    return BinaryFit(lambda: BinaryHead.of(**parts(), platt=platt), platt(logits), losses, details)
+    scaled = platt(logits)
+    losses = log_loss(scaled, truth).sum(dim=1)
+    return BinaryFit(lambda: BinaryHead.of(**parts(), platt=platt), scaled, losses, details)
