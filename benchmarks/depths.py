@@ -135,7 +135,7 @@ def _coverage(data: FitData, fit: Fit, prediction: Any, wanted: Tensor) -> Tenso
 
 def _aurocs(data: FitData, fit: Fit, splits: list[Features]) -> list[float]:
     point = point_estimate(data)
-    detector = fit_detector(data, fit, (point.held_out_rows, point.held_out))[0]
+    detector = fit_detector(data, fit, point)[0]
     known, *others = (
         detector(
             head_scores(fit.head.read(x.last, x.layers), point.layer(x.last)), x.last, x.layers

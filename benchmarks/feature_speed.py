@@ -27,11 +27,11 @@ from uqtool.backbones.extractor import Extractor, pinned
 from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.cache import cache_folder
 from uqtool.data.columns import guess_input_columns
 from uqtool.data.inputs import Items
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader
-from uqtool.files import cache_folder
 
 RESNET, MINILM = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 TARGETS = {"image": 0.85, "text": 1.5}

@@ -83,13 +83,15 @@ def promised_and_delivered(population: Population, seed: int, **options: Any) ->
     """Fit as a user would, and hold the report against rows of new groups."""
     generator = np.random.default_rng(seed)
     rows, new = population.sample(generator), population.new_rows(generator, NEW_GROUPS)
-    options |= {"target_error": TARGET_ERROR} if population.classes else {}
     with promises.quiet_folder() as out:
         task = "classification" if population.classes else "regression"
         report = uqtool.fit_head(
             data=rows, task=task, out=out, quiet=True, seed=seed, **population.options | options
         )
-        found = uqtool.load(out).predict(new)
+        try:
+            found = uqtool.load(out, target_error=TARGET_ERROR).predict(new)
+        except uqtool.InputError:  # it cannot be promised, or the target is a number
+            found = uqtool.load(out).predict(new).assign(abstain=True)
     if population.classes:
         right, answered = found.prediction == new.label, ~found.abstain
         covered = [

@@ -96,10 +96,8 @@ def abstention(runs: int, rows: int = 2000) -> None:
     for seed in range(runs):
         p, labels = ten_classes(rows, np.random.default_rng(seed))
         confidence, correct = p.max(axis=1), p.argmax(axis=1) == labels
-        prediction = ClassPrediction(log_probs=torch.tensor(p).log())
         cuts = {
             "uqtool": Ranking(confidence, ~correct, 1 - confidence).lowest_safe_score(ERROR),
-            "uqtool 0.1": ConformalScores.of(prediction, torch.tensor(labels)).threshold(ERROR),
         }
         theirs = mapie_threshold(
             confidence, correct, "precision", 1 - ERROR, np.linspace(0, 0.99, 100)

@@ -7,5 +7,6 @@ steps:
       ood: photos=digits:photos
       corrupt: true
       stress-rows: 150
+      examples: true
       out: uq-demo
       overwrite: true

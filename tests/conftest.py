@@ -55,13 +55,17 @@ def no_page(monkeypatch):
 def given(tmp_path_factory):
     """Models and data that no test changes."""
     root = tmp_path_factory.mktemp("given")
-    tiny.save(
+    vit = tiny.save(
         root / "vit",
         "vit",
         "ForImageClassification",
         tiny.image_processor(),
         id2label=dict(enumerate(samples.COLOURS)),
     )
+    # A random head may look like a good one with its classes in another order.
+    vit.classifier.weight.data = vit.classifier.weight[[2, 0, 1]]
+    vit.classifier.bias.data = vit.classifier.bias[[2, 0, 1]]
+    vit.save_pretrained(root / "vit")
     tiny.save(root / "bert", "bert", id2label={0: "DOG", 1: "BARN", 2: "CAT"})
     tiny.save(root / "encoder", "bert", "")
     tiny.save(root / "t5", "t5", "ForSeq2SeqLM")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uqtool.errors import InputError
-from uqtool.files import check_writable, flush
+from uqtool.files import check_writable, flush, keep_permissions
 from uqtool.own_files import MANIFEST, REPORT_FILES
 
 if TYPE_CHECKING:  # paths are checked before torch is imported
@@ -65,12 +65,15 @@ def writing(
         # Another job may have finished first.
         check_target(path, overwrite, bundles=bool(manifest.get("bundled")))
         shutil.rmtree(draft := path / DRAFT, ignore_errors=True)
-        draft.mkdir()
+        draft.mkdir(0o700)
         try:
             _write(draft, manifest, files)
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
                 flush(file)
+            for each in draft.iterdir():
+                keep_permissions(path / each.name, each)
+            shutil.copymode(path, draft)
             draft.rename(path / COMMITTED)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -123,6 +126,11 @@ def manifest_path(folder: Path) -> Path:
             "fit-head or nvib-regularise wrote."
         )
     return path
+
+
+def identity(folder: Path) -> str:
+    """Return a name for this checkpoint's content, wherever it lies."""
+    return _checksum(json.loads(manifest_path(folder).read_bytes()))
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:

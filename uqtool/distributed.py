@@ -1,20 +1,38 @@
 """Sharing rows between the processes that `torchrun` or `accelerate launch` started.
 
-Every process runs the whole command on the same arguments. Slow loops take their own share of
+Only the command line does: a script's ranks may each call uqtool on rows of their own, or not at
+all. Every process runs the whole command on the same arguments. Slow loops take their own share of
 the rows and then exchange results, and only the first process prints and writes.
 """
 
 import atexit
+import hashlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from uqtool.errors import InputError
+
 Value = TypeVar("Value")
+
+_is_sharing = ContextVar("is_sharing", default=False)
+
+
+@contextmanager
+def sharing_rows() -> Iterator[None]:
+    token = _is_sharing.set(True)
+    try:
+        yield
+    finally:
+        _is_sharing.reset(token)
 
 
 def processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    is_launched = _is_sharing.get() and "RANK" in os.environ
+    return int(os.environ.get("WORLD_SIZE", 1)) if is_launched else 1
 
 
 def rank() -> int:
@@ -54,6 +72,18 @@ def from_others(mine: Callable[[], Value]) -> Iterator[Value]:
         group.broadcast_object_list(message, src=sender)
         if sender != rank():
             yield message[0]
+
+
+def require_same(*contents: bytes | memoryview) -> None:
+    """Refuse to go on unless every process has these same bytes."""
+    if processes() == 1:
+        return
+    mine = [hashlib.sha256(each).digest() for each in contents]
+    if any(each != mine for each in list(from_others(lambda: mine))):
+        raise InputError(
+            "The launched processes have different rows, models or options, so they cannot share "
+            "the work. Give each the same, or run each on its own, without a launcher."
+        )
 
 
 def wait_for_all() -> None:

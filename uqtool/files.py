@@ -1,7 +1,6 @@
-"""Where the cache lives, and writing that a kill or a full disk cannot leave half done."""
+"""Writing that a kill or a full disk cannot leave half done."""
 
 import errno
-import math
 import os
 import shutil
 import sys
@@ -10,50 +9,11 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
-import platformdirs
-from numpy.typing import DTypeLike, NDArray
 
 from uqtool.errors import InputError
 
-LARGEST_IN_MEMORY = 2**26  # bytes
+PRIVATE = 0o600
 DRAFTS = f".{'[0-9a-f]' * 32}.part"
-
-
-def cache_folder(part: str, *, for_writing: bool = False) -> Path:
-    folder = cache_root() / part
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if for_writing:
-            tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f"The cache cannot be kept in {cache_root()} ({error.strerror}). Set UQTOOL_CACHE to a "
-            "folder that can be written."
-        ) from error
-    return folder
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("UQTOOL_CACHE") or platformdirs.user_cache_dir("uqtool"))
-
-
-def scratch_file() -> IO[bytes]:
-    return tempfile.TemporaryFile(dir=cache_folder("scratch", for_writing=True))
-
-
-def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.memmap:
-    """Return an array on disk, whose file goes when the array does."""
-    with scratch_file() as scratch:
-        return np.memmap(scratch, dtype, "w+", shape=shape)
-
-
-def large_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Return an empty array: in memory if it is small, and else on disk."""
-    is_small = math.prod(shape) * np.dtype(dtype).itemsize <= LARGEST_IN_MEMORY
-    return np.empty(shape, dtype) if is_small else np.asarray(scratch_array(shape, dtype))
 
 
 def check_writable(path: Path, option: str) -> None:
@@ -100,10 +60,13 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
 
 
 @contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` once it is whole."""
+def replacing_file(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a path to write to, which takes the place of `path` once it is whole.
+
+    It has the permissions of the file that it replaces. Only its owner can read a `private` one.
+    """
     if is_stream(path):
-        with _draft(Path(tempfile.gettempdir())) as draft:
+        with _draft(Path(tempfile.gettempdir()), private=True) as draft:
             yield draft
             # Opened anew, a redirected stdout would be written at a second position.
             own = standard_stream(path)
@@ -113,9 +76,12 @@ def replacing_file(path: Path) -> Iterator[Path]:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     in_place = path.exists() and not os.access(path.parent, os.W_OK)
-    with _draft(Path(tempfile.gettempdir()) if in_place else path.parent) as draft:
+    folder = Path(tempfile.gettempdir()) if in_place else path.parent
+    with _draft(folder, private=private or path.exists()) as draft:
         yield draft
         flush(draft)
+        if not (private or in_place):
+            keep_permissions(path, draft)
         try:
             draft.replace(path)
         except OSError as error:
@@ -124,13 +90,22 @@ def replacing_file(path: Path) -> Iterator[Path]:
             shutil.copyfile(draft, path)
 
 
+def keep_permissions(old: Path, new: Path) -> None:
+    """Give a file the mode and the group of the one that it is to replace, if there is one."""
+    with suppress(OSError):  # some mounted file systems have neither
+        if (group := old.stat().st_gid) != new.stat().st_gid:
+            new.chmod(PRIVATE)  # and so it stays, if the group cannot be kept
+            shutil.chown(new, group=group)
+        shutil.copymode(old, new)
+
+
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 @contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
+def _draft(folder: Path, *, private: bool) -> Iterator[Path]:
     """A draft is locked while its job lives, so that later jobs can delete a killed one's."""
     draft = folder / f".{uuid.uuid4().hex}.part"
     with ExitStack() as stack:
@@ -142,6 +117,7 @@ def _draft(folder: Path) -> Iterator[Path]:
                 with suppress(OSError), other.open("rb+") as file:
                     flock(file, LOCK_EX | LOCK_NB)
                     other.unlink()
+            draft.touch(PRIVATE if private else 0o666)
             lock = stack.enter_context(draft.open("wb"))
             with suppress(OSError):  # some network file systems have no locks
                 flock(lock, LOCK_EX)

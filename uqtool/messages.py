@@ -58,22 +58,32 @@ def retract(said: Transcript) -> None:
     record.warnings[:] = [each for each in record.warnings if each not in said.warnings]
 
 
-def note(message: str) -> None:
-    """Tell the user of a guess, or of something done on their behalf."""
+def note(message: str, *, cells: str = "") -> None:
+    """Tell the user of something done on their behalf. `cells` is as for `warn`."""
     record = transcript()
     if message not in record.notes:
         record.notes.append(message)
-        if not record.quiet:
-            _stderr.print(Text(printable(message), style="dim"))
+        show(f"{message} {cells}".rstrip())
 
 
-def warn(message: str) -> None:
-    """Tell the user why a result may mislead. Not even `--quiet` hides it."""
+def warn(message: str, *, cells: str = "") -> None:
+    """Tell the user why a result may mislead. Not even `--quiet` hides it.
+
+    The message goes into reports and checkpoints. Whatever quotes the user's data belongs in
+    `cells`, which only the terminal shows.
+    """
     record = transcript()
     if message not in record.warnings:
         record.warnings.append(message)
         if distributed.is_first() and not record.silent:
-            _stderr.print(Text.assemble(("Warning: ", "bold yellow"), printable(message)))
+            text = printable(f"{message} {cells}".rstrip())
+            _stderr.print(Text.assemble(("Warning: ", "bold yellow"), text))
+
+
+def show(text: str) -> None:
+    """Print to the terminal alone, unless `--quiet`."""
+    if not transcript().quiet:
+        _stderr.print(Text(printable(text), style="dim"))
 
 
 def printable(text: str) -> str:

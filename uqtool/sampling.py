@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NUMBER_STRATA = 10
+FEWEST_SHARING_ROWS = 5  # of any mean, or any value of a cell, that a checkpoint or a report holds
 
 Positions = NDArray[np.int64]
 Strata = Sequence[Any] | NDArray[Any]
@@ -75,6 +76,8 @@ def split(strata: Strata, held_out: int, seed: int, relations: Relations = INDEP
     # A group far larger than the rows wanted would be all that is scored.
     order = order[np.argsort(sizes[order] > 1.5 * held_out, kind="stable")]
     count = np.abs(sizes[order].cumsum() - held_out).argmin() + 1
+    if relations.groups is not None and len(sizes) >= 5:  # one group shows nothing of their spread
+        count = max(count, 2)
     return _as_split(np.isin(groups, order[:count]))
 
 

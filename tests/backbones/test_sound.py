@@ -58,4 +58,4 @@ def test_a_click_runs_and_a_long_clip_is_cut_and_counted(folder):
             tiny.extractor(folder), [tone(900, 0.002), (long, rate), (long[: 30 * rate], rate)]
         )
     assert torch.equal(found[1], found[2])
-    assert transcript.warnings == ["rows: 1 of 3 rows were cut to 30 seconds."]
+    assert transcript.notes == ["rows: 1 of 3 rows were cut to 30 seconds."]

@@ -208,9 +208,7 @@ def test_texts_are_cut_to_the_real_limit_and_counted(folder, kind, stated, asked
         model = tiny.extractor(folder, max_length=asked)
         with recording(quiet=True) as transcript:
             found = tiny.logits(model, texts)
-        assert transcript.warnings == [
-            f"rows: 1 of 3 rows were cut to {limit} tokens (--max-length)."
-        ]
+        assert transcript.notes == [f"rows: 1 of 3 rows were cut to {limit} tokens (--max-length)."]
     assert_same(found, tiny.logits_alone(network, ["dog " * (limit - 2), *texts[1:]]))
 
 

@@ -1,6 +1,7 @@
 """Rare classes, thresholds, coverage for each kind of row, and suspect labels."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -96,16 +97,20 @@ def test_a_promise_that_cannot_be_made_is_refused(cli, rows, options, message):
     assert message in failed.err and not Path("uq-checkpoint").exists()
 
 
-def test_an_unmet_target_error_leads_the_verdict_with_the_labels_that_it_takes(cli):
-    report = uqtool.fit_head(data=samples.table(250), target_error=0.02, **LINEAR)
+def test_an_unmet_target_error_is_refused_with_the_labels_that_it_takes_and_replaces_nothing(cli):
+    rows = samples.write(samples.table(250), "rows.csv")
+    fit = ("fit-head", "--data", rows, "--hidden", "none", "--overwrite")
+    cli(*fit, "--target-error", 0.2)
+    before = {file: file.read_bytes() for file in Path("uq-checkpoint").iterdir()}
 
-    (entry,) = (x for x in report["decisions"]["abstention"] if x["target_error"] == 0.02)
-    assert report["verdict"]["outcome"] == "unmet"
-    assert report["verdict"]["headline"].startswith("It answers no row")
-    assert f"about {entry['labels_needed']:,} labels" in " ".join(report["warnings"])
-    rows = samples.write(samples.table(30, 1), "new.csv")
-    assert "every row abstains" in cli("predict", "--data", rows, "--out", "p.csv").err
-    more = samples.table(2 * entry["labels_needed"], 2)
+    refusal = cli(*fit, "--target-error", 0.02, code=2).err
+
+    assert before == {file: file.read_bytes() for file in Path("uq-checkpoint").iterdir()}
+    assert "takes at least 2,995 labels" in cli(*fit, "--target-error", 0.001, code=2).err
+    for command in (("predict", "--data", rows, "--out", "p.csv"), ("evaluate",)):
+        assert "cannot be promised" in cli(*command, "--target-error", 0.02, code=2).err
+    needed = int(re.search(r"about ([\d,]+) labels", refusal)[1].replace(",", ""))
+    more = samples.table(2 * needed, 2)
     again = uqtool.fit_head(data=more, target_error=0.02, out="more", **LINEAR)
     assert again["models"]["fitted"]["answered"]["value"] > 0
 

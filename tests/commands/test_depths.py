@@ -140,7 +140,8 @@ def test_a_plain_module_is_read_at_several_depths_and_left_as_it_was(cli):
     assert nll(uqtool.evaluate(data=new, module=network)) == pytest.approx(nll(report), abs=1e-4)
     np.testing.assert_allclose(model(new[0]).detach(), probabilities(model, new[0]), atol=1e-5)
     assert network.training and all(each.requires_grad for each in network.parameters())
-    assert "only the module's last layer" in cli("export", "--out", "m.onnx").err
+    assert "last_layer=True" in cli("export", "--out", "m.onnx", code=2).err
+    assert not list(Path().glob("m.*"))
 
 
 @pytest.mark.parametrize("modality", ["image", "text"])

@@ -138,7 +138,7 @@ def test_a_model_that_knows_its_fitting_rows_is_reported(cli, given):
     assert "rows it has not seen" in cli("evaluate", "--quiet").err
 
 
-def test_classes_in_another_order_are_reported_with_a_mapping_that_works(cli):
+def test_classes_in_another_order_are_refused_with_a_mapping_that_works(cli):
     network = tiny.save(Path("model"), "bert", num_labels=2, id2label={0: "down", 1: "up"})
     rows = samples.texts()
     margins = tiny.logits_alone(network, rows.text).diff()[:, 0]
@@ -146,19 +146,22 @@ def test_classes_in_another_order_are_reported_with_a_mapping_that_works(cli):
     network.save_pretrained("model")
     samples.write(rows.assign(label=(margins < margins.quantile(0.5)).int().numpy()), "own.csv")
 
-    err = cli("evaluate", "model", "--data", "own.csv").err
-    mapping = err.partition("order is right, pass ")[2].splitlines()[0].split()
+    cli("fit-head", "model", "--data", "own.csv", code=2)
+    err = cli("evaluate", "model", "--data", "own.csv", code=2).err
+    mapping, as_it_is = (each.split() for each in err.splitlines() if each.startswith("  --"))
+    kept = cli("evaluate", "model", "--data", "own.csv", *as_it_is, "--json").json
+    assert kept["models"]["fitted"]["accuracy"]["value"] < 0.05
     report = cli("evaluate", "model", "--data", "own.csv", *mapping, "--json").json
 
     assert report["models"]["fitted"]["accuracy"]["value"] > 0.95
 
 
-def test_repeated_rows_and_absent_classes_are_reported(cli, given):
-    samples.write(samples.table().query("label != 'bee'")[:40], "test.csv")
+def test_absent_classes_are_named(cli, given):
+    samples.write(samples.table(seed=1).query("label != 'bee'")[:40], "test.csv")
 
     err = cli("fit-head", "--data", given.table, "--test-data", "test.csv", "--hidden", "none").err
 
-    assert "40 of the 40 rows" in err and "No test row has 1 of the 3 classes: bee" in err
+    assert "No test row has 1 of the 3 classes: bee" in err
 
 
 def test_an_unlabelled_test_split_gives_way_to_validation(cli):
@@ -237,8 +240,9 @@ def test_any_module_with_a_data_loader(cli):
 
     model = uqtool.load(module=module)
     assert module.training and all(torch.equal(state[k], v) for k, v in module.state_dict().items())
-    assert report["original"] == "checkpoint" and "far" in report["models"]["fitted"]["ood"]
-    accuracy = uqtool.evaluate(data=loader, module=module)["models"]["fitted"]["accuracy"]["value"]
+    assert report["original"] == "probe" and "far" in report["models"]["fitted"]["ood"]
+    x = torch.tensor(samples.table(seed=1)[["a", "b", "c"]].to_numpy(np.float32))
+    accuracy = uqtool.evaluate(data=(x, y), module=module)["models"]["fitted"]["accuracy"]["value"]
     assert accuracy == float((model(x).argmax(dim=1) == y).double().mean()) > 0.7
     assert np.allclose(np.stack(model.predict(x).probabilities), model(x).detach(), atol=1e-5)
     with pytest.raises(uqtool.InputError, match="stores no code"):

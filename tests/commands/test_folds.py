@@ -43,8 +43,10 @@ def test_each_row_scores_as_it_does_in_a_separate_fit_without_its_fold(splits):
     for kept, held_out in splits:
         uqtool.fit_head(data=rows.iloc[kept], test_data=rows.iloc[held_out], out="one", **QUICK)
         for model, alone in scores("one").groupby("model"):
-            together = scores().query(f"model == '{model}'").iloc[held_out]
-            np.testing.assert_allclose(together.nll, alone.nll)
+            together = scores().query(f"model == '{model}'")
+            same = np.isclose(together.nll.to_numpy(), alone.nll.to_numpy()[:, None], 1e-7, 0)
+            assert (same.sum(axis=1) == 1).all()
+            together = together.iloc[same.argmax(axis=1)]
             assert model != "fitted" or together.covered.tolist() == alone.covered.tolist()
 
 
@@ -62,7 +64,7 @@ def test_no_command_scores_that_head_on_its_rows_in_silence(cli, given):
     new = samples.write(samples.table(60, seed=1), "new.csv")
 
     assert "Pass new rows" in cli("evaluate", code=2).err
-    assert "300 of the 300 rows" in cli("evaluate", "--data", given.table, "--quiet").err
+    assert "300 were fitted on" in cli("evaluate", "--data", given.table, code=2).err
     assert "300 of these 300" in cli("predict", "--data", given.table, "--out", "a.csv").err
     assert "Warning" not in cli("evaluate", "--data", new).err
     assert "Warning" not in cli("predict", "--data", new, "--out", "b.csv").err

@@ -155,13 +155,24 @@ def test_a_bent_score_is_straightened_and_keeps_its_order(cli):
 def test_a_batch_of_small_percentages_is_read_as_the_fit_was(cli):
     rows = pd.DataFrame({"p": 100 * P[:, 2], "label": LABELS == "cat"})
     uqtool.fit_head(data=rows, probability_column="p")
-    small = samples.write(rows[rows.p < 1], "small.csv")
+    small, expected = rows[rows.p < 1], uqtool.load().predict(rows).confidence[rows.p < 1]
 
-    said = cli("predict", "--data", small, "--out", "p.parquet").err
+    np.testing.assert_allclose(uqtool.load().predict(small[:3]).confidence, expected[:3])
+    # So many small numbers may as well be shares.
+    refusal = cli("predict", "--data", samples.write(small, "s.csv"), "--out", "p.csv", code=2).err
+    assert "end each in %" in refusal
+    signed = samples.write(small.assign(p=small.p.map("{:.12f}%".format)), "signed.csv")
+    cli("predict", "--data", signed, "--out", "p.csv")
+    np.testing.assert_allclose(pd.read_csv("p.csv").confidence, expected)
 
-    expected = uqtool.load().predict(rows).confidence[rows.p < 1]
-    np.testing.assert_allclose(pd.read_parquet("p.parquet").confidence, expected)
-    assert "read in percent" in said
+
+def test_shares_stay_shares_whatever_else_is_in_a_later_file():
+    uqtool.fit_head(
+        data=pd.DataFrame({"p": P[:, 2], "label": LABELS == "cat"}), probability_column="p"
+    )
+
+    with pytest.raises(uqtool.InputError, match="row 2: a probability lies outside 0 to 1"):
+        uqtool.load().predict(pd.DataFrame({"p": [0.9, 85, 0.2]}))
 
 
 def test_a_checkpoint_of_scores_is_fitted_again_on_the_same_columns(cli):

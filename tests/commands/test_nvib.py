@@ -153,7 +153,10 @@ def test_written_text_is_searched_scored_and_predicted(cli, given, task, metric)
     assert list(report["models"]["int8"]) == [metric, "nll", "ece"]
     assert cli("evaluate", "--json").json["models"]["fitted"] == report["models"]["fitted"]
     rows = pd.read_csv("p.csv")
-    assert list(rows) == ["row", "prediction", "confidence"] and rows.confidence.between(0, 1).all()
+    assert (
+        list(rows) == ["row", "prediction", "confidence", "input_truncated"]
+        and rows.confidence.between(0, 1).all()
+    )
 
 
 def test_perplexity_is_the_libraries_own(cli, given):

@@ -89,8 +89,11 @@ def test_a_classifiers_sets_come_from_rows_that_no_step_saw(
     assert report["nvib"]["tuned"] and len(unseen) == 24 and not trained_on & set(test.text)
     expected = np.sort(-np.log(predicted[np.arange(len(unseen)), truth]))
     np.testing.assert_allclose(stored[:, 0].sort().values, expected, atol=1e-4)
-    again = cli("fit-head", "uq-checkpoint", "--data", given.texts, "--out", "head")
-    assert "has learnt their labels" in again.err
+    again = ("fit-head", "uq-checkpoint", "--data", given.texts, "--out", "head", "--last-layer")
+    assert "Fit it on other rows" in cli(*again, code=2).err
+    more = samples.write(samples.texts(60, 2), "more.csv")
+    data = cli(*again, "--data", more, "--json").json["run"]["data"]
+    assert data["fit_rows"] + data["test_rows"] == 60
     if model == "bert":
         assert cli("export", "--out", "m.onnx", "--json").json["largest_difference"] < 1e-3
 

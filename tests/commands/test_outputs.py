@@ -204,4 +204,4 @@ def test_a_data_folder_may_hold_reports(cli, given):
     assert cli("fit-head", given.vit, "--data", "photos", "--out", "c", "--json").json["rows"] == 14
     cli("fit-head", "--data", "rows", "--hidden", "none")
     for _ in range(2):
-        assert cli("evaluate", "--data", "rows", "--out", "rows", "--json").json["rows"] == 300
+        assert cli("evaluate", "--data", "rows", "--out", "rows", "--json").json["rows"] == 60

@@ -163,6 +163,7 @@ def test_the_cache_is_shown_and_cleared_without_touching_other_files(
     folder = fitted("images")
     monkeypatch.setenv("UQTOOL_CACHE", str(Path.cwd()))
     cli("predict", folder, "--data", given.noise, "--out", "p.csv")
+    cli("evaluate", folder, "--data", given.noise)
 
     assert cli("cache", "--json").json["entries"][0]["rows"] == 32
     assert "Cleared" in cli("cache", "--clear").out

@@ -111,25 +111,31 @@ def test_calibration_rows_come_as_whole_groups():
     assert groups.bincount().tolist() == [6] * 20
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [({"has_id": True, "jitter": 1}, "share patient_id"), ({}, "near-copies of fitting rows")],
-)
-def test_a_given_split_that_divides_groups_is_kept_with_a_warning(settings, message):
+@pytest.mark.parametrize("settings", [{"has_id": True, "jitter": 1}, {}])
+def test_a_given_test_split_loses_the_rows_that_are_related_to_fitting_rows(settings):
     rows = patients(**settings)
+    others = Patients(classes=2, count=20, **settings).sample(np.random.default_rng(1))
+    if "patient_id" in others:
+        others["patient_id"] += 1000
 
-    report = uqtool.fit_head(data=rows[:500], test_data=rows[500:], **QUICK)
+    report = uqtool.fit_head(data=rows[:500], test_data=pd.concat([rows[500:], others]), **QUICK)
 
-    assert report["rows"] == 100 and message in said(report)
+    assert (report["rows"], report["left_out"]) == (120, 100)
+    with pytest.raises(uqtool.InputError, match="--split-by none"):
+        uqtool.fit_head(data=rows[:500], test_data=rows[500:], **QUICK)
+    assert (
+        uqtool.fit_head(data=rows[:500], test_data=rows[500:], split_by="none", **QUICK)["rows"]
+        == 100
+    )
 
 
 def test_the_latest_rows_are_tested_whatever_the_files_order():
     rows = Drifting().sample(np.random.default_rng(0)).sample(frac=1, random_state=0)
 
-    prompted = uqtool.fit_head(data=rows, **QUICK)
+    unasked = uqtool.fit_head(data=rows, **QUICK)
     report = uqtool.fit_head(data=rows, time_column="Date", **QUICK)
 
-    assert "--time-column date" in said(prompted) and "--time-column" not in said(report)
+    assert unasked["models"] == report["models"] and not said(unasked) + said(report)
     assert sorted(rows.index[scored_rows()]) == list(range(480, 600))
     backwards = uqtool.fit_head(data=rows[:400], test_data=rows[400:], time_column="date", **QUICK)
     assert "earlier than the last fitting row" in said(backwards)
@@ -168,17 +174,17 @@ def test_independent_rows_of_few_categories_raise_no_alarm(count):
 
     assert not report["warnings"] and "groups" not in said(report, "notes")
     assert not uqtool.evaluate(data=categories(200, seed=2))["warnings"]
-    assert "repeat a fitting row" in said(uqtool.evaluate(data="d.csv"))
+    assert uqtool.evaluate(data="d.csv")["models"] == uqtool.evaluate()["models"]
 
 
-@pytest.mark.parametrize(("option", "effect"), [("shift", "optimistic"), ("ood", "not outliers")])
-def test_every_scored_set_is_checked_against_the_fitting_rows(given, fitted, option, effect):
+@pytest.mark.parametrize(("option", "metric"), [("shift", "nll"), ("ood", "flagged")])
+def test_every_scored_set_is_checked_against_the_fitting_rows(given, fitted, option, metric):
     sets = {option: {"again": given.table}}
 
     reports = uqtool.fit_head(data=given.table, **sets, **QUICK), uqtool.evaluate(**sets)
 
     for report in reports:
-        assert "240 of the 300 rows of again" in said(report) and effect in said(report)
+        assert report["models"]["fitted"][option]["again"][metric]["rows"] == 60
 
 
 def test_a_plain_models_temperature_rows_count_as_fitted_on(given):
@@ -186,18 +192,19 @@ def test_a_plain_models_temperature_rows_count_as_fitted_on(given):
 
     report = uqtool.evaluate(given.bert, data={"validation": rows[:80], "test": rows[60:]})
 
-    assert "20 of the 60 rows" in said(report)
+    assert (report["rows"], report["left_out"]) == (40, 20)
 
 
 def test_a_priors_rows_count_as_fitted_on_also_under_a_later_head(given):
     prior, options = samples.texts(30, seed=5), {"tau_sigma": 0.5, "no_quantised": True}
 
+    test = pd.concat([prior, samples.texts(20, seed=6)])
     first = uqtool.nvib_regularise(
-        given.bert, given.texts, test_data=prior, prior_data=prior, out="base", **options
+        given.bert, given.texts, test_data=test, prior_data=prior, out="base", **options
     )
-    second = uqtool.fit_head("base", given.texts, test_data=prior)
+    second = uqtool.fit_head("base", given.texts, test_data=test)
 
-    assert "30 of the 30 rows" in said(first) and "30 of the 30 rows" in said(second)
+    assert [(each["rows"], each["left_out"]) for each in (first, second)] == [(20, 30)] * 2
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import torch
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from uqtool import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 
@@ -82,7 +83,8 @@ def test_generated_answers_on_an_nvib_checkpoint_are_that_models(given):
     uqtool.fit_head("nvib", rows.assign(references=[tiny.WORDS, ["zebra"]] * 75), **options)
 
     said = uqtool.load("plain").generate(rows)
-    right = np.mean([[x] == y for x, y in zip(said, rows.references, strict=True)])
+    right = np.array([[x] == y for x, y in zip(said, rows.references, strict=True)])
+    right = right[checkpoint.read(Path("plain"))[1]["split.safetensors"]["test_positions"]].mean()
     assert plain["task"] == "answer" and right > 0
     assert value(uqtool.evaluate("plain", rows), "accuracy") == pytest.approx(right)
     before, after = (

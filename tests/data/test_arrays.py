@@ -127,7 +127,7 @@ def test_embeddings_in_memory(data):
 def test_a_frame_with_its_targets_apart():
     frame = pd.DataFrame({"x": pd.array([1, None, 3, 5]), "town": LABELS}, index=[9, 8, 7, 6])
     features, targets = numbers(table((frame, MATRIX[:, :2])))
-    assert features == [[1, 0, 1, 0], [3, 1, 0, 1], [3, 0, 1, 0], [5, 0, 0, 1]]
+    assert features == [[1, 0, 1], [0, 1, 1], [3, 0, 1], [5, 0, 1]]  # so few share no value
     assert targets == MATRIX[:, :2].tolist()
 
 

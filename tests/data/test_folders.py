@@ -68,11 +68,12 @@ def test_an_unknown_class_is_named_by_its_file():
         Labels.read(table("set"), "label", {}).indices(["cat", "dog"], {})
 
 
-def test_other_files_are_skipped_with_a_warning(said):
+def test_other_files_are_skipped_with_a_warning(said, capsys):
     tree("a.png", "b.heic", "labels.csv")
     assert len(table("set")) == 1
-    assert "b.heic" in said.warnings[0]
-    assert "labels.csv holds the paths and labels, pass it instead" in said.warnings[0]
+    shown = capsys.readouterr().err
+    assert "2 files are skipped" in said.warnings[0] and "b.heic" not in said.warnings[0]
+    assert "b.heic" in shown and "labels.csv holds the paths and labels, pass it instead" in shown
 
 
 def test_links_are_followed_but_not_in_circles():

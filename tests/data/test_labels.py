@@ -5,8 +5,9 @@ import pytest
 
 from tests.data.reading import columns, csv, refused
 from uqtool.data.labels import Labels, cell_text, classes_in, parse_label_map
-from uqtool.data.matching import choose_classes, warn_if_permuted
+from uqtool.data.matching import choose_classes, refuse_if_permuted
 from uqtool.data.schema import TargetSchema
+from uqtool.errors import InputError
 
 NLI = ["entailment", "neutral", "contradiction"]
 MODEL = ["CONTRADICTION", "NEUTRAL", "ENTAILMENT"]
@@ -38,23 +39,25 @@ def test_a_class_matches_any_of_its_synonyms():
     ("own", "cells"),
     [(NAMELESS, ["a", "b", "c"]), (NAMELESS, ["0", "1", "2"]), (MODEL, ["0", "1", "2"])],
 )
-def test_another_order_is_reported_with_a_mapping_that_repairs_it(own, cells, said):
+def test_another_order_is_refused_with_a_mapping_that_repairs_it(own, cells, said):
     given = labels(cells * 50)
     predicted = np.array([1, 2, 0] * 50)
     classes = choose_classes([given], own)
     indices = given.indices(classes.names, classes.aliases)
     assert indices.tolist() == [0, 1, 2] * 50
 
-    warn_if_permuted(predicted, indices, classes.names, own, given.complete())
+    with pytest.raises(InputError) as refusal:
+        refuse_if_permuted(predicted, indices, classes.names, own, given.complete())
 
-    advice = shlex.split(said.warnings[0].partition("pass ")[2])[1::2]
+    advice = shlex.split(str(refusal.value).splitlines()[1])[1::2]
     assert matched(labels(cells * 50, label_map=advice), own) == (predicted.tolist(), True)
 
 
 def test_a_merely_weak_model_is_not_called_permuted(said):
     truth, predicted = np.random.default_rng(0).integers(3, size=(2, 60))
-    warn_if_permuted(predicted, truth, NAMELESS, NAMELESS)
-    assert said.warnings == []
+    assert refuse_if_permuted(predicted, truth, NAMELESS, NAMELESS) is None
+    always_wrong = np.ones(600, int), (np.arange(600) < 30) * 2
+    assert refuse_if_permuted(*always_wrong, NAMELESS, NAMELESS) is None
 
 
 def test_numbers_sort_as_numbers():

@@ -104,7 +104,7 @@ def test_one_hot_classes_run_through_every_command(cli, given, no_page):
 
     plain = cli("fit-head", given.bert, "--data", given.texts, "--json", "--out", "plain").json
     assert report["models"] == plain["models"]
-    assert cli("evaluate", "--data", given.texts, "--json").json["rows"] == 120
+    assert cli("evaluate", "--data", given.texts, "--json").json["rows"] == 24
     assert (
         cli(
             "evaluate",
@@ -116,7 +116,7 @@ def test_one_hot_classes_run_through_every_command(cli, given, no_page):
             "--label-column=label_dog",
             "--json",
         ).json["rows"]
-        == 120
+        == 24
     )
 
 
@@ -159,10 +159,10 @@ def test_single_labels_that_look_like_lists_are_read(labels, task):
     assert laid_out(texts(labels), "text")[0].task == task
 
 
-def test_lists_that_the_user_calls_classes_are_read_with_a_warning():
+def test_lists_that_the_user_calls_classes_are_read_so():
     said = laid_out(texts(["card;top", "card", "top"]), "text", task="classification")[2]
 
-    assert "Each counts as one class" in said.warnings[0]
+    assert any("Each counts as one class" in each for each in said.notes)
 
 
 @pytest.mark.parametrize(

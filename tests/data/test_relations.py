@@ -6,7 +6,7 @@ from uqtool.data.relations import (
     Grouping,
     named_grouping,
     named_groups,
-    prompt_for_time,
+    time_columns,
     with_guessed_groups,
 )
 
@@ -33,9 +33,9 @@ def test_other_columns_are_not_used(said, cells):
     assert guessed(**cells) == [] and not said.notes
 
 
-def test_an_identifier_with_too_few_values_is_named_and_not_used(said):
-    assert guessed(store_id=PAIRS // 5) == []
-    assert "only 4 groups" in said.notes[0]
+def test_an_identifier_with_too_few_values_leaves_the_split_undecided():
+    grouping = with_guessed_groups(Grouping(), columns(store_id=PAIRS // 5), [], None)
+    assert grouping.split_by == [] and "only 4 groups" in grouping.undecided
 
 
 def test_cells_match_however_they_are_typed_and_empty_ones_match_nothing():
@@ -68,7 +68,5 @@ def test_none_turns_guesses_off_unless_a_column_has_that_name():
         ("exported", ["2024-01-01"] * 3, False),
     ],
 )
-def test_a_column_that_dates_the_rows_prompts_the_option(said, name, cells, prompts):
-    prompt_for_time(columns(**{name: cells}), [])
-
-    assert any(f"--time-column {name}" in each for each in said.warnings) == prompts
+def test_a_column_that_dates_the_rows_is_found(name, cells, prompts):
+    assert time_columns(columns(**{name: cells}), []) == [name] * prompts

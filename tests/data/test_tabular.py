@@ -12,21 +12,29 @@ def schema_of(fitting, scored=()):
 
 
 def test_categories_are_one_hot_whatever_their_spelling():
-    features, _ = numbers(csv("town,x,y\nBern,1,.5\n bern ,2,.5\nNA,3,.5\nNA,4,.5\n"))
-    assert features == [[1, 0, 1], [1, 0, 2], [0, 1, 3], [0, 1, 4]]
+    features, _ = numbers(csv("town,x,y\n" + "Bern,1,.5\n bern ,2,.5\nNA,3,.5\nNA,4,.5\n" * 3))
+    assert features == [[1, 0, 1], [1, 0, 2], [0, 1, 3], [0, 1, 4]] * 3
 
 
 def test_typed_and_written_categories_agree():
-    fitting = columns(member=[True, False], kind=[1, 0], class_names={"kind": ["a", "b"]})
+    fitting = columns(member=[True, False] * 5, kind=[1, 0] * 5, class_names={"kind": ["a", "b"]})
     schema = schema_of(fitting)
     later = csv("member,kind\nTRUE,b\nfalse,A\n")
-    np.testing.assert_equal(schema.read(later).matrix, schema.read(fitting).matrix)
+    np.testing.assert_equal(schema.read(later).matrix, schema.read(fitting).matrix[:2])
 
 
-def test_a_new_category_belongs_to_none_with_a_warning(said):
-    schema = schema_of(columns(town=["Bern", "Basel"]))
+def test_a_new_category_belongs_to_none(said):
+    schema = schema_of(columns(town=["Bern", "Basel"] * 5))
     assert schema.read(columns(town=["Genf"])).matrix.tolist() == [[0, 0]]
-    assert "'genf'" in said.warnings[0]
+    assert "'town'" in said.notes[0] and "genf" not in said.notes[0]
+
+
+def test_rare_and_new_categories_share_one_feature_and_are_not_stored():
+    schema = schema_of(columns(town=["Bern"] * 5 + ["Zug"] * 4 + ["Chur"]))
+
+    assert schema.encoding[0].categories == ["bern"] and "zug" not in str(schema).lower()
+    found = schema.read(columns(town=["Bern", "Zug", "Genf"])).matrix
+    assert found.tolist() == [[1, 0], [0, 1], [0, 1]]
 
 
 def test_a_later_file_may_reorder_and_add_columns():
@@ -43,10 +51,10 @@ def test_a_bare_matrix_takes_the_columns_in_order():
         schema.read(table(np.ones((1, 3))))
 
 
-def test_a_missing_number_takes_the_median_of_the_fitting_rows_and_is_marked():
+def test_a_missing_number_takes_the_middle_of_the_fitting_rows_and_is_marked():
     scored = columns(x=[None, 100.0])
-    schema = schema_of(columns(x=[1.0, 2.0, 9.0]), [scored])
-    assert schema.read(scored).matrix.tolist() == [[2, 1], [100, 0]]
+    schema = schema_of(columns(x=[-90.0, 1, 2, 3, 5, 9, 700]), [scored])
+    assert schema.read(scored).matrix.tolist() == [[4, 1], [100, 0]]
 
 
 def test_a_missing_number_that_the_fit_never_met_is_named():

@@ -68,9 +68,11 @@ def test_answered_rows_err_within_the_target():
     errors = []
     for seed in range(40):
         held_logits, held_labels = model(1500, seed)
-        threshold = ConformalScores.of(
-            ClassPrediction.from_logits(held_logits), held_labels
-        ).threshold(0.1)
+        threshold = (
+            ConformalScores.of(ClassPrediction.from_logits(held_logits), held_labels)
+            .ranking("combined")
+            .lowest_safe_score(0.1)
+        )
         errors.append(float((predicted != labels)[top.exp() >= threshold].double().mean()))
 
     assert np.mean(np.array(errors) <= 0.1) >= 0.95 and np.mean(errors) > 0.05
@@ -80,6 +82,6 @@ def test_too_few_rows_promise_nothing():
     logits, labels = model(20, seed=0)
     held_out = ConformalScores.of(ClassPrediction.from_logits(logits), labels)
 
-    assert held_out.threshold(0.01) == math.inf
+    assert held_out.ranking("combined").lowest_safe_score(0.01) == math.inf
     with pytest.raises(InputError, match="needs 99 held-out rows"):
         held_out.quantile(0.99)

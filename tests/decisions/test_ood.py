@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from uqtool.decisions import ood_geometry
+from uqtool.decisions.centroids import centroids
 from uqtool.decisions.ood import Detector, fit_detector, head_scores
 from uqtool.decisions.ood_geometry import Geometry
 from uqtool.heads.base import FitData
@@ -24,7 +25,7 @@ def clusters(rows, seed, classes=4):
 
 
 def fit_geometry(features, labels):
-    return Geometry.fit(features, labels, torch.arange(len(labels)), unit_length=True, bank=True)
+    return Geometry.fit(features, labels, *[torch.arange(len(labels))] * 2, unit_length=True)
 
 
 def test_logit_scores_agree_with_pytorch_ood():
@@ -55,8 +56,42 @@ def test_distances_agree_with_scikit_learn(monkeypatch, rows):
 
     assert_close(nearest, squares.sqrt(), rtol=1e-4, atol=1e-4)
     assert_close(relative, squares - background, rtol=1e-3, atol=1e-3)
-    third = NearestNeighbors(n_neighbors=3).fit(x).kneighbors(q)[0][:, -1]
-    assert_close(geometry.neighbour_distance(queries), torch.tensor(third), rtol=0, atol=1e-3)
+    points = geometry.centroids.double() + x.mean(dim=0)
+    closest = NearestNeighbors(n_neighbors=1).fit(points).kneighbors(q)[0][:, 0]
+    assert_close(geometry.neighbour_distance(queries), torch.tensor(closest), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("sizes", [[5], [9, 10, 11], [203, 3, 1, 2], [40, 4]])
+def test_each_centroid_is_the_mean_of_five_to_nine_rows_of_its_own(sizes):
+    classes = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    # With a feature for each row, a mean shows which rows it is of.
+    rows = torch.eye(len(classes)) * torch.rand(len(classes), generator=torch.manual_seed(0)).add(1)
+
+    members = centroids(rows, classes) > 0
+
+    assert set(members.sum(dim=1).tolist()) <= {5, 6, 7, 8, 9} and members.sum(dim=0).max() == 1
+    assert members.sum() == sum(sizes) - 4 * (sizes == [40, 4])
+    assert_close(centroids(rows, classes), members.float() @ rows / members.sum(1, keepdim=True))
+
+
+def test_centroids_follow_the_clusters_within_a_class():
+    centres = 10 * torch.eye(4)[:, :3] * torch.tensor([4.0, 2, 1])
+    rows = centres.repeat(5, 1) + 0.1 * torch.randn(20, 3, generator=torch.manual_seed(0))
+
+    found = centroids(rows, torch.zeros(20, dtype=torch.int64))
+
+    assert torch.cdist(centres, found).amin(dim=1).median() < 0.3
+
+
+def test_related_rows_count_as_one_in_a_centroid():
+    patients = torch.randn(7, 12, generator=torch.manual_seed(0))
+    groups = torch.arange(70) % 7
+
+    geometry = Geometry.fit(
+        patients[groups], 0 * groups, torch.arange(70), groups, unit_length=False
+    )
+
+    assert len(geometry.centroids) == 1
 
 
 def test_without_shrinkage_mahalanobis_is_pytorch_oods(monkeypatch):
@@ -79,7 +114,7 @@ def test_the_threshold_flags_outliers_and_few_known_rows_after_a_reload(tabular)
         task="classification", features=features, targets=labels, classes=4, tabular=tabular
     )
     fit, point = fit_discriminative(data), point_estimate(data)
-    fitted = fit_detector(data, fit, (point.held_out_rows, point.held_out))[0]
+    fitted = fit_detector(data, fit, point)[0]
     detector = Detector.from_tensors(fitted.state_dict())
 
     def flagged(rows):

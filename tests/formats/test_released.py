@@ -6,12 +6,15 @@ from typing import get_args
 
 import pandas as pd
 import pytest
+import torch
 
 import uqtool
 from uqtool import checkpoint
 from uqtool.decisions import ood
+from uqtool.decisions.ood_geometry import Geometry
 from uqtool.heads.base import Head
 from uqtool.heads.table import KINDS
+from uqtool.models import migrations
 from uqtool.options.values import OodScore
 from uqtool.tasks.table import STRUCTURED_TASKS
 
@@ -37,12 +40,39 @@ def test_a_stored_checkpoint_predicts_what_it_did(folder, later_scores, monkeypa
 
     found = json.loads(predicted.to_json(orient="records"))
     assert len(expected) >= 3
+    tensors = checkpoint.read(folder)[1].get("head.safetensors", {})
+    read_rows = (
+        "detector.landmarks.last.bank" in tensors and tensors["detector.weights"][:, 7].any()
+    )
     for row, wanted in zip(found[: len(expected)], expected, strict=True):
-        for column in wanted:
+        # Where centroids stand in for stored rows, the score moves, and the flag must still hold.
+        for column in wanted.keys() - ({"ood_score"} if read_rows else set()):
             # The outlier score is centred, in deviations, and CPUs round its distances apart.
-            assert row[column] == about(wanted[column], 1e-3 if column == "ood_score" else 1e-4), (
-                column
-            )
+            tolerance = 1e-3 if column == "ood_score" else 1e-4
+            assert row[column] == about(wanted[column], tolerance), column
+
+
+def test_centroids_in_place_of_stored_rows_keep_the_share_that_is_flagged():
+    generator = torch.Generator().manual_seed(0)
+    labels, centres = torch.arange(6000) % 3, torch.randn(3, 12, generator=generator)
+    x = centres[labels] + torch.randn(6000, 12, generator=generator)
+    geometry = Geometry.fit(x, labels, torch.arange(1000), unit_length=True)
+    bank, new = geometry._scale(x).split([1000, 5000])
+    old = torch.cdist(new, bank).kthvalue(3, dim=1).values.double()
+    weights = torch.eye(len(ood.SCORES)).double()[None, ood.SCORES.index("neighbours")]
+    stored = geometry.state_dict(prefix=migrations.LAST) | {
+        f"{migrations.LAST}bank": bank.half(),
+        "detector.weights": weights,
+        "detector.offsets": torch.zeros(1).double(),
+        "detector.thresholds": old.quantile(0.95).repeat(len(ood.SCORES)),
+    }
+
+    detector = ood.Detector.from_tensors(migrations.upgraded(stored), "detector.")
+
+    scores = detector({}, x[1000:], {})
+    for name in ("combined", "neighbours"):
+        assert 0.035 < (scores[name] > detector.threshold(name)).double().mean() < 0.065
+    assert torch.corrcoef(torch.stack([old, scores["combined"]]))[0, 1] > 0.7
 
 
 def test_the_option_offers_exactly_the_scores_that_are_stored():

@@ -121,11 +121,11 @@ def test_gross_outliers_on_both_sides_are_still_resisted(tmp_path):
 def test_where_the_two_aims_conflict_the_choice_and_the_other_are_named(tmp_path):
     report, found = fit_and_predict(tmp_path, "one-sided")
     assert (found["mean"] - found.truth).mean() == pytest.approx(6, abs=1.5)
-    assert "--noise student-t" in report["warnings"][0]
+    assert "--noise student-t" in " ".join(report["notes"])
 
     report, found = fit_and_predict(tmp_path, "one-sided", noise="student-t")
     assert (found["mean"] - found.truth).abs().mean() < 0.15
-    assert "--noise gaussian" in report["warnings"][0]
+    assert "--noise gaussian" in " ".join(report["notes"])
 
 
 @pytest.mark.usefixtures("no_page")

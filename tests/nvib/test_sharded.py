@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tests.nvib import tiny
+from uqtool.distributed import sharing_rows
 from uqtool.nvib import attach
 
 # Each process's rows: uneven shares, then an empty one.
@@ -17,7 +18,7 @@ SHARES = ([(0, 2), (1,)], [(), (0, 1, 2)])
 def estimate(rows, sharded):
     model = tiny.build("t5")
     nvib = attach(model)
-    with nvib.estimate_prior(sharded=sharded):
+    with sharing_rows(), nvib.estimate_prior(sharded=sharded):
         for row in rows:
             model(**tiny.batch("t5", (row,)))
     return nvib.prior_tensors()

@@ -175,10 +175,12 @@ def test_what_does_not_apply_is_refused_by_name(cli, fit, task):
 
 @every_task
 @pytest.mark.usefixtures("no_page")
-def test_rows_that_were_fitted_on_are_named(fit, task):
+def test_rows_that_were_fitted_on_are_left_out(fit, task):
     report = fit(task, shift={"again": "data.csv"})
 
-    assert any("rows of again repeat" in each for each in report["warnings"])
+    fitted = report["models"]["fitted"]
+    assert fitted["shift"]["again"]["nll"] == pytest.approx(fitted["nll"], rel=1e-4)
+    assert any("rows of again" in each and "left out" in each for each in report["notes"])
 
 
 @every_head_task

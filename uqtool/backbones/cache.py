@@ -6,12 +6,17 @@ jobs share the cache without locks, and a killed pass loses only its last few se
 
 import hashlib
 import json
+import os
 import time
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,16 +27,31 @@ from torch import Tensor
 
 from uqtool.backbones.spec import Card, OwnHead
 from uqtool.backbones.trunk import Station
-from uqtool.files import cache_folder, replacing_file
+from uqtool.cache import cache_folder
+from uqtool.files import replacing_file
 from uqtool.messages import warn
 
 SHARD_BYTES = 2**26
 SHARD_SECONDS = 10.0
 Columns = dict[str, Tensor]  # each with one entry a row
 
+_resumed: ContextVar[set[Path] | None] = ContextVar("resumed", default=None)
+
 
 def cache_key(identity: str) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+@contextmanager
+def only_for_resuming() -> Iterator[None]:
+    """What is cached inside this block goes when the block ends well."""
+    token = _resumed.set(paths := set[Path]())
+    try:
+        yield
+    finally:
+        _resumed.reset(token)
+    for path in paths:
+        path.unlink(missing_ok=True)
 
 
 class FeatureCache:
@@ -44,23 +64,29 @@ class FeatureCache:
 
     def read(self, digests: NDArray[np.bytes_]) -> Iterator[tuple[NDArray[np.int64], Columns]]:
         """Yield the positions among the sorted, distinct `digests` that each shard has."""
-        for path in sorted(self.folder.glob("*.shard")):
+        resumed = _resumed.get()
+        resumable = [] if resumed is None else sorted(self.folder.glob("*.resume"))
+        for path in [*sorted(self.folder.glob("*.shard")), *resumable]:
             try:
                 with safe_open(path, "pt") as shard:
                     names = {name for name in list(shard.keys()) if "/" not in name} - {"keys"}
                     if self._extra and self._extra not in list(shard.keys()):
                         continue
-                    keys = shard.get_tensor("keys").numpy().view("S16")[:, 0]
+                    keys = _checked(shard, "keys").numpy().view("S16")[:, 0]
                     positions = np.searchsorted(digests, keys).clip(max=len(digests) - 1)
                     if not (found := digests[positions] == keys).any():
                         continue
                     columns = {
-                        name.partition("/")[0]: shard.get_tensor(name)[found]
+                        name.partition("/")[0]: _checked(shard, name)[found]
                         for name in filter(None, [*names, self._extra])
                     }
             except (SafetensorError, FileNotFoundError):  # damaged, or cleared by another job
                 path.unlink(missing_ok=True)
                 continue
+            with suppress(OSError):  # the cache may be read-only
+                os.utime(path)
+            if resumed is not None and path.suffix == ".resume":
+                resumed.add(path)
             yield positions[found], columns
 
     def add(self, digests: NDArray[np.bytes_], columns: Columns) -> None:
@@ -77,15 +103,18 @@ class FeatureCache:
             keys = torch.from_numpy(np.concatenate(self._keys).view(np.uint8).reshape(-1, 16))
             columns = {name: torch.cat(parts) for name, parts in self._pending.items()}
             self._keys, self._pending = [], defaultdict(list)
-            _write(self.folder / f"{uuid.uuid4().hex}.shard", {"keys": keys, **columns})
+            path = self.folder / f"{uuid.uuid4().hex}.shard"
+            if (resumed := _resumed.get()) is not None:
+                resumed.add(path := path.with_suffix(".resume"))
+            _write(path, {"keys": keys, **columns})
         self._last_write = time.monotonic()
 
     def read_card(self) -> Card | None:
         try:
             with safe_open(self.folder / "card", "pt") as file:
-                fields = json.loads(file.metadata()["card"])
-                tensors = {name: file.get_tensor(name) for name in list(file.keys())}
-        except (SafetensorError, FileNotFoundError):
+                tensors = {name: _checked(file, name) for name in list(file.keys())}
+            fields = json.loads(tensors.pop("card").numpy().tobytes())
+        except (SafetensorError, OSError, KeyError):
             return None
         head = fields["own_head"] and OwnHead(**fields["own_head"] | tensors)
         trunk = tuple(Station._make([*place, tuple(shape)]) for *place, shape in fields["trunk"])
@@ -96,7 +125,10 @@ class FeatureCache:
         fields = asdict(card)
         head = fields["own_head"] or {}
         tensors = {name: head.pop(name).contiguous() for name in ("weight", "bias") if head}
-        _write(self.folder / "card", tensors, {"card": json.dumps(fields), "model": model})
+        tensors["card"] = torch.frombuffer(
+            bytearray(json.dumps(fields), "ascii"), dtype=torch.uint8
+        )
+        _write(self.folder / "card", tensors, model=model)
 
 
 def cached_models() -> list[tuple[str, int, int]]:
@@ -106,7 +138,7 @@ def cached_models() -> list[tuple[str, int, int]]:
         try:
             with safe_open(card, "np") as file:
                 model = file.metadata()["model"]
-            shards = list(card.parent.glob("*.shard"))
+            shards = [*card.parent.glob("*.shard"), *card.parent.glob("*.resume")]
             keys = []
             for path in shards:
                 with safe_open(path, "np") as shard:
@@ -118,9 +150,22 @@ def cached_models() -> list[tuple[str, int, int]]:
     return entries
 
 
-def _write(path: Path, tensors: Columns, metadata: dict[str, str] | None = None) -> None:
+def _checksum(values: Tensor) -> str:
+    return str(zlib.crc32(values.flatten().view(torch.uint8).numpy().data))
+
+
+def _checked(file: Any, name: str) -> Tensor:
+    values = file.get_tensor(name)
+    if (file.metadata() or {}).get(f"crc32/{name}") != _checksum(values):
+        raise SafetensorError(f"{name} does not have its checksum")
+    return values
+
+
+def _write(path: Path, tensors: Columns, **metadata: str) -> None:
+    metadata |= {f"crc32/{name}": _checksum(values) for name, values in tensors.items()}
     try:
-        with replacing_file(path) as draft:
+        path.parent.mkdir(0o700, exist_ok=True)
+        with replacing_file(path, private=True) as draft:
             draft.write_bytes(save(tensors, metadata))
     except OSError as error:  # the run itself needs no cache
         warn(

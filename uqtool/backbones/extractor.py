@@ -29,7 +29,7 @@ from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
 from uqtool.errors import InputError
-from uqtool.messages import progress, status, warn
+from uqtool.messages import note, progress, status
 from uqtool.retries import BackOff
 
 FEATURES_VERSION = 3  # raise it with any change to how inputs become features
@@ -154,10 +154,12 @@ class Extractor:
             identity = repr((self.taps, condenser and condenser.key))
             extra = f"{'condensed' if condenser else 'depths'}/{cache_key(identity)}"
         columns = gather(items.digests, compute, FeatureCache(self.key, extra) if cached else None)
-        if cut := int(columns.pop("cut").sum()):
+        if self.located.modality == "image":
+            del columns["cut"]
+        elif cut := int(columns["cut"].sum()):
             limit = self.card.preprocessing.get("max_length")
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
-            warn(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
+            note(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
         return Features(columns.pop("last"), columns)
 
     def _compute(

@@ -10,7 +10,7 @@ from torch import Tensor
 from uqtool import distributed
 from uqtool.backbones.batching import Positions
 from uqtool.backbones.cache import Columns, FeatureCache
-from uqtool.files import scratch_array
+from uqtool.cache import scratch_array
 
 LARGEST_IN_MEMORY = 2**29  # bytes
 
@@ -24,6 +24,7 @@ def gather(
 
     `compute` takes rows, and yields positions among them with their columns.
     """
+    distributed.require_same(row_digests.tobytes(), cache.folder.name.encode() if cache else b"")
     digests, first, inverse = np.unique(row_digests, return_index=True, return_inverse=True)
     results = Results(inverse)
     mine = distributed.my_block(len(digests))

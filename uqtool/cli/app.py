@@ -16,7 +16,7 @@ from typing import Annotated, Any, Optional, get_origin
 
 import typer
 
-from uqtool import __version__
+from uqtool import __version__, distributed
 from uqtool.errors import FitError, InputError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
 from uqtool.options.declare import DECISIONS, MAIN, flag
@@ -130,7 +130,6 @@ def run_recipe(recipe: Annotated[Path, typer.Argument(help="A YAML file of steps
 
 
 def _run_steps(steps: list[tuple[str, Any]]) -> None:
-    from uqtool import distributed
     from uqtool.cli.display import show
     from uqtool.workflows.commands import run
 
@@ -186,7 +185,8 @@ def main(arguments: list[str] | None = None) -> None:
         app.command(name)(_command(name, with_options=name in arguments))
     app.command("run")(run_recipe)
     try:
-        app(_one_flag_each(arguments), prog_name="uqtool")
+        with distributed.sharing_rows():
+            app(_one_flag_each(arguments), prog_name="uqtool")
     except UnreadableRowsError as error:
         can_skip = arguments[0] == "predict" and "--skip-unreadable" not in arguments
         _stop(

@@ -32,6 +32,7 @@ COLOURS = {
     "fail": "red",
     "unmet": "red",
     "changed": "yellow",
+    "mixed": "yellow",
     "too-few-rows": "yellow",
 }
 LOG_WIDTH = 200

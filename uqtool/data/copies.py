@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uqtool.data.inputs import Vectors
-from uqtool.data.near_copies import near_copies
+from uqtool.data.near_copies import FEW_VALUES, near_copies
 from uqtool.data.relations import equal_pairs, linked, relations_of
 from uqtool.data.rows import Rows
 from uqtool.sampling import Positions
 
 COMPARED_ROWS = 2000
 FIRST_ROWS = 200
-FEW_VALUES = 20
 ONE_CHANGE = 2  # features: changing a category clears one and sets another
 
 

@@ -37,7 +37,15 @@ def holds_dates(table: Table, column: str) -> bool:
     if not is_text(kind):
         return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
     cells = table.take(np.arange(min(len(table), SAMPLE_CELLS))).column(column).drop_null()
-    return len(cells) > 0 and all(_DATE.fullmatch(cell.strip()) for cell in cells.to_pylist())
+    dates = sum(bool(_DATE.fullmatch(cell.strip())) for cell in cells.to_pylist())
+    return dates > 0.8 * len(cells)
+
+
+def dated_rows(table: Table, column: str) -> NDArray[np.bool_]:
+    """Mark the rows whose cell is filled and, among dates written as text, looks like one."""
+    are_written = is_text(table.type(column)) and numeric_share(table, column) < 1
+    cells = map(cell_text, table.column(column).to_pylist())
+    return np.array([bool(x and (not are_written or _DATE.fullmatch(x.strip()))) for x in cells])
 
 
 def read_times(tables: Sequence[Table], name: str) -> Times:

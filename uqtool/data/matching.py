@@ -3,13 +3,14 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uqtool.data.labels import ClassFinder, Labels, classes_in, label_key, natural_order
+from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 
 MANY_CLASSES = 20  # from here on, a sample may well lack the last few ids
@@ -134,16 +135,18 @@ def _explain_mismatch(found: list[str], own: Sequence[str]) -> None:
         note(f"{cause}, so its own head is not used (--label-map).")
 
 
-def warn_if_permuted(
+def refuse_if_permuted(
     predicted: NDArray[np.int64],
     labels: NDArray[np.int64],
     classes: Sequence[str],
     own: Sequence[str],
     written: Sequence[str] = (),
+    settled: Collection[str] = (),
 ) -> None:
-    """Report a mapping under which the model's own head would be far more accurate.
+    """Stop at a mapping under which the model's own head would be far more accurate.
 
     `written` is each row's label as its file has it, for files that give ids in place of names.
+    `settled` are the labels that the user has mapped.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -152,13 +155,26 @@ def warn_if_permuted(
     np.add.at(confusion, (rows, predicted), 1)
     _, best = linear_sum_assignment(confusion, maximize=True)
     accuracy, repaired = (float((each == predicted).mean()) for each in (labels, best[rows]))
-    # With few rows a class, some permutation always fits the mistakes.
-    if repaired - accuracy > SUSPICIOUS_GAIN + np.sqrt(len(used) / len(labels)):
-        names = dict(enumerate(classes)) | dict(zip(labels.tolist(), written, strict=False))
-        pairs = (f"{names[a]}={own[b]}" for a, b in zip(used, best, strict=True))
-        moves = [f"--label-map {shlex.quote(pair)}" for pair in pairs]
-        warn(
-            f"The model's own head is right on {accuracy:.0%} of these rows, but would be on "
-            f"{repaired:.0%} with its classes in another order. Nothing was remapped. If that "
-            f"order is right, pass {' '.join(moves[:20])}{' ...' if len(moves) > 20 else ''}"
-        )
+    # With few rows a class, some permutation always fits the mistakes. One that only moves the
+    # model's usual answer to the commonest label shows nothing either.
+    by_guessing = confusion.sum(axis=1).max() / len(labels)
+    noise = np.sqrt(len(used) / len(labels))
+    if (
+        repaired - accuracy <= SUSPICIOUS_GAIN + noise
+        or repaired - by_guessing <= (1 - by_guessing) * noise
+    ):
+        return
+    names = dict(enumerate(classes)) | dict(zip(labels.tolist(), written, strict=False))
+    moved = [label_key(names[a]) for a, b in zip(used, best, strict=True) if a != b]
+    if set(moved) <= set(map(label_key, settled)):
+        return
+
+    def options(targets: Iterable[int]) -> str:
+        pairs = (f"{names[a]}={own[b]}" for a, b in zip(used, targets, strict=True))
+        return " ".join(f"--label-map {shlex.quote(pair)}" for pair in pairs)
+
+    raise InputError(
+        f"The model's own head is right on {accuracy:.0%} of these rows, but would be on "
+        f"{repaired:.0%} with its classes in another order. For that order, pass:\n"
+        f"  {options(best)}\nIf the present order is right, pass:\n  {options(used)}"
+    )

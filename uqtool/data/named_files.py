@@ -48,7 +48,10 @@ class NamedFiles:
                 "extension in the cell."
             )
         top = found[0].relative_to(self.table.folder).parts[:-1][:1]
-        note(f"{self.table.name}: its files are in {self.table.folder.joinpath(*top)}.")
+        note(
+            f"{self.table.name}: its files were found by their names.",
+            cells=f"The first is in {self.table.folder.joinpath(*top)}.",
+        )
         return found[0]
 
     def _candidates(self, cell: str) -> Sequence[Path]:

@@ -26,6 +26,7 @@ EVIDENCE = {Gap(1 / 3, 1e-3): 0.05, Gap(2 / 3, 1e-3): 0.3}  # the least share of
 LINK = Gap(0.8, 0.01)
 MOST_NEIGHBOURS = 128
 FEWEST_CLUSTERS = 10
+FEW_VALUES = 20
 PROBED_ROWS = 1000
 SAMPLED_ROWS = 10_000
 MOST_ROWS = 50_000  # to compare all with all
@@ -114,13 +115,20 @@ class _Embedding:
 
 
 def _shuffle_columns(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Shuffle each column on its own. The columns that encode one category move together."""
+    """Shuffle each column on its own. The columns that encode one category move together.
+
+    So do all the columns of few values, if unrelated rows can agree in them all. Those are linked
+    in real tables, as a degree does with the years of study, and would else look like copying.
+    """
     shuffled, taken = torch.empty_like(x), torch.ones(len(x), dtype=torch.bool)
     for index, is_indicator in enumerate(_are_indicators(x).tolist()):
         marked = x[:, index] == 1 if is_indicator else torch.ones_like(taken)
         if index == 0 or (taken & marked).any():
             order, taken = torch.randperm(len(x), generator=generator), torch.zeros_like(taken)
         shuffled[:, index], taken = x[order, index], taken | marked
+    is_discrete = x.sort(dim=0).values.diff(dim=0).count_nonzero(dim=0) < FEW_VALUES
+    if is_discrete.any() and len(shuffled[:, is_discrete].unique(dim=0)) < 0.99 * len(x):
+        shuffled[:, is_discrete] = x[:, is_discrete]
     return shuffled
 
 

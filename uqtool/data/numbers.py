@@ -163,7 +163,7 @@ def _decimal_mark(table: Table, column: str, position: int, text: str) -> Decima
         return shown.pop()
     # Semicolons separate cells mostly where the comma is the decimal mark.
     if not shown and "," not in text and table.separator != ";":
-        note(f"{table.name}: the point in {text!r} is the decimal mark (--decimal).")
+        note(f"{table.name}: the point is the decimal mark (--decimal).", cells=f"See {text!r}.")
         return "point"
     raise InputError(
         f"{table.where(position)}: {column!r} is {text!r}, which could be "

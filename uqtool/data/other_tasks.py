@@ -12,7 +12,7 @@ from uqtool.data.numbers import is_number, numeric_share, read_numbers
 from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError
-from uqtool.messages import listing, warn
+from uqtool.messages import listing, note, warn
 
 SAMPLE_ROWS = 2000
 TAG = re.compile(r"O|[BIESLU]-\S+")
@@ -53,7 +53,7 @@ def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
         return
     kind, example = found
     if is_asked:
-        warn(f"{column!r} seems to hold lists ({listing([example])}). Each counts as one class.")
+        note(f"{column!r} seems to hold lists. Each counts as one class (--task).")
     else:
         raise InputError(
             f"{table.name}: {column!r}, as in {listing([repr(example)])}, holds {kind} If each "

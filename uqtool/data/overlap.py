@@ -1,24 +1,35 @@
-"""What was fitted on, as hashes, against which every scored set is checked."""
+"""What was fitted on, as hashes, so that no report scores it.
+
+A hash gives away whatever can be guessed. So a checkpoint holds only hashes that cannot be searched
+for its rows, and the whole ones stay in the user's private cache.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from uqtool.data.copies import repeats_by_chance
-from uqtool.data.inputs import digest_all
-from uqtool.data.relations import group_keys
+from uqtool.data.inputs import Inputs, Vectors, digest_all
+from uqtool.data.relations import Grouping, group_keys
 from uqtool.data.rows import Rows
-from uqtool.messages import note, warn
+from uqtool.errors import InputError
+from uqtool.messages import note
 from uqtool.sampling import Positions
 
 CLEAR_EXCESS = 3.5  # standard errors
-STORED = ("fingerprints", "groups", "places", "repeats")  # as `fit_NAME`, unless empty
 IDENTIFYING_ROWS = 256  # from the top of a file
+SHORT_HASH_BITS = 36
+# Trying every input of so many bits finds 16 false rows for each true one.
+UNGUESSABLE_BITS = SHORT_HASH_BITS + 4
+MEASURED_ROWS, MEASURED_PARTS = 2000, 64  # to estimate the inputs' entropy
+SHARED, PRIVATE = ("short_hashes", "row_keys", "repeats"), ("fingerprints", "groups")
 
 
 def _none() -> Positions:
@@ -30,72 +41,119 @@ class Seen:
     split_by: Sequence[str] = ()
     fingerprints: Positions = field(default_factory=_none)  # of the inputs
     groups: Positions = field(default_factory=_none)  # of the cells in the columns of `split_by`
-    # Where inputs repeat by chance, an equal input proves nothing. A row's place in its file does.
-    places: Positions = field(default_factory=_none)
+    short_hashes: Positions = field(default_factory=_none)  # of inputs that cannot be guessed
+    # Of each row with its position and the top of its file, which nobody can guess. Where inputs
+    # repeat by chance, an equal input proves nothing, and this does.
+    row_keys: Positions = field(default_factory=_none)
     repeats: Positions = field(default_factory=_none)  # how many rows have a twin, and of how many
 
     @classmethod
-    def of(cls, parts: Sequence[Rows], split_by: Sequence[str] = ()) -> "Seen":
+    def of(cls, parts: Sequence[Rows], grouping: Grouping) -> "Seen":
         if not (parts := [rows for rows in parts if len(rows)]):
             return cls()
         every = np.concatenate([rows.fingerprints() for rows in parts])
         fingerprints, counts = np.unique(every, return_counts=True)
-        groups = np.setdiff1d(group_keys([t for rows in parts for t in rows.tables], split_by), 0)
-        if not repeats_by_chance(parts[0]):
-            return cls(split_by, fingerprints, groups)
-        places, twins = np.concatenate(list(map(_places, parts))), counts[counts > 1].sum()
-        return cls(split_by, fingerprints, groups, places, np.array([twins, len(every)]))
+        keys = group_keys([table for rows in parts for table in rows.tables], grouping.split_by)
+        found = cls(grouping.split_by, fingerprints, np.setdiff1d(keys, 0))
+        if not grouping.finds_copies or repeats_by_chance(parts[0]):
+            found = replace(found, repeats=np.array([counts[counts > 1].sum(), len(every)]))
+        if _entropy(parts[0].inputs) >= UNGUESSABLE_BITS:
+            found = replace(found, short_hashes=_shortened(fingerprints))
+        if len(found.repeats) or not len(found.short_hashes):
+            hashes = np.concatenate(list(map(_row_keys, parts)))
+            found = replace(found, row_keys=np.sort(hashes))
+        return found
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], split_by: Sequence[str]) -> "Seen":
-        return cls(
-            split_by, **{n: tensors[f"fit_{n}"].numpy() for n in STORED if f"fit_{n}" in tensors}
-        )
+        stored = (name for name in (*SHARED, *PRIVATE) if f"fit_{name}" in tensors)
+        return cls(split_by, **{name: tensors[f"fit_{name}"].numpy() for name in stored})
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {f"fit_{n}": torch.tensor(each) for n in STORED if len(each := getattr(self, n))}
+    def tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return {f"fit_{n}": torch.tensor(each) for n in names if len(each := getattr(self, n))}
 
     def including(self, other: "Seen") -> "Seen":
-        """Add what a backbone's prior or taus saw. Its inputs never repeat by chance."""
-        fingerprints = np.union1d(self.fingerprints, other.fingerprints)
-        return replace(
-            self, fingerprints=fingerprints, groups=np.union1d(self.groups, other.groups)
-        )
+        """Add what a backbone's NVIB saw."""
+        names = (*PRIVATE, "short_hashes", "row_keys")
+        joined = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in names}
+        return replace(self, **joined)  # type: ignore[arg-type]
 
     def matches(self, rows: Rows) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Mark the rows that were fitted on, and the others that share a group with one."""
-        repeated = np.isin(rows.fingerprints(), self.fingerprints)
-        if len(self.repeats) and not self._exceed_chance(int(repeated.sum()), len(rows)):
-            repeated = np.isin(_places(rows), self.places)
-        related = np.isin(group_keys(rows.tables, self.split_by), self.groups).any(axis=0)
-        return repeated, related & ~repeated
+        fingerprints = rows.fingerprints()
+        equal = np.isin(fingerprints, self.fingerprints)
+        equal |= np.isin(_shortened(fingerprints), self.short_hashes)
+        repeated = np.zeros(len(rows), dtype=bool)
+        if len(self.row_keys):
+            repeated = np.isin(_row_keys(rows), self.row_keys)
+        if not len(self.repeats) or self._exceed_chance(equal[~repeated]):
+            repeated |= equal
+        keys = group_keys(rows.tables, self.split_by)
+        groups = np.union1d(self.groups, keys[:, repeated])
+        return repeated, np.isin(keys, groups[groups != 0]).any(axis=0) & ~repeated
 
-    def check(self, rows: Rows, effect: str = "the figures are optimistic") -> None:
+    def unseen(self, rows: Rows, *, by_group: bool = True) -> Positions:
+        """Return the rows that were not fitted on, nor, `by_group`, are related to one that was."""
         repeated, related = self.matches(rows)
-        if count := int(repeated.sum()):
-            warn(
-                f"{count} of the {len(rows)} rows of {rows.name} repeat a fitting row's input, so "
-                f"{effect}. Remove the duplicates, or score other rows."
+        related &= by_group
+        columns = " or ".join(self.split_by)
+        causes = {"were fitted on": repeated, f"share {columns} with a fitting row": related}
+        found = " and ".join(f"{x.sum():,} {cause}" for cause, x in causes.items() if x.any())
+        found = f"Of the {len(rows):,} rows of {rows.name}, {found}"
+        if (left_out := repeated | related).all():
+            fix = f" If new rows will share {columns} too, pass --split-by none."
+            raise InputError(
+                f"{found}, so none is left to score. Give other rows.{fix if related.any() else ''}"
             )
-        if count := int(related.sum()):
-            warn(
-                f"{count} of the {len(rows)} rows of {rows.name} share "
-                f"{' or '.join(self.split_by)} with a fitting row, so {effect} for new ones. Score "
-                "rows of others."
-            )
-        if absent := [name for name in self.split_by if not rows.tables[0].find(name)]:
-            note(f"{rows.name} has no {absent[0]!r}, so it may share one with the fitting rows.")
+        if left_out.any():
+            note(f"{found}, so they are left out.")
+        self._note_blind_spots(rows, by_group)
+        return np.flatnonzero(~left_out)
 
-    def _exceed_chance(self, repeated: int, rows: int) -> bool:
+    def _note_blind_spots(self, rows: Rows, by_group: bool) -> None:
+        elsewhere = "only the cache of the machine that made the fit holds"
+        for name in self.split_by if by_group else ():
+            if not rows.tables[0].find(name):
+                note(f"{rows.name} has no {name!r}, so it may share one with the fitting rows.")
+            elif not len(self.groups):
+                note(f"{rows.name} may share {name} with the fitting rows: {elsewhere} theirs.")
+        if len(self.row_keys) and not (len(self.fingerprints) or len(self.short_hashes)):
+            note(f"Fitting rows are recognised only in their own file: {elsewhere} their hashes.")
+
+    def _exceed_chance(self, equal: NDArray[np.bool_]) -> bool:
         """A new row repeats one about as often as a fitting row repeats another (Good-Turing)."""
-        twins, fitted = self.repeats.tolist()
-        pooled = (repeated + twins) / (rows + fitted)
+        (twins, fitted), rows = self.repeats.tolist(), max(len(equal), 1)
+        pooled = (equal.sum() + twins) / (rows + fitted)
         error = math.sqrt(pooled * (1 - pooled) * (1 / rows + 2 / fitted))  # twins come in pairs
-        return repeated / rows - twins / fitted > CLEAR_EXCESS * error
+        return bool(equal.sum() / rows - twins / fitted > CLEAR_EXCESS * error)
 
 
-def _places(rows: Rows) -> Positions:
+def _shortened(fingerprints: Positions) -> Positions:
+    return fingerprints >> (64 - SHORT_HASH_BITS)
+
+
+def _row_keys(rows: Rows) -> Positions:
     tops = (repr(table.arrow[:IDENTIFYING_ROWS].to_pydict()).encode() for table in rows.tables)
-    files = digest_all(tops).view(np.int64)[::2]
-    places = [file ^ table.rows for file, table in zip(files, rows.tables, strict=True)]
-    return rows.fingerprints() ^ np.concatenate(places)
+    files = np.repeat(digest_all(tops).view(np.int64)[::2], list(map(len, rows.tables)))
+    places = np.concatenate([table.rows for table in rows.tables])
+    records = np.column_stack([files, places, rows.fingerprints()])
+    return digest_all(each.tobytes() for each in records).view(np.int64)[::2]
+
+
+def _entropy(inputs: Inputs) -> float:
+    """Estimate the bits that it takes to guess an input: the sum over its cells, or its words.
+
+    Each is a collision entropy, from how often two rows agree there.
+    """
+    rows = np.arange(0, len(inputs), -(-len(inputs) // MEASURED_ROWS))
+    if isinstance(inputs, Vectors):
+        parts = inputs.values[rows, :MEASURED_PARTS].T.tolist()
+    elif inputs.modality in ("image", "audio"):
+        return math.inf
+    else:
+        texts = (inputs.raw(row) for row in rows.tolist())
+        words = ((" ".join(x) if inputs.modality == "text" else str(x)).split() for x in texts)
+        parts = list(zip_longest(*(each[:MEASURED_PARTS] for each in words), fillvalue=""))
+    counts = (pd.Series(each).value_counts(dropna=False).to_numpy() for each in parts)
+    pairs = len(rows) * (len(rows) - 1) + 2
+    return sum(math.log2(pairs / ((each * (each - 1)).sum() + 2)) for each in counts)

@@ -1,13 +1,14 @@
 """The columns that say which rows are related, and in what order they came."""
 
 import re
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
@@ -16,11 +17,11 @@ from uqtool.data.names import is_identifier, names_a_group, names_a_time, words_
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.table import Table, is_text, plain
 from uqtool.errors import InputError
-from uqtool.messages import listing, note, warn
+from uqtool.messages import note
 from uqtool.sampling import Positions, Relations, numbered
 
 NONE = "none"  # as the value of --split-by or --time-column
-FEWEST_GROUPS = 10  # to split by, unasked
+FEWEST_GROUPS = 5  # to split by, unasked: two to test on, and three to fit and validate
 PREFIX_OF = "the prefix of "  # a column of ids, in place of a column to split by
 NUMBERED_PART = re.compile(r"(.+)[-_.:/#]s?\d+")
 PERIOD_NAME = re.compile(r"(.* )?(t|time|step|day|week|month|quarter|year|period)")
@@ -30,6 +31,8 @@ class Grouping(BaseModel, extra="forbid", frozen=True):
     split_by: list[str] = []
     is_named: bool = False  # by the user, who may have named no column
     time_column: str | None = None
+    # Why uqtool cannot make a split of its own without being told more. It is never stored.
+    undecided: str | None = Field(default=None, exclude=True)
 
     @property
     def finds_copies(self) -> bool:
@@ -59,20 +62,34 @@ def with_guessed_groups(
     found = {c: named_groups([table], [c]) for c in names if not table.type(c).num_fields}
     times = read_times([table], grouping.time_column) if grouping.time_column else None
     chosen: list[str] = []
+    undecided = None
     for column in sorted(found, key=lambda column: -found[column].max()):
         count = int(found[column].max()) + 1
         is_class_id = classes and np.array_equal(found[column], named_groups([table], [classes]))
         if count in (1, len(table)) or is_class_id:
             continue
-        if obstacle := why_not_split_by(Relations(named_groups([table], [*chosen, column]), times)):
-            note(f"{column!r} recurs, but rows are not split by it, as {obstacle} (--split-by).")
-        else:
+        groups = named_groups([table], [*chosen, column])
+        if times is not None and _span_the_times(groups, times):
+            note(
+                f"The latest rows share {column} with earlier ones, as new rows will (--split-by)."
+            )
+        elif not (obstacle := why_not_split_by(groups)):
             chosen.append(column)
+        elif chosen:  # a finer column keeps the closest relatives together
+            note(f"Rows are not also split by {column!r}, as {obstacle} (--split-by).")
+        else:
+            undecided = undecided or (
+                f"Rows that share {column!r} may be related, but {obstacle}. If new rows will "
+                f"have other values there, pass --split-by {shlex.quote(column)}; if these same "
+                "ones, --split-by none."
+            )
     if chosen:
         note(
             f"Rows that share {' or '.join(chosen)} stay together (--split-by, or --split-by none)."
         )
-    return grouping.model_copy(update={"split_by": chosen})
+    return grouping.model_copy(
+        update={"split_by": chosen, "undecided": None if chosen else undecided}
+    )
 
 
 def with_documents(grouping: Grouping, table: Table) -> Grouping:
@@ -83,29 +100,28 @@ def with_documents(grouping: Grouping, table: Table) -> Grouping:
         PREFIX_OF + c for c in table.columns if is_identifier(c) and is_text(table.type(c))
     ):
         groups = named_groups([table], [name])
-        if groups.max() < len(table) / 2 and not why_not_split_by(Relations(groups)):
+        if groups.max() < len(table) / 2 and not why_not_split_by(groups):
             note(f"Rows that share {name} stay together (--split-by, or --split-by none).")
             return grouping.model_copy(update={"split_by": [name]})
     return grouping
 
 
-def why_not_split_by(relations: Relations) -> str | None:
+def why_not_split_by(groups: Positions) -> str | None:
     """Say why groups that nobody named cannot be kept apart, if they cannot."""
-    assert relations.groups is not None
-    groups, times = relations.groups, relations.times
     sizes = np.unique(groups, return_counts=True)[1]
     if len(sizes) < FEWEST_GROUPS:
-        return f"that would leave only {len(sizes)} groups"
-    if 2 * sizes.max() > len(groups):
-        return "one group would hold most of them"
-    if times is not None:
-        is_late = times >= np.quantile(times, 0.8)
-        if np.isin(groups[is_late], groups[~is_late]).mean() > 0.5:
-            return "most of the latest rows belong to earlier groups"
-    return None
+        return f"they make only {len(sizes)} groups"
+    return "one group holds most of the rows" if 2 * sizes.max() > len(groups) else None
 
 
-def prompt_for_time(table: Table, taken: Collection[str]) -> None:
+def _span_the_times(groups: Positions, times: NDArray[np.float64]) -> bool:
+    is_late = times >= np.quantile(times, 0.8)
+    return bool(np.isin(groups[is_late], groups[~is_late]).mean() > 0.5)
+
+
+def time_columns(table: Table, taken: Collection[str]) -> list[str]:
+    """Return the columns that may date the rows."""
+
     def tells_time(column: str) -> bool:
         words = words_of(column)
         if table.type(column).num_fields or re.search("birth|born|dob", words):
@@ -123,17 +139,11 @@ def prompt_for_time(table: Table, taken: Collection[str]) -> None:
             return False
         return bool(names_a_time(column) or (steps >= 0).all() or (steps <= 0).all())
 
-    found = [
+    return [
         c
         for c in table.columns
         if c not in taken and tells_time(c) and len(table.column(c).unique()) > 1
     ]
-    if found:
-        warn(
-            f"{listing(map(repr, found))} may date the rows, but they were split at random. If the "
-            f"model will meet later rows, pass --time-column {found[0]}; if not, --time-column "
-            "none."
-        )
 
 
 def relate(tables: Sequence[Table], grouping: Grouping) -> list[Table]:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uqtool.cache import scratch_array
 from uqtool.data.inputs import Inputs, Vectors, join
 from uqtool.data.labels import Labels, cell_text
 from uqtool.data.relations import relations_of, with_relations
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
-from uqtool.files import scratch_array
 from uqtool.sampling import Positions, Relations, sample
 
 MOST_SEGMENTS = 200

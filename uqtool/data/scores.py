@@ -18,7 +18,7 @@ from uqtool.data.numbers import read_numbers
 from uqtool.data.table import Table, is_list, is_text, plain
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.messages import note, warn
+from uqtool.messages import note
 from uqtool.options.values import LEAST_PROBABILITY
 
 Kind = Literal["probability", "logit", "prediction"]
@@ -74,14 +74,14 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         if values.shape[1] > 1:
             in_percent = np.median(usual.sum(axis=1)) > 10
         else:
-            in_percent = _exceed_one(usual) or self._is_still_percent(table, columns[0], usual)
+            in_percent = self._is_still_percent(table, columns[0], usual)
         if in_percent:
             note(f"{table.name}: the probabilities are in percent.")
             values, usual = values / 100, usual / 100
         if len(outside := np.flatnonzero(((values < -1e-6) | (values > 1 + 1e-6)).any(axis=1))):
             problem = (
-                "a probability lies outside 0 to 1 (or 100%). Correct it; logits and "
-                "log-probabilities go in --logit-column."
+                f"a probability lies outside 0 to {'100%' if in_percent else 1}. Correct it; "
+                "logits and log-probabilities go in --logit-column."
             )
             table.refuse(dict.fromkeys(outside.tolist(), problem))
         if values.shape[1] == 1:
@@ -95,16 +95,16 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         return values
 
     def _is_still_percent(self, table: Table, column: str, usual: Matrix) -> bool:
-        """Small numbers may be either, unless their cells have a percent sign."""
+        """One column keeps the unit of the first file, unless its cells have a percent sign."""
         if not self.in_percent:
             return False
         cells = table.arrow[column]
         if is_text(cells.type) and pc.any(pc.match_substring(cells.cast(pa.string()), "%")).as_py():
             return False
-        if usual.max() <= 1:
-            warn(
-                f"{table.name}: {column!r} is read in percent, as it was in the fit, though no "
-                "value is above 1. If these are shares, multiply them by 100."
+        if usual.max() <= 1 and len(usual) >= TELLING_ROWS:
+            raise InputError(
+                f"{table.name}: {column!r} was in percent in the fit, and now no value is above 1. "
+                "If these are shares, multiply them by 100; if percentages, end each in %."
             )
         return True
 

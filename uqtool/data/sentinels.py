@@ -34,8 +34,8 @@ def check_sentinels(rows: Rows, schema: InputSchema, targets: list[str]) -> None
             is_apart = np.abs(others - end).min() > APART * np.ptp(others) > 0
             if is_apart and re.fullmatch(r"-?9{3,}", f"{end:.15g}"):
                 warn(
-                    f"{where} holds {end:.15g}, far from its other values, and that counts as a "
-                    "number. If it stands for a missing value, empty those cells."
+                    f"{where} holds {end:.15g}, far from its other values, and that counts as "
+                    "a number. If it stands for a missing value, empty those cells."
                 )
 
 

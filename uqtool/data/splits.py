@@ -155,6 +155,8 @@ def divide(
         words = f"{' and '.join(names).replace(WHOLE, source.name)} to fit, {scored} to test"
         splits = Splits(fitting=fitting, test=[test], origin=origin, words=words, outliers=outliers)
     else:
+        if grouping.undecided:
+            raise InputError(grouping.undecided)
         fitting = relate(fitting, grouping)
         _refuse_too_few(source.name, fitting)
         words = f"{' and '.join(names).replace(WHOLE, 'all rows')}, in {folds} folds"
@@ -215,9 +217,9 @@ def set_aside(table: Table, columns: Sequence[str], label: str) -> tuple[Table, 
     return table.take(np.flatnonzero(~marked)), table.take(np.flatnonzero(marked))
 
 
-def warn_of_absent_classes(targets: NDArray[np.int64], classes: list[str], role: str) -> None:
+def note_absent_classes(targets: NDArray[np.int64], classes: list[str], role: str) -> None:
     if absent := [classes[index] for index in np.setdiff1d(np.arange(len(classes)), targets)]:
-        warn(
+        note(
             f"No {role} row has {len(absent)} of the {len(classes)} classes: {listing(absent, 5)}."
         )
 

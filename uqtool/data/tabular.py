@@ -7,18 +7,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from uqtool.cache import large_array
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
 from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
+from uqtool.data.relations import relations_of
 from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.files import large_array
-from uqtool.messages import listing, note, warn
+from uqtool.messages import listing, note
+from uqtool.sampling import FEWEST_SHARING_ROWS
 
 MOST_CATEGORIES = 200
 ROWS_AT_ONCE = 4096
@@ -33,11 +36,19 @@ class TableColumn(BaseModel, extra="forbid"):
     name: str
     categories: list[str] | None = None  # one feature each; None for a column of numbers
     spellings: dict[str, int] = {}  # of the categories in the fitting rows, for an exported graph
+    has_others: bool = False  # one more feature stands for every rare or new category
     fill: float | None = None  # stands in for an empty cell, which a second feature then marks
 
     @property
     def width(self) -> int:
-        return 1 + (self.fill is not None) if self.categories is None else len(self.categories)
+        if self.categories is None:
+            return 1 + (self.fill is not None)
+        return len(self.categories) + self.has_others
+
+    @property
+    def codes(self) -> list[int]:
+        """The place that each of a category's features stands for."""
+        return [*range(len(self.categories or ())), *([-1] if self.has_others else [])]
 
     def read(self, table: Table, column: str) -> NDArray[np.float64]:  # (rows,)
         """Return each row's number, NaN if it is empty; or its category's place, else -1."""
@@ -54,7 +65,7 @@ class TableColumn(BaseModel, extra="forbid"):
 
     def encode(self, values: NDArray[Any]) -> NDArray[Any]:  # (rows,) -> (rows, features)
         if self.categories is not None:
-            return values[:, None] == np.arange(len(self.categories))
+            return values[:, None] == self.codes
         if self.fill is None:
             return values[:, None]
         return np.stack([np.where(np.isnan(values), self.fill, values), np.isnan(values)], axis=1)
@@ -62,10 +73,11 @@ class TableColumn(BaseModel, extra="forbid"):
     def _places(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
         keys, codes = _categories(table, column)
         index = {category: position for position, category in enumerate(categories)}
-        if unknown := sorted(set(keys) - index.keys()):
-            warn(
-                f"{table.name}: the fitting rows have no {listing(map(repr, unknown), 4)} in "
-                f"{column!r}. Those rows count as belonging to none of its categories."
+        if not self.has_others and (unknown := sorted(set(keys) - index.keys())):
+            note(
+                f"{table.name}: values of {column!r} that no fitting row had count as none of its "
+                "categories.",
+                cells=f"They are {listing(map(repr, unknown), 4)}.",
             )
         return np.array([index.get(key, -1) for key in keys], dtype=np.float64)[codes]
 
@@ -115,17 +127,26 @@ def describe_column(
     """`others` are rows to be scored: they say only whether a cell can be empty."""
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
     if categorical or not is_numeric(*columns[0]):
-        found = {value for each in columns for value in _categories(*each)[0]}
+        found = _are_shared(columns)
         if len(found) > MOST_CATEGORIES:
             raise InputError(
                 f"{fitting[0].name}: {name!r} has {len(found)} different values, and the limit "
                 f"for a category is {MOST_CATEGORIES}. Leave it out with --ignore-column "
                 f"or, for free text, give a MODEL to read it."
             )
-        categories = sorted(sorted(found), key=natural_order)
+        # A checkpoint names its categories, and a rare one would name a row.
+        shared = sorted(each for each, is_shared in found.items() if is_shared)
+        categories = sorted(shared, key=natural_order)
         written = {text for each in columns for text in _spelt(*each).values()} - set(categories)
-        spellings = {text: categories.index(label_key(text)) for text in sorted(written)}
-        return TableColumn(name=name, categories=categories, spellings=spellings)
+        spellings = {
+            text: categories.index(key)
+            for text in sorted(written)
+            if (key := label_key(text)) in shared
+        }
+        has_others = len(shared) < len(found)
+        return TableColumn(
+            name=name, categories=categories, spellings=spellings, has_others=has_others
+        )
     try:
         numbers = np.concatenate([read_numbers(*each) for each in columns])
     except UnreadableRowsError as error:
@@ -136,9 +157,22 @@ def describe_column(
     scored = [read_numbers(table, table.require(name, "--input-column")) for table in others]
     if not (missing := int(np.isnan(np.concatenate([numbers, *scored])).sum())):
         return TableColumn(name=name)
-    fill = float(np.nanmedian(numbers)) if not np.isnan(numbers).all() else 0.0
-    note(f"{name!r} is empty in {missing} rows: they take the median, {fill:g}, and are marked.")
+    ordered = np.sort(numbers[~np.isnan(numbers)])
+    middle = ordered[max(len(ordered) - FEWEST_SHARING_ROWS, 0) // 2 :][:FEWEST_SHARING_ROWS]
+    # The median itself would be one row's cell.
+    fill = float(middle.mean()) if len(middle) == FEWEST_SHARING_ROWS else 0.0
+    note(f"{name!r} is empty in {missing} rows: they take a middling value, and are marked.")
     return TableColumn(name=name, fill=fill)
+
+
+def _are_shared(columns: list[tuple[Table, str]]) -> dict[str, bool]:
+    """Say of each category whether several rows have it, and not one group's alone."""
+    parts = (_categories(*each) for each in columns)
+    cells = np.concatenate([np.array(keys, dtype=object)[codes] for keys, codes in parts])
+    groups = relations_of([table for table, _ in columns]).groups
+    units = pd.Series(np.arange(len(cells)) if groups is None else groups)
+    counts = units.groupby(cells).agg(["size", "nunique"])
+    return dict((counts["size"] >= FEWEST_SHARING_ROWS) & (counts["nunique"] > 1))
 
 
 def _categories(table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:

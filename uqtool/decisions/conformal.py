@@ -5,22 +5,20 @@ Intervals use the error over the row's own deviation (Lei and others, arXiv 1604
 """
 
 import math
-from functools import partial
+from collections.abc import Callable
 
-import numpy as np
 import torch
-from scipy.special import betaincinv
 from torch import Tensor
 
-from uqtool.decisions.fences import Fences
+from uqtool.decisions.ood import SCORES
+from uqtool.decisions.selection import Ranking
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction, Prediction
-from uqtool.metrics.estimates import design_effect, some
+from uqtool.metrics.estimates import design_effect
+from uqtool.sampling import numbered
 
-THRESHOLDS_TRIED = 40
-RISK_CONFIDENCE = 0.95
 TIE = 1e-6  # in log probability
 
 
@@ -32,6 +30,7 @@ class ConformalScores(Frozen):
     known: Tensor | None  # (classes,): those that a set may hold, if not all
     labels: Tensor | None  # (rows,)
     segments: Tensor | None  # (rows,), by --coverage-by
+    flagged: Tensor | None  # (rows, SCORES): as an outlier, by each score
 
     @classmethod
     def of(
@@ -62,6 +61,7 @@ class ConformalScores(Frozen):
             known=known,
             labels=None if correct is None else targets,
             segments=segments,
+            flagged=None,
         )
 
     def take(self, rows: Tensor) -> "ConformalScores":
@@ -70,7 +70,11 @@ class ConformalScores(Frozen):
 
     @classmethod
     def out_of_fold(
-        cls, data: FitData, fit: Fit, segments: Tensor | None = None
+        cls,
+        data: FitData,
+        fit: Fit,
+        segments: Tensor | None = None,
+        flags: Callable[[Tensor], Tensor] | None = None,  # of these fitting rows
     ) -> "ConformalScores":
         """Score the held-out rows, and let rows that no fold could hold out stand for new classes.
 
@@ -93,20 +97,15 @@ class ConformalScores(Frozen):
             )
         groups = None if data.relations.groups is None else data.groups()[rows]
         segments = None if segments is None else segments[rows]
-        return cls.of(prediction, data.targets[rows], groups, _known_classes(data), segments)
+        found = cls.of(prediction, data.targets[rows], groups, _known_classes(data), segments)
+        found.flagged = None if flags is None else flags(rows)
+        return found
 
     @classmethod
     def on_new_rows(
-        cls,
-        data: FitData,
-        fit: Fit,
-        new: FitData,
-        fences: Fences | None = None,
-        segments: Tensor | None = None,
+        cls, data: FitData, new: FitData, prediction: Prediction, segments: Tensor | None
     ) -> "ConformalScores":
         groups = None if new.relations.groups is None else new.groups()
-        predict = partial(fences.predict, fit.head) if fences else fit.head.read
-        prediction = predict(new.features, new.layers)
         return cls.of(prediction, new.targets, groups, _known_classes(data), segments)
 
     def quantile(self, coverage: float) -> Tensor:  # (targets,)
@@ -133,25 +132,26 @@ class ConformalScores(Frozen):
         inside = (scores <= at(1)).double().mean(dim=1)
         return at(design_effect(inside.cpu().numpy(), self.groups.cpu().numpy()))
 
-    def threshold(self, target_error: float) -> float:
-        """Return the lowest confidence above which the error rate is provably within the target.
+    def unordered(self) -> "ConformalScores":
+        """Return the rows in order of their scores, so that none can be matched with its line."""
+        found = self.take(self.nonconformity[:, 0].argsort(stable=True))
+        found.groups = renumbered(found.groups)
+        return found
 
-        This is the rule of checkpoints that store no reference; `selection.py` has today's. Each
-        candidate gets a Clopper-Pearson bound, at a level shared out among them all.
-        """
+    def ranking(self, score: str) -> Ranking | None:
+        """Return the rows that could be answered: those that this outlier score does not flag."""
         assert self.confidence is not None and self.correct is not None
-        confidence, wrong = self.confidence.cpu().numpy(), ~self.correct.cpu().numpy()
-        level = 1 - (1 - RISK_CONFIDENCE) / THRESHOLDS_TRIED
-        shares = np.arange(THRESHOLDS_TRIED) / THRESHOLDS_TRIED
-        groups = None if self.groups is None else self.groups.cpu().numpy()
-        overall = design_effect(wrong, groups)
-        for candidate in np.quantile(confidence, shares, method="lower"):
-            answered = confidence >= candidate
-            own = design_effect(wrong[answered], some(groups, answered))
-            rows, mistakes = np.array([answered.sum(), wrong[answered].sum()]) / max(overall, own)
-            if mistakes < rows and betaincinv(mistakes + 1, rows - mistakes, level) <= target_error:
-                return float(candidate)
-        return math.inf
+        return Ranking.of(
+            self.confidence, self.correct, self.groups, flagged_by(self.flagged, score)
+        )
+
+
+def flagged_by(flags: Tensor | None, score: str) -> Tensor | None:  # (rows,)
+    return None if flags is None else flags[:, SCORES.index(score)]
+
+
+def renumbered(groups: Tensor | None) -> Tensor | None:
+    return None if groups is None else groups.new_tensor(numbered(groups.cpu().numpy()))
 
 
 def rows_needed(coverage: float) -> int:

@@ -32,7 +32,10 @@ class Fences(Frozen):
     @classmethod
     def fit(cls, data: FitData, gaps: Sequence[float] = ()) -> "Fences":
         variance, mean = column_moments(chunks(data.features))
-        spread = None if data.classifies else data.targets.amax(dim=0) - data.targets.amin(dim=0)
+        spread = None
+        if not data.classifies:
+            extent = data.targets.amax(dim=0) - data.targets.amin(dim=0)
+            spread = _rounded_up(extent, data.targets.std(dim=0))
         if not data.tabular:
             parts = chunks(data.features)
             furthest = torch.stack([(each.double() - mean).norm(dim=1).max() for each in parts])
@@ -51,9 +54,11 @@ class Fences(Frozen):
                 int((each.double() @ weights >= 1).sum()) for each in chunks(data.features)
             )
             weights = weights if emptied < FAMILIAR_ROWS else None
+        below = mean - low + torch.maximum(least, TAIL_FACTOR * (some[inner] - low))
+        above = high - mean + torch.maximum(least, TAIL_FACTOR * (high - some[-1 - inner]))
         return cls(
-            low=low - torch.maximum(least, TAIL_FACTOR * (some[inner] - low)),
-            high=high + torch.maximum(least, TAIL_FACTOR * (high - some[-1 - inner])),
+            low=mean - _rounded_up(below, least / DEVIATIONS),
+            high=mean + _rounded_up(above, least / DEVIATIONS),
             radius=None,
             shortest=None,
             gaps=weights,
@@ -62,7 +67,7 @@ class Fences(Frozen):
 
     @classmethod
     def widest(cls, geometry: Geometry) -> "Fences":
-        """For a checkpoint that stored none, and whose other predictions must not change."""
+        """Return fences that only absurd numbers cross."""
         reach = geometry.deviation * ABSURD + geometry.centre.abs()
         if geometry.radius is not None:  # it knows only directions
             reach = torch.full_like(reach, ABSURD**3)
@@ -92,3 +97,8 @@ class Fences(Frozen):
         if self.gaps is not None:
             far = far | ((x * self.gaps).sum(dim=1) >= 1)
         return x.to(features.dtype), far
+
+
+def _rounded_up(lengths: Tensor, unit: Tensor) -> Tensor:
+    """An exact length would give away the cell that it was measured from."""
+    return (lengths / unit.clamp_min(1e-300) - 1e-6).ceil() * unit

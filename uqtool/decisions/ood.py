@@ -4,20 +4,20 @@ By arXiv number: max-probability 1610.02136, energy 2010.03759, mahalanobis 1807
 relative-mahalanobis 2106.09022 and neighbours 2204.06507.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from uqtool.decisions.fences import Fences
 from uqtool.decisions.ood_geometry import ROWS_AT_ONCE, Geometry
 from uqtool.errors import InputError
-from uqtool.heads.base import Fit, FitData, Layers
+from uqtool.heads.base import Fit, FitData, Layers, Linear
 from uqtool.heads.core.folds import make_folds
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
+from uqtool.heads.probe import PointEstimate
 from uqtool.options.values import OodScore
 
 # Checkpoints store a detector's tensors in this order, so a new score goes at the end.
@@ -34,7 +34,9 @@ SCORES: tuple[OodScore, ...] = (
     "length",
 )
 FALSE_ALARMS = 0.05
-MOST_REFERENCE_ROWS = 20_000
+TIE = 1e-4  # of a score's size
+# What `combined` sums for a backbone's classes, by weight. Else it is the Mahalanobis distance.
+CLASS_MEMBERS = {"energy": 1.0, "neighbours": 1.0, "relative-mahalanobis": 0.5}
 # An early layer sees texture, which new classes may share, so it counts only this far out.
 EARLY_HANDICAP = 2.0
 # The distances are between directions, so an embedding's length counts apart, and only far out.
@@ -42,6 +44,10 @@ LENGTH_HANDICAP = 3.0
 LEAST_LENGTH_SPREAD = 0.01  # of its logarithm; normalised embeddings differ by rounding alone
 
 Scores = dict[str, Tensor]  # (rows,) each, float64
+
+
+def energy(logits: Tensor) -> Tensor:  # (rows,)
+    return -logits.double().logsumexp(dim=1)
 
 
 def head_scores(prediction: Prediction, logits: Tensor | None = None) -> Scores:
@@ -53,7 +59,7 @@ def head_scores(prediction: Prediction, logits: Tensor | None = None) -> Scores:
     log_probs = prediction.log_probs
     scores = {"max-probability": -log_probs.amax(dim=1), "entropy": entropy(log_probs)}
     if logits is not None:
-        scores["energy"] = -logits.double().logsumexp(dim=1)
+        scores["energy"] = energy(logits)
     own = prediction.epistemic if prediction.ood_score is None else prediction.ood_score
     return scores if own is None else scores | {"epistemic": own.double()}
 
@@ -70,11 +76,11 @@ class FeatureDistances(Frozen):
         wanted, scores = SCORES if wanted is None else wanted, {}
         if "mahalanobis" in wanted or "relative-mahalanobis" in wanted:
             scores["mahalanobis"], relative = self.last.distances(features)
-        if "neighbours" in wanted:
+        if "neighbours" in wanted and self.last.centroids is not None:
             scores["neighbours"] = self.last.neighbour_distance(features)
         if "mahalanobis" in scores and len(self.last.means) > 1:
             scores["relative-mahalanobis"] = relative
-        if self.early is not None and "early" in layers:
+        if "early-mahalanobis" in wanted and self.early is not None and "early" in layers:
             scores["early-mahalanobis"] = self.early.distances(layers["early"])[0]
         if self.length is not None:
             scores["length"] = (_log_length(features) - self.length[0]).abs() / self.length[1]
@@ -88,31 +94,31 @@ class Detector(Frozen):
     weights: Tensor  # (sums, scores)
     offsets: Tensor  # (sums,)
     thresholds: Tensor  # (scores,); infinite for a score that this model lacks
-    fences: Fences | None
+    fences: Fences
+    probe: Linear | None  # for the energy, unless the model's own head gives it
 
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:
-        """A score that is newer than the checkpoint gets no weight, and no threshold."""
-        detector = super().from_tensors(tensors, prefix)
-        newer = (0, len(SCORES) - len(detector.thresholds))
-        detector.weights = pad(detector.weights, newer)
-        detector.thresholds = pad(detector.thresholds, newer, value=torch.inf)
-        if detector.fences is None:
-            del detector.fences
-            detector.fences = Fences.widest(detector.landmarks.last)
-        return detector
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        # An exported graph cannot branch on a tensor.
+        is_weighted = self.weights.ne(0).any(dim=0).tolist()
+        self._combined: set[str] = {
+            name for name, used in zip(SCORES, is_weighted, strict=True) if used
+        }
 
     def forward(
         self, own: Scores, features: Tensor, layers: Layers, only: str | None = None
     ) -> Scores:
         """Add the distances to a head's `own` scores: all of them, or just what `only` needs."""
-        wanted = None if only is None else {only}
-        if only == "combined":
-            is_weighted = self.weights.ne(0).any(dim=0).tolist()
-            wanted = {name for name, used in zip(SCORES, is_weighted, strict=True) if used}
+        wanted = None if only is None else self._combined if only == "combined" else {only}
         scores = own | self.landmarks(features, layers, wanted)
-        scores = {"combined": self.combine(scores), **scores}
+        if self.probe is not None and (wanted is None or "energy" in wanted):
+            scores["energy"] = energy(self.probe(features))
+        if only in (None, "combined"):
+            scores = {"combined": self.combine(scores), **scores}
         return scores if only is None else {only: scores[only]}
+
+    def flags(self, scores: Scores) -> Tensor:  # (rows, SCORES), boolean
+        return _table(scores) > self.thresholds
 
     def beyond(self, scores: Scores, far: Tensor) -> Scores:
         """Put the rows beyond the fences past every threshold."""
@@ -123,9 +129,8 @@ class Detector(Frozen):
         }
 
     def combine(self, scores: Scores) -> Tensor:
-        absent = torch.zeros_like(next(iter(scores.values())))
-        table = torch.stack([scores.get(name, absent) for name in SCORES], dim=1)
-        return (table @ self.weights.T + self.offsets).logsumexp(dim=1)
+        used = {name: values for name, values in scores.items() if name in self._combined}
+        return (_table(used) @ self.weights.T + self.offsets).logsumexp(dim=1)
 
     def threshold(self, name: str) -> float:
         return float(self.thresholds[SCORES.index(name)])
@@ -141,84 +146,95 @@ def check_score(name: str, known: Sequence[str]) -> None:
 
 
 def fit_detector(
-    data: FitData, fit: Fit | None, logits: tuple[Tensor, Tensor] | None, gaps: Sequence[float] = ()
+    data: FitData, fit: Fit | None, point: PointEstimate | None, gaps: Sequence[float] = ()
 ) -> tuple[Detector, Tensor, Scores]:
-    """Standardise and threshold every score on rows that were kept from whatever computes it.
+    """Return the detector, the rows that were held out from whatever scores them, and their scores.
 
-    `logits` holds rows, and the plain linear head's held-out logits for them. Return the
-    detector, those rows and their scores.
+    It keeps the last fold's distances and probe. Refitted on all the rows, they would find new rows
+    less strange than the held-out ones, which set every threshold. `point` is the linear head.
     """
-    rows, reference = _held_out_scores(data, fit, logits)
-    sums = [_standardised_sum(reference, _members(data, reference))]
+    distances, rows, reference = _held_out_scores(data, fit, point)
+    if data.relations.times is not None:  # as each fold's rows had all those before them
+        distances = _fit_distances(data, torch.arange(len(data.targets), device=rows.device))
+    members = {name: weight for name, weight in CLASS_MEMBERS.items() if name in reference}
+    if data.tabular or not (data.classifies and members):
+        members = {"mahalanobis": 1.0}
+    sums = [_standardised_sum(reference, members)]
     if "early-mahalanobis" in reference:
-        weights, offset = _standardised_sum(reference, ["early-mahalanobis"])
+        weights, offset = _standardised_sum(reference, {"early-mahalanobis": 1.0})
         sums.append((weights, offset - EARLY_HANDICAP))
     if "length" in reference:
         weights, offset = map(torch.zeros_like, sums[0])
         weights[SCORES.index("length")] = 1
         sums.append((weights, offset - LENGTH_HANDICAP))
-    every_row = torch.arange(len(data.targets), device=data.targets.device)
     detector = Detector(
-        landmarks=_fit_distances(data, every_row),
+        landmarks=distances,
         weights=torch.stack([weights for weights, _ in sums]),
         offsets=torch.stack([offset for _, offset in sums]),
         thresholds=torch.full_like(sums[0][0], torch.inf),
         fences=Fences.fit(data, gaps),
+        probe=point.fold_layers[-1] if point and point.fold_layers else None,
     )
     reference = {"combined": detector.combine(reference), **reference}
+    # A new row lies above the k-th largest of n with a chance of k / (n + 1).
+    level = min(1.0, ((1 - FALSE_ALARMS) * (len(rows) + 1) - 1) / max(len(rows) - 1, 1))
     for name, values in reference.items():
-        detector.thresholds[SCORES.index(name)] = values.quantile(1 - FALSE_ALARMS)
+        # Rounding must not part tied rows.
+        margin = TIE * (values.std(correction=0) + values.abs().median())
+        detector.thresholds[SCORES.index(name)] = values.quantile(level) + margin
     return detector, rows, reference
 
 
-def _members(data: FitData, reference: Scores) -> list[str]:
-    if data.tabular or not data.classifies:
-        return ["mahalanobis"]
-    doubt = "epistemic" if "epistemic" in reference else "entropy"
-    return [doubt, "relative-mahalanobis", "energy", "neighbours"]
+def _table(scores: Scores) -> Tensor:  # (rows, SCORES)
+    absent = torch.zeros_like(next(iter(scores.values())))
+    return torch.stack([scores.get(name, absent) for name in SCORES], dim=1)
 
 
-def _standardised_sum(reference: Scores, names: list[str]) -> tuple[Tensor, Tensor]:
+def _standardised_sum(reference: Scores, members: dict[str, float]) -> tuple[Tensor, Tensor]:
     weights = reference["mahalanobis"].new_zeros(len(SCORES))
-    total = torch.zeros_like(reference["mahalanobis"])
-    for name in (name for name in names if name in reference):
-        weights[SCORES.index(name)] = 1 / reference[name].std(correction=0).clamp_min(1e-12)
-        total += weights[SCORES.index(name)] * reference[name]
-    spread = total.std(correction=0).clamp_min(1e-6)
-    return weights / spread, -total.mean() / spread
+    for name, weight in members.items():
+        weights[SCORES.index(name)] = weight / reference[name].std(correction=0).clamp_min(1e-12)
+    spread, mean = torch.std_mean(_table(reference) @ weights, correction=0)
+    return weights / spread.clamp_min(1e-6), -mean / spread.clamp_min(1e-6)
 
 
 def _held_out_scores(
-    data: FitData, fit: Fit | None, logits: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Scores]:
-    """Return the rows for which every score has a held-out value, and those values."""
-    parts = [(fit.held_out_rows, head_scores(fit.held_out))] if fit else []
-    if logits is not None:
-        energy = [-each.double().logsumexp(dim=1) for each in logits[1].split(ROWS_AT_ONCE)]
-        parts.append((logits[0], {"energy": torch.cat(energy)}))
+    data: FitData, fit: Fit | None, point: PointEstimate | None
+) -> tuple[FeatureDistances, Tensor, Scores]:
+    """Return the last fold's distances, the rows that every score held out, and their scores."""
+    by_fold = []
     for fold in make_folds(data):
         data.progress("outlier scores")
         distances = _fit_distances(data, fold.train)
-        step = -(-len(fold.held_out) // MOST_REFERENCE_ROWS)
-        for rows in fold.held_out[::step].split(ROWS_AT_ONCE):
+        for rows in fold.held_out.split(ROWS_AT_ONCE):
             held_out = data.take(rows)
-            parts.append((rows, distances(held_out.features, held_out.layers)))
+            by_fold.append((rows, distances(held_out.features, held_out.layers)))
+    # With very few rows, one fold may lack a score that another has.
+    shared = set.intersection(*(set(found) for _, found in by_fold))
+    parts = [(rows, {k: x for k, x in found.items() if k in shared}) for rows, found in by_fold]
+    if fit is not None:
+        parts.append((fit.held_out_rows, head_scores(fit.held_out)))
+    if point is not None:
+        energies = torch.cat(list(map(energy, point.held_out.split(ROWS_AT_ONCE))))
+        parts.append((point.held_out_rows, {"energy": energies}))
 
     scores: Scores = {}
     blank = torch.full((len(data.targets),), torch.nan, dtype=torch.float64, device=rows.device)
     for rows, found in parts:
         for name, values in found.items():
-            scores.setdefault(name, blank.clone())[rows] = values
-    complete = torch.stack(list(scores.values())).isfinite().all(dim=0)
-    return complete.nonzero()[:, 0], {name: values[complete] for name, values in scores.items()}
+            if name not in scores:
+                scores[name] = blank.clone()
+            scores[name][rows] = values
+    complete = torch.stack([each.isfinite() for each in scores.values()]).all(dim=0)
+    return distances, complete.nonzero()[:, 0], {k: x[complete] for k, x in scores.items()}
 
 
 def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
     one_class = torch.zeros(len(data.targets), dtype=torch.int64, device=rows.device)
     labels = data.targets if data.classifies else one_class
-    last = Geometry.fit(data.features, labels, rows, unit_length=not data.tabular, bank=True)
+    last = Geometry.fit(data.features, labels, rows, data.groups(), unit_length=not data.tabular)
     if (early := data.layers.get("early")) is not None:
-        textures = Geometry.fit(early, one_class, rows, unit_length=False, bank=False)
+        textures = Geometry.fit(early, one_class, rows, unit_length=False)
         return FeatureDistances(last=last, early=textures, length=None)
     if data.tabular:
         return FeatureDistances(last=last, early=None, length=None)

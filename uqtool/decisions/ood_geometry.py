@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from uqtool.decisions.centroids import cell_means, centroids, sample_size
 from uqtool.heads.core.chunks import gram, indicators
 from uqtool.heads.frozen import Frozen
 
 SHRINKAGE = 0.1  # of the covariance, towards a sphere
 INDICATOR_DEVIATION = 0.5
-NEIGHBOUR = 3  # the distance is to the third nearest
-BANK_NUMBERS = 2**22
 ROWS_AT_ONCE = 4096
 
 
@@ -29,14 +28,23 @@ class Geometry(Frozen):
     sphere: Tensor  # the variance that shrinkage adds in every direction
     basis: Tensor  # (rank, rank)
     total_variance: Tensor  # (rank,)
-    means: Tensor  # (classes that have rows, rank), whitened
-    bank: Tensor | None  # (rows, width), float16: a sample of the scaled fitting rows
+    means: Tensor  # (classes that have two unrelated rows, rank), whitened
+    centroids: Tensor | None  # (some, width), float16: each of five scaled rows or more
 
     @classmethod
     def fit(
-        cls, features: Tensor, labels: Tensor, rows: Tensor, *, unit_length: bool, bank: bool
+        cls,
+        features: Tensor,
+        labels: Tensor,
+        rows: Tensor,
+        groups: Tensor | None = None,
+        *,
+        unit_length: bool,
     ) -> "Geometry":
-        """Fit on `rows`. Without `unit_length`, each column is standardised instead."""
+        """Fit on `rows`. Without `unit_length`, each column is standardised instead.
+
+        `groups` are equal for related rows, which count as one. Only they bring centroids.
+        """
         width, parts = features.shape[1], rows.split(ROWS_AT_ONCE)
         radius = features.new_ones((), dtype=torch.float32) if unit_length else None
         centre = sum(_project(features[part], radius).sum(dim=0) for part in parts) / len(rows)
@@ -59,8 +67,11 @@ class Geometry(Frozen):
         counts, means = counts[counts > 0], every_mean[counts > 0]
         scaled = ((_project(features[part], radius) - centre) / deviation for part in parts)
         if len(rows) < width:
+            # Principal axes: a basis that was built from the rows one by one would give them back.
             span, triangle = torch.linalg.qr(torch.cat(list(scaled)).T)
-            total, means = triangle @ triangle.T, means @ span
+            squares, axes = torch.linalg.eigh(triangle @ triangle.T)
+            span = span @ axes
+            total, means = squares.diag(), means @ span
             within = total - means.T * counts @ means
         else:
             # Shrinkage dwarfs float32's rounding of the residuals, unless the columns have
@@ -80,6 +91,11 @@ class Geometry(Frozen):
         whitening = torch.linalg.inv(torch.linalg.cholesky(within)).T
         total_variance, rotation = torch.linalg.eigh(whitening.T @ total @ whitening)
         basis = whitening @ rotation
+        if groups is not None:  # the mean of a class with one row is that row
+            pairs = (groups[rows] * len(every_mean) + labels[rows]).unique()
+            unrelated = torch.bincount(pairs % len(every_mean))
+            is_shared = unrelated[unrelated > 0] > 1
+            means = means[is_shared] if is_shared.any() else torch.zeros_like(means[:1])
         geometry = cls(
             radius=radius,
             centre=centre,
@@ -89,13 +105,15 @@ class Geometry(Frozen):
             basis=basis.float(),
             total_variance=total_variance.float(),
             means=(means @ basis).float(),
-            bank=None,
+            centroids=None,
         )
-        if bank:
+        if groups is not None:
             # Spread over the rows in class order, so that every class has its share.
             ordered = rows[labels[rows].argsort(stable=True)]
-            step = math.ceil(len(rows) * width / BANK_NUMBERS)
-            geometry.bank = geometry._scale(features[ordered[::step]]).half()
+            some = ordered[:: math.ceil(len(rows) / sample_size(width))]
+            cells = cell_means(geometry._scale(features[some]), labels[some], groups[some])
+            if len(found := centroids(*cells)):
+                geometry.centroids = found.half()
         return geometry
 
     def distances(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows,) each
@@ -111,15 +129,20 @@ class Geometry(Frozen):
             nearest = nearest + (x - inside @ self.span.T).square().sum(dim=1) / self.sphere
         return nearest.sqrt(), relative
 
+    def whitened(self, scaled: Tensor) -> Tensor:  # (rows, width) -> (rows, rank)
+        return (scaled if self.span is None else scaled @ self.span) @ self.basis
+
     def neighbour_distance(self, features: Tensor) -> Tensor:  # (rows,)
-        assert self.bank is not None
-        x, bank = self._scale(features), self.bank.float()
-        squares = bank.square().sum(dim=1) - 2 * x @ bank.T
-        nearest = squares.topk(min(NEIGHBOUR, len(bank)), dim=1, largest=False).values[:, -1]
-        return (nearest + x.square().sum(dim=1)).clamp_min(0).sqrt().double()
+        assert self.centroids is not None
+        return nearest_distance(self._scale(features), self.centroids.float())
 
     def _scale(self, features: Tensor) -> Tensor:
         return ((_project(features, self.radius) - self.centre) / self.deviation).float()
+
+
+def nearest_distance(rows: Tensor, points: Tensor) -> Tensor:  # (rows,), float64
+    nearest = (points.square().sum(dim=1) - 2 * rows @ points.T).amin(dim=1)
+    return (nearest + rows.square().sum(dim=1)).clamp_min(0).sqrt().double()
 
 
 def _project(features: Tensor, radius: Tensor | None) -> Tensor:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.decisions.conformal import rows_needed
+from uqtool.decisions.conformal import flagged_by, rows_needed
 from uqtool.decisions.selection import Ranking
 from uqtool.errors import InputError
 from uqtool.heads.frozen import Frozen
 from uqtool.metrics.estimates import Array, design_effect, some
+from uqtool.sampling import numbered
 
 
 class Claims(NamedTuple):
@@ -40,26 +41,35 @@ class Outcomes(Frozen):
     claim_rows: Tensor  # (claims,)
     nll: Tensor  # (truths,)
     truth_rows: Tensor  # (truths,)
+    flagged: Tensor | None  # (held-out rows, SCORES): as an outlier, by each score
 
     @classmethod
-    def of(cls, claims: Claims, truths: Truths, groups: Array) -> "Outcomes":
+    def of(
+        cls, claims: Claims, truths: Truths, groups: Array, flagged: Tensor | None = None
+    ) -> "Outcomes":
+        """Store everything in order of its scores, so that no row can be matched with its line."""
+        assert claims.correct is not None
+        totals = np.bincount(claims.row, claims.confidence, len(groups))
+        order = np.lexsort((totals, np.bincount(truths.row, truths.nll, len(groups))))
+        place, by_confidence, by_nll = (x.argsort() for x in (order, claims.confidence, truths.nll))
         return cls(
-            groups=torch.tensor(groups),
-            confidence=torch.tensor(claims.confidence),
-            correct=torch.tensor(claims.correct),
-            claim_rows=torch.tensor(claims.row),
-            nll=torch.tensor(truths.nll),
-            truth_rows=torch.tensor(truths.row),
+            groups=torch.tensor(numbered(groups[order])),
+            confidence=torch.tensor(claims.confidence[by_confidence]),
+            correct=torch.tensor(claims.correct[by_confidence]),
+            claim_rows=torch.tensor(place[claims.row[by_confidence]]),
+            nll=torch.tensor(truths.nll[by_nll]),
+            truth_rows=torch.tensor(place[truths.row[by_nll]]),
+            flagged=None if flagged is None else flagged.cpu()[order],
         )
 
     def claim_counts(self) -> Array:  # (held-out rows,)
         return np.bincount(self.claim_rows.cpu().numpy(), minlength=len(self.groups))
 
-    def ranking(self) -> Ranking:
-        confidence, correct, groups = (
-            x.cpu().numpy() for x in (self.confidence, self.correct, self.groups[self.claim_rows])
-        )
-        return Ranking(confidence, ~correct, 1 - confidence, groups)
+    def ranking(self, score: str = "combined") -> Ranking | None:
+        """Return the claims that could stand: those whose rows this outlier score does not flag."""
+        rows, flagged = self.claim_rows, flagged_by(self.flagged, score)
+        flagged = None if flagged is None else flagged[rows]
+        return Ranking.of(self.confidence, self.correct, self.groups[rows], flagged)
 
     def quantile(self, coverage: float) -> float:
         """Return the lowest NLL at which (summed missed shares + 1) / (rows + 1) ≤ 1 − coverage."""

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from uqtool.decisions.conformal import ConformalScores
+from uqtool.decisions.conformal import ConformalScores, renumbered
 from uqtool.decisions.ood import SCORES, Scores
 from uqtool.heads.base import FitData
+from uqtool.heads.core.chunks import shared_quantiles
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, Prediction
 
@@ -24,12 +25,14 @@ class Columns(Frozen):
     @classmethod
     def of(cls, data: FitData) -> "Columns":
         some = slice(None, None, -(-len(data.features) // MOST_ROWS))
-        ordered = data.features[some].double().sort(dim=0).values.T.contiguous()
-        count = ordered.shape[1]
-        cuts = ordered[:, [int(level * count) for level in CUT_LEVELS]].contiguous()
-        # A category that is rarely absent has its only cut at 0.
-        cuts[:, 0] = ordered[:, 0].where(cuts[:, 0] == ordered[:, -1], cuts[:, 0])
-        below = torch.searchsorted(ordered, cuts, right=True) / count
+        ordered = data.features[some].double().sort(dim=0).values
+        count = len(ordered)
+        places = [0, *(int(level * count) for level in CUT_LEVELS)]
+        cuts = shared_quantiles(ordered, torch.tensor(places, device=ordered.device))
+        # A category that is rarely absent has its only cut below 1.
+        cuts[:, 1] = cuts[:, 0].where(cuts[:, 1] == ordered[-1], cuts[:, 1])
+        cuts = cuts[:, 1:].contiguous()
+        below = torch.searchsorted(ordered.T.contiguous(), cuts, right=True) / count
         cuts[:, 1:][cuts[:, 1:] == cuts[:, :-1]] = torch.nan
         sizes = data.groups()[some].bincount().double()
         return cls(cuts=cuts, below=below.double(), rows=count**2 / sizes.square().sum())
@@ -53,8 +56,12 @@ class Reference(Frozen):
         scores: Scores,
         segments: Tensor | None,
         columns: Columns | None,
+        most_rows: int = MOST_ROWS,
     ) -> "Reference":
-        """All are of the same rows, which the head and the outlier scores were not fitted on."""
+        """All are of the same rows, which the head and the outlier scores were not fitted on.
+
+        They are stored in order of their scores, so that none can be matched with its line.
+        """
         blank = torch.full_like(scores["combined"], torch.nan)
         parts = dict.fromkeys(("log_probs", "labels", "squared_errors", "variances"), None) | {
             "scores": torch.stack([scores.get(name, blank) for name in SCORES], dim=1),
@@ -66,10 +73,12 @@ class Reference(Frozen):
         elif prediction is not None:
             errors = (prediction.mean - data.targets).square()
             parts |= {"squared_errors": errors, "variances": prediction.std.square()}
-        most = min(MOST_ROWS, MOST_PROBABILITIES // max(data.classes, 1))
+        most = min(most_rows, MOST_PROBABILITIES // max(data.classes, 1))
         kept = torch.randperm(len(blank), generator=torch.Generator().manual_seed(data.seed))[:most]
-        kept = kept.sort().values.to(blank.device)
+        kept = kept.to(blank.device)
+        kept = kept[scores["combined"][kept].argsort(stable=True)]
         some = {name: None if x is None else x[kept] for name, x in parts.items()}
+        some["groups"] = renumbered(some["groups"])
         return cls(**some, columns=columns)  # type: ignore[arg-type]
 
     def score(self, name: str) -> Tensor | None:  # (rows,)
@@ -83,7 +92,9 @@ class Reference(Frozen):
         assert self.log_probs is not None
         return self.log_probs.double().exp().mean(dim=0).clamp_min(1e-12)
 
-    def under(self, shift: Tensor, known: Tensor | None) -> tuple[ClassPrediction, ConformalScores]:
+    def under(
+        self, shift: Tensor, known: Tensor | None, thresholds: Tensor
+    ) -> tuple[ClassPrediction, ConformalScores]:
         """Return the rows as they would be under another class mix, and their adapted scores.
 
         `shift` is each class's log of new share over old. Rejection sampling leaves rows that are
@@ -95,6 +106,6 @@ class Reference(Frozen):
         kept = draws.to(weights) * weights.max() <= weights
         prediction = ClassPrediction.from_logits(self.log_probs[kept].double() + shift)
         groups, segments = (x if x is None else x[kept] for x in (self.groups, self.segments))
-        return prediction, ConformalScores.of(
-            prediction, self.labels[kept], groups, known, segments
-        )
+        conformal = ConformalScores.of(prediction, self.labels[kept], groups, known, segments)
+        conformal.flagged = self.scores[kept] > thresholds[: self.scores.shape[1]]
+        return prediction, conformal

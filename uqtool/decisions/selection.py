@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy.special import betainc, betaincinv
+from torch import Tensor
 
 from uqtool.metrics.estimates import Array, Groups, design_effect, some
 
@@ -29,6 +31,19 @@ class Ranking:
     wrong: Array  # if it were accepted
     expected: Array  # the model's own chance of that
     groups: Groups = None
+
+    @classmethod
+    def of(
+        cls, confidence: Tensor, correct: Tensor, groups: Tensor | None, flagged: Tensor | None
+    ) -> "Ranking | None":
+        """Rank claims by their confidence. A `flagged` one abstains whatever its confidence is."""
+        kept = torch.ones_like(correct) if flagged is None else ~flagged
+        if not kept.any():
+            return None
+        scores, right = confidence[kept].cpu().numpy(), correct[kept].cpu().numpy()
+        return cls(
+            scores, ~right, 1 - scores, None if groups is None else groups[kept].cpu().numpy()
+        )
 
     def lowest_safe_score(self, target: float) -> float:
         """Return the lowest score from which at most `target` are wrong; infinite if none is.

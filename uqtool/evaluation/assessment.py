@@ -1,6 +1,6 @@
 """Scoring a plan's rows, and gathering the figures into a report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from uqtool.data.overlap import Seen
 from uqtool.data.relations import Grouping, named_groups
 from uqtool.data.rows import Rows
 from uqtool.evaluation.examples import examples
@@ -23,12 +22,14 @@ from uqtool.models.manifest import Manifest
 from uqtool.options.groups import ScoringOptions
 from uqtool.report import ability
 from uqtool.report.batch_verdict import batch_verdict
-from uqtool.report.files import FORMAT, Bundle, RowScores
+from uqtool.report.files import FORMAT, Bundle, RowScores, keyed
 from uqtool.report.verdict import verdict
 from uqtool.tasks.base import Task
 from uqtool.tasks.plan import Plan
 from uqtool.tasks.reader import row_hashes
 from uqtool.tasks.scored import Scored
+
+AT_A_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "ece", "confidence_gap")
 
 Place = tuple[str, ...]  # under each model, in the report
 
@@ -42,13 +43,20 @@ class Assessment:
     row_scores: dict[str, RowScores] = field(default_factory=dict)  # by the set's key in the report
     curves: dict[str, Any] = field(default_factory=dict)
     examples: list[dict[str, Any]] = field(default_factory=list)
+    incomparable: Collection[str] = ()  # metrics on which no model is marked as better
 
     @classmethod
     def begin(
         cls, task: Task, manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
     ) -> "Assessment":
         heading = _heading(manifest, plan, options, command)
-        return cls(task, options.seed, heading, private_folders(options, manifest))
+        # At one threshold, a model that misses the target may well be right more often.
+        has_target = manifest.decisions.target_recall or manifest.decisions.target_precision
+        folders, incomparable = (
+            private_folders(options, manifest),
+            AT_A_THRESHOLD if has_target else (),
+        )
+        return cls(task, options.seed, heading, folders, incomparable=incomparable)
 
     def finished(self) -> Bundle:
         record, is_labelled = transcript(), self.report.get("labelled", True)
@@ -71,7 +79,11 @@ class Assessment:
 
     def add_summary(self, path: Place, summary: Summary) -> None:
         self.add(path, summary.metrics)
-        self.add(path, summary.differences, "differences")
+        differences = {
+            model: {name: x for name, x in figures.items() if name not in self.incomparable}
+            for model, figures in summary.differences.items()
+        }
+        self.add(path, differences, "differences")
 
     def add_scored(self, path: Place, scored: Scored) -> None:
         self.add_summary(
@@ -83,7 +95,6 @@ def assess(
     predictor: Predictor,
     manifest: Manifest,
     plan: Plan,
-    seen: Seen,
     options: ScoringOptions,
     command: str,
     parts: Sequence[HeldOut] = (),
@@ -95,17 +106,13 @@ def assess(
     is_out_of_fold = parts[0].predictor is not predictor
     if is_out_of_fold:
         result.report["folds"] = len(parts)
-    for rows in [*([] if is_out_of_fold else [plan.test]), *plan.shift.values()]:
-        seen.check(rows)
-    for rows in plan.ood.values():
-        seen.check(rows, "they are not outliers")
 
     def record(key: str, rows: Rows, scored: Scored) -> Scored:
         groups = groups_of(predictor, rows, plan.grouping)
         frames = {
             m: f if groups is None else f | {"group": groups} for m, f in scored.frames.items()
         }
-        result.row_scores[key] = RowScores(row_hashes(task, rows), frames)
+        result.row_scores[key] = RowScores(keyed(row_hashes(task, rows)), frames)
         return replace(scored, groups=groups)
 
     scores = [part.predictor.score(part.rows) for part in parts]
@@ -128,8 +135,9 @@ def assess(
         _add_detection(result, name, test, scored)
     for path, scored in stressed(parts, plan, test.groups, options):
         result.add_scored(path, scored)
-    if not options.no_examples:
-        result.examples = examples(task, manifest.inputs, plan, test, outliers)
+    if not options.examples:
+        result.curves.pop("scatter", None)  # each of its points is a row's target
+    result.examples = examples(task, manifest.inputs, plan, options, test, outliers)
     return result
 
 
@@ -148,6 +156,7 @@ def _heading(
         "format": FORMAT,
         "task": manifest.task,
         "rows": len(plan.test),
+        **({"left_out": plan.left_out} if plan.left_out else {}),
         "data": plan.test.name,
         "method": manifest.method.model_dump(mode="json"),
         "original": manifest.original,
@@ -159,7 +168,8 @@ def _heading(
             "command": command,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "seed": options.seed,
-            "dtype": options.dtype,
+            "dtype": manifest.dtype,
+            "own_split": plan.is_own_split,
             "versions": Manifest.model_fields["versions"].get_default(call_default_factory=True),
             **how,
         },

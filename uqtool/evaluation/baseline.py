@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uqtool.errors import InputError
-from uqtool.messages import listing, note, warn
+from uqtool.messages import note
 from uqtool.metrics.changes import Change, paired_auroc_change, paired_changes, unpaired_change
 from uqtool.metrics.estimates import Frame
 from uqtool.metrics.table import METRICS
@@ -35,13 +35,11 @@ class Baseline:
         self, report: dict[str, Any], row_scores: Mapping[str, RowScores], seed: int
     ) -> list[Gate]:
         figures = _watched(report, defined=False)
-        if unscored := sorted(
-            {key.rpartition(".")[0] for key in self.figures.keys() - figures.keys()} - {""}
-        ):
-            warn(f"The baseline's {listing(unscored)} was not scored now, so it is not compared.")
+        # A set that lacks only some figure, such as an AUROC, has its own gate below.
+        unscored = {_set_of(key) for key in self.figures} - {"", *map(_set_of, figures)}
         changes: dict[str, Change | None] = {}
         paired = self._paired(row_scores, seed)
-        for key in (key for key in self.figures if key in figures or "." not in key):
+        for key in (key for key in self.figures if _set_of(key) not in unscored):
             if figures.get(key, {}).get("value") is None:
                 changes[key] = None
             else:
@@ -54,7 +52,10 @@ class Baseline:
                 "The baseline has no rows.parquet with these same rows, so it is compared by its "
                 "intervals, which notice only larger regressions."
             )
-        return regression_gates(changes, figures, self.figures)
+        return regression_gates(changes, figures, self.figures) + [
+            Gate(f"baseline: {each}", "fail", f"it was not scored now; add --{each.split('.')[0]}")
+            for each in sorted(unscored)
+        ]
 
     def _paired(self, row_scores: Mapping[str, RowScores], seed: int) -> dict[str, Change]:
         pairs: dict[str, tuple[Frame, Frame]] = {}
@@ -86,6 +87,10 @@ def _watched(report: dict[str, Any], defined: bool = True) -> dict[str, Any]:
         and ("." not in key or key.startswith(("shift.", "ood.")))
         and not (defined and figure["value"] is None)
     }
+
+
+def _set_of(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 def _by_hash(scores: RowScores) -> Frame:

@@ -24,7 +24,7 @@ from uqtool.models.heads import HeadPredictor
 from uqtool.models.manifest import Manifest
 from uqtool.models.structured import StructuredPredictor
 from uqtool.options.groups import ScoringOptions
-from uqtool.report.files import RowScores
+from uqtool.report.files import RowScores, keyed
 from uqtool.tasks.base import as_array
 from uqtool.tasks.plan import Plan
 from uqtool.tasks.reader import row_hashes
@@ -70,10 +70,13 @@ def assess_batch(
 
     result.add((), {"fitted": figures})
     result.report["decisions"] = predictor.thresholds(manifest.fit_rows)
-    result.row_scores["test"] = RowScores(row_hashes(predictor.task, rows), {"fitted": frame})
+    result.row_scores["test"] = RowScores(
+        keyed(row_hashes(predictor.task, rows)), {"fitted": frame}
+    )
     result.curves = {"batch": ood.histograms(usual_scores, frame["ood_score"])}
-    if not options.no_examples:
-        result.examples = examples(predictor.task, manifest.inputs, plan, scored, {}, usual_scores)
+    result.examples = examples(
+        predictor.task, manifest.inputs, plan, options, scored, {}, usual_scores
+    )
     return result
 
 
@@ -126,7 +129,9 @@ def _add_claims(
     usual[key] = float(correct.mean())
     if target := predictor.decisions.target_error:
         figures["answered"] = selective(frame, scored.answered[target], scored.groups)["answered"]
-        usual["answered"] = float((confidence >= predictor.abstention[target]).mean())
+        answers = predictor.outcomes.ranking(predictor.decisions.ood_score)
+        answered = 0 if answers is None else (answers.scores >= predictor.abstention[target]).sum()
+        usual["answered"] = float(answered / len(confidence))
 
 
 def _accuracy_range(

@@ -1,8 +1,9 @@
-"""The rows that the page shows as they are: confident mistakes and the strangest inputs."""
+"""The rows that the page names, or with --examples shows: mistakes and the strangest inputs."""
 
 import base64
 import io
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from PIL import Image, ImageOps
 from uqtool.data.inputs import Items
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
+from uqtool.messages import show
 from uqtool.metrics.estimates import Array
+from uqtool.options.groups import ReportOptions
 from uqtool.report.words import percent
 from uqtool.tasks.base import Gallery, Task
 from uqtool.tasks.plan import Plan
@@ -27,6 +30,7 @@ def examples(
     task: Task,
     schema: InputSchema,
     plan: Plan,
+    options: ReportOptions,
     test: Scored,
     outliers: dict[str, Scored],
     usual: Array | None = None,
@@ -34,19 +38,30 @@ def examples(
     """`usual` holds outlier scores to rank a row among, if not those of the test rows."""
     among = "test rows" if usual is None else "usual rows"
     usual = test.frames["fitted"].get("ood_score") if usual is None else usual
+    count = SHOWN_IMAGES if schema.modality == "image" else SHOWN_OTHERS
+
+    def content(rows: Rows, scored: Scored, row: int) -> dict[str, Any]:
+        facts = [(name, _short(fact)) for name, fact in task.facts(rows, scored, row)]
+        return _content(schema, rows, row) | {"facts": facts}
 
     def shown(gallery: Gallery, rows: Rows, scored: Scored, is_own: bool = False) -> dict[str, Any]:
         items, scores = [], scored.frames["fitted"].get("ood_score")
-        for row in gallery.order[: SHOWN_IMAGES if schema.modality == "image" else SHOWN_OTHERS]:
-            facts = [(name, _short(fact)) for name, fact in task.facts(rows, scored, row)]
+        for row in gallery.order[:count]:
+            item = content(rows, scored, row) if options.examples else {"facts": []}
             if scores is not None and usual is not None and not is_own:
-                facts.append(
-                    ("stranger than", f"{percent((usual < scores[row]).mean())} of {among}")
-                )
-            items.append(_content(schema, rows, row) | {"facts": facts})
-        return {"title": gallery.title, "reading": gallery.reading, "items": items}
+                rank = f"{percent((usual < scores[row]).mean())} of {among}"
+                item["facts"].append(("stranger than", rank))
+            items.append(item | {"where": _place(rows, row, options.examples)})
+        heading = {"title": gallery.title, "reading": gallery.reading}
+        return heading | {"items": items, "has_content": options.examples}
 
     own = task.gallery(test) if plan.test.targets is not None or not task.schema.columns else None
+    if own and own.is_essential:
+        show(f"{own.title}. {own.reading}")
+        for row in own.order[:count]:
+            item = content(plan.test, test, row)
+            facts = "; ".join(f"{name}: {fact}" for name, fact in item["facts"])
+            show(f"  {_place(plan.test, row, True)}: {' '.join(item['text'].split())}\n    {facts}")
     galleries = [shown(own, plan.test, test, is_own=True)] if own else []
     if "ood_score" in test.frames["fitted"] and schema.modality != "scores":
         reading = "The rows with the highest outlier scores: look for a kind that your data lacks."
@@ -57,30 +72,32 @@ def examples(
             order = np.argsort(scored.frames["fitted"]["ood_score"], kind="stable")
             hardest = Gallery(f"The hardest outliers in {name}", reading, order)
             galleries.append(shown(hardest, plan.ood[name], scored))
-    return [each for each in galleries if each["items"]]
+    return [] if options.no_examples else [each for each in galleries if each["items"]]
+
+
+def _place(rows: Rows, row: int, names_files: bool) -> str:
+    """An image's own file name is often an id, so a folder's rows go by their numbers."""
+    raw = rows.inputs.raw(row) if isinstance(rows.inputs, Items) else None
+    if names_files and isinstance(raw, Path):
+        return raw.name
+    part, position = rows.table_of(row).origin(0)
+    if part.is_listing and names_files:
+        return Path(part.where(position)).name
+    return replace(part, name=Path(part.name).name, is_listing=False).where(position)
 
 
 def _content(schema: InputSchema, rows: Rows, row: int) -> dict[str, str]:
     inputs, table = rows.inputs, rows.table_of(row)
-    raw = inputs.raw(row) if isinstance(inputs, Items) else None
-    part, place = table.origin(0)[0], table.where(0)
-    if isinstance(raw, Path) or part.is_listing:
-        place = Path(raw if isinstance(raw, Path) else place).name
-    else:
-        place = f"{Path(part.name).name}, " * bool(table.parts) + place.rpartition(", ")[2]
-    where = {"where": place}
     if isinstance(inputs, Items) and inputs.modality == "image":
-        return where | {"image": _thumbnail(inputs[row])}
+        return {"image": _thumbnail(inputs[row])}
     if isinstance(inputs, Items) and inputs.modality == "text":
-        return where | {"text": " ‖ ".join(map(_short, inputs[row]))}
+        return {"text": " ‖ ".join(map(_short, inputs[row]))}
     if isinstance(inputs, Items) and inputs.modality in ("words", "question"):
-        return where | {"text": _short(str(raw))}
+        return {"text": _short(str(inputs.raw(row)))}
     if schema.is_tabular:
         columns = [column for name in schema.columns if (column := table.find(name))]
-        return where | {
-            "text": _short(", ".join(f"{c} {_brief(table.cell(c, 0))}" for c in columns))
-        }
-    return where
+        return {"text": _short(", ".join(f"{c} {_brief(table.cell(c, 0))}" for c in columns))}
+    return {}
 
 
 def _brief(cell: object) -> str:

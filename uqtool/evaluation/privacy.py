@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from uqtool.cache import cache_root
 from uqtool.data.places import input_paths
-from uqtool.files import cache_root
 from uqtool.models.manifest import Manifest
 
 

@@ -35,11 +35,7 @@ def cross_validate(setup: Setup, fit: Callable[[Setup], Fitted]) -> tuple[Plan, 
                 predictor = fit(fold).predictor
             parts.append(HeldOut(predictor, fold.plan.test, scored.searchsorted(split[1])))
             advance(1)
-    plan = setup.plan
-    if len(scored) < len(plan.test):  # the earliest rows have none before them
-        segments = None if plan.segments is None else plan.segments[scored]
-        plan = replace(plan, test=plan.test.take(scored), segments=segments)
-    return plan, parts
+    return setup.plan.testing_on(scored), parts  # by time, the earliest rows are in no fold
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """From a set-up to heads: the fit, both baselines, the detector and the conformal scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -10,29 +12,33 @@ from torch import Tensor
 from uqtool.backbones.sources import FeatureSource
 from uqtool.backbones.spec import Features
 from uqtool.data.labels import Labels
-from uqtool.data.matching import warn_if_permuted
+from uqtool.data.matching import refuse_if_permuted
 from uqtool.data.rows import Rows
-from uqtool.data.splits import warn_of_absent_classes
+from uqtool.data.splits import note_absent_classes
 from uqtool.decisions.conformal import ConformalScores
 from uqtool.decisions.fences import Fences
-from uqtool.decisions.ood import fit_detector
-from uqtool.decisions.reference import Columns, Reference
+from uqtool.decisions.ood import SCORES, Detector, Scores, fit_detector
+from uqtool.decisions.reference import MOST_ROWS, Columns, Reference
 from uqtool.errors import InputError
 from uqtool.fitting.depths import with_depths
-from uqtool.fitting.promises import decisions_of, segments_of
+from uqtool.fitting.promises import decisions_of, needs_every_row, segments_of
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter, Head
 from uqtool.heads.baselines import fit_baselines, unscaled
+from uqtool.heads.core.chunks import chunks
+from uqtool.heads.core.selection import unless_beaten
 from uqtool.heads.predictions import ClassPrediction, some_rows
-from uqtool.heads.probe import point_estimate
-from uqtool.messages import collecting, note, status, warn
+from uqtool.heads.probe import PointEstimate, point_estimate
+from uqtool.messages import collecting, note, recording, status, warn
+from uqtool.metrics.estimates import share
 from uqtool.models.base import HeldOut
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions
 from uqtool.models.structured import StructuredPredictor
+from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import HeadSettings
 from uqtool.sampling import Relations, folds
-from uqtool.tasks.base import HeadTask
+from uqtool.tasks.base import HeadTask, as_array
 from uqtool.tasks.structured import StructuredFit
 
 NEAR_PERFECT = 0.98
@@ -52,19 +58,19 @@ class Fitted(NamedTuple):
 class Baselines:
     original: Head
     temperature: Fit
-    logits: tuple[Tensor, Tensor] | None  # rows, and held-out logits for them
+    classifier: PointEstimate | None
 
     @classmethod
     def fit(cls, data: FitData) -> "Baselines":
         point = point_estimate(data)
-        logits = (point.held_out_rows, point.held_out) if data.classifies else None
-        return cls(*fit_baselines(data, point), logits)
+        return cls(*fit_baselines(data, point), point if data.classifies else None)
 
     def as_fit(self, name: str) -> Fit:
         if name == "temperature":
             return self.temperature
-        assert self.logits is not None
-        rows, held_out = self.logits[0], ClassPrediction.from_logits(self.logits[1])
+        point = self.classifier
+        assert point is not None
+        rows, held_out = point.held_out_rows, ClassPrediction.from_logits(point.held_out)
         return Fit(head=self.original, held_out_rows=rows, held_out=held_out)
 
     def members(self, source: FeatureSource) -> dict[str, Member]:
@@ -84,6 +90,7 @@ def fit_data(setup: Setup, rows: Rows, features: Features) -> FitData:
         own_head=setup.own_head and setup.own_head.to(setup.device),
         tabular=setup.tabular,
         relations=rows.relations,
+        holds_out_all=needs_every_row(setup, rows),
         seed=options.seed,
         settings=options.head_settings() if isinstance(options, HeadSettings) else HeadSettings(),
     )
@@ -120,11 +127,11 @@ def fit_heads(
             baselines = own = Baselines.fit(replace(plain, progress=step))
             if source is not setup.source:
                 own = Baselines.fit(data)
-            fit = fit or own.as_fit(str(fitter))
+            fit = chosen_fit(setup, data, fit, own) if fit else own.as_fit(str(fitter))
             gaps = setup.reader.schema.gap_weights()
-            detector, scored, outlier_scores = fit_detector(data, fit, own.logits, gaps)
+            detector, scored, outlier_scores = fit_detector(data, fit, own.classifier, gaps)
         for each in fit.warnings:
-            warn(each)
+            note(each)
     if setup.layout.scores and data.classifies:  # no probability is too far out to calibrate
         detector.fences = Fences.widest(detector.landmarks.last)
     predictor = HeadPredictor(
@@ -135,22 +142,56 @@ def fit_heads(
         detector=detector,
     )
     columns = Columns.of(data) if setup.tabular else None
+    # Among several classes, only the reference tells each row's odds of the positive one.
+    most_rows = len(rows) if decisions.target_precision and data.classes > 2 else MOST_ROWS
     if setup.calibration is None:
         segments = segments_of(rows, decisions, setup.device)
-        conformal = ConformalScores.out_of_fold(data, fit, segments)
+        flags = partial(held_out_flags, data, detector, scored, outlier_scores, predictor.scores)
+        conformal = ConformalScores.out_of_fold(data, fit, segments, flags)
         order = fit.held_out_rows.argsort()
         held_out = some_rows(fit.held_out, order[torch.isin(fit.held_out_rows[order], scored)])
         bare = replace(data, features=data.features[:, :0], layers={}).take(scored)
         segments = None if segments is None else segments[scored]
-        reference = Reference.of(bare, held_out, outlier_scores, segments, columns)
+        reference = Reference.of(bare, held_out, outlier_scores, segments, columns, most_rows)
     else:
         new = _read(setup, setup.calibration, source)
         segments = segments_of(setup.calibration, decisions, setup.device)
-        conformal = ConformalScores.on_new_rows(data, fit, new, detector.fences, segments)
         held_out, outlier_scores, _ = predictor.assessed(Features(new.features, new.layers))
-        reference = Reference.of(new, held_out, outlier_scores, segments, columns)
-    predictor = replace(predictor, decisions=decisions, conformal=conformal, reference=reference)
+        conformal = ConformalScores.on_new_rows(data, new, held_out, segments)
+        conformal.flagged = detector.flags(outlier_scores)
+        reference = Reference.of(new, held_out, outlier_scores, segments, columns, most_rows)
+    predictor = replace(
+        predictor, decisions=decisions, conformal=conformal.unordered(), reference=reference
+    )
     return Fitted(predictor, fit, rows, said.warnings)
+
+
+def chosen_fit(setup: Setup, data: FitData, fit: Fit, baselines: Baselines) -> Fit:
+    """Keep the baseline if the head lost to it, unless the user asked for that very head."""
+    options = setup.options
+    if not isinstance(options, FitHeadOptions) or options.ood_score == "epistemic":
+        return fit
+    is_default = options.head == FitHeadOptions.head and options.head_settings() == HeadSettings()
+    if not (is_default or options.head == "auto"):
+        return fit
+    return unless_beaten(data, fit, baselines.temperature, setup.task.primary)
+
+
+def held_out_flags(
+    data: FitData,
+    detector: Detector,
+    scored: Tensor,
+    scores: Scores,
+    score: Callable[[Features], Scores],
+    rows: Tensor,
+) -> Tensor:  # (rows, SCORES)
+    """Flag `rows` by the held-out `scores` of the `scored` ones, and others by a new `score`."""
+    flags = detector.flags(scores).new_zeros(len(data.targets), len(SCORES))
+    flags[scored] = detector.flags(scores)
+    if len(others := rows[~torch.isin(rows, scored)]):
+        for part in chunks(others):
+            flags[part] = detector.flags(score(Features(data.features, data.layers).take(part)))
+    return flags[rows]
 
 
 def plain_heads(setup: Setup) -> HeadPredictor:
@@ -201,19 +242,35 @@ def _read(setup: Setup, rows: Rows, source: FeatureSource) -> FitData:
     return fit_data(setup, rows, source.features(rows.inputs, rows.name))
 
 
+def without_untrained_head(setup: Setup) -> Setup:
+    """A caller's module may end in a layer that was never trained, and so only seems permuted."""
+    if setup.opened.module is None or not setup.classifies:
+        return setup
+    try:
+        with recording(quiet=True, silent=True):
+            _check_own_head(setup, setup.fitting, _read(setup, setup.fitting, setup.source))
+    except InputError as error:
+        note(
+            "The module's last layer misses these labels, so a probe is the baseline.",
+            cells=str(error),
+        )
+        return replace(setup, own_head=None)
+    return setup
+
+
 def _check_classes(setup: Setup, data: FitData) -> None:
-    warn_of_absent_classes(data.targets.cpu().numpy(), setup.task.labels, "fitting")
+    note_absent_classes(data.targets.cpu().numpy(), setup.task.labels, "fitting")
     _check_own_head(setup, setup.fitting, data)
-    if (share := float(data.lone_rows().double().mean())) >= NOTABLE_LONE_SHARE:
+    if (lone := float(data.lone_rows().double().mean())) >= NOTABLE_LONE_SHARE:
         warn(
-            f"{share:.0%} of the fitting rows have a class that no unrelated row has, so about as "
+            f"{lone:.0%} of the fitting rows have a class that no unrelated row has, so about as "
             "many new rows may have a class that the head never saw. No prediction set holds "
             "those. Label more rows, or merge rare classes."
         )
 
 
 def _check_own_head(setup: Setup, rows: Rows, data: FitData) -> None:
-    """Warn of the two ways in which a model's own head misleads."""
+    """A model's own head misleads if its classes are in another order, or it knows the rows."""
     own, labels = setup.source.card.own_head, setup.task.labels
     if own is None or data.own_head is None or not data.classifies:
         return
@@ -222,15 +279,28 @@ def _check_own_head(setup: Setup, rows: Rows, data: FitData) -> None:
     wanted = data.targets[some].cpu().numpy()
     columns = (Labels.of(t, setup.reader.label_columns(t), {}) for t in rows.tables)
     written = [label for column in columns for label in column.complete()][some]
-    warn_if_permuted(
-        predicted, wanted, labels, own.labels if len(own.labels) > 1 else labels, written
-    )
-    if len(setup.fitting) and (accuracy := float((predicted == wanted).mean())) >= NEAR_PERFECT:
+    names = own.labels if len(own.labels) > 1 else labels
+    settled = setup.task.schema.label_map
+    refuse_if_permuted(predicted, wanted, labels, names, written, settled)
+    errors = float((predicted != wanted).mean())
+    by_guessing = 1 - np.bincount(wanted).max() / len(wanted)
+    is_near_perfect = errors <= min(1 - NEAR_PERFECT, by_guessing / 10)
+    if len(setup.fitting) and is_near_perfect and not _does_as_well(setup, data, errors):
         warn(
-            f"The model is near perfect on the fitting rows ({accuracy:.1%} right), so it was "
+            f"The model is near perfect on the fitting rows ({1 - errors:.1%} right), so it was "
             "probably trained on them. Its calibration needs rows it has not seen: give those as "
             "--data."
         )
+
+
+def _does_as_well(setup: Setup, data: FitData, errors: float) -> bool:
+    """Say whether the model's own head errs as seldom on test rows from another source."""
+    if setup.plan.is_own_split:
+        return False
+    assert data.own_head is not None
+    test = _read(setup, setup.plan.test, setup.source)
+    wrong = as_array(data.own_head(test.features).argmax(dim=1) != test.targets)
+    return bool(share(wrong)["low"] <= errors + 2 * (errors / len(data.targets)) ** 0.5)
 
 
 def logged_numbers(setup: Setup) -> list[HeldOut]:

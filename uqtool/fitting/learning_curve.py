@@ -7,7 +7,7 @@ from typing import Any
 
 from uqtool.fitting.cross_validation import fold_splits, in_fold
 from uqtool.fitting.depths import with_depths
-from uqtool.fitting.heads import Baselines, fit_data
+from uqtool.fitting.heads import Baselines, chosen_fit, fit_data
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fitter
 from uqtool.messages import status
@@ -63,7 +63,8 @@ def _curve(
         step(f"{size} rows")
         subset = data.take(order[:size])
         fit = with_depths(setup, rows.take(order[:size]), fitter)(subset)
-        members = {"fitted": Member(source, fit.head)}
-        members |= Baselines.fit(subset).members(source)
+        baselines = Baselines.fit(subset)
+        members = {"fitted": Member(source, chosen_fit(setup, subset, fit, baselines).head)}
+        members |= baselines.members(source)
         curve.append((size, replace(bare, members=members).score(part.rows)))
     return curve

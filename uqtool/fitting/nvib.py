@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from uqtool import distributed
 from uqtool.backbones.extractor import Extractor
 from uqtool.checkpoint import Tensors, tensors_digest
 from uqtool.data.overlap import Seen
@@ -62,6 +63,7 @@ def regularise(setup: Setup, extractor: Extractor) -> Regularised:
 class _Regulariser:
     def __init__(self, setup: Setup, extractor: Extractor) -> None:
         self.options, self.extractor, task = setup.options, extractor, setup.task
+        distributed.require_same(extractor.key.encode(), setup.fitting.inputs.digests.tobytes())
         self.given, self.way = given_taus(self.options), self.options.way
         self.classifies = setup.generation is None
         metrics = (task.primary, "accuracy" if self.classifies else "nll")
@@ -126,9 +128,9 @@ class _Regulariser:
             "metric": "nll" if self.way == "gradient" else self.metric,
             "trials": (options.trials or DEFAULT_TRIALS) if self.way == "search" else 0,
         }
-        seen = Seen.of([old.rows] if old else [], setup.layout.grouping.split_by)
+        seen = Seen.of([old.rows] if old else [], setup.layout.grouping)
         return Regularised(
-            replace(setup, plan=plan, also_seen=seen),
+            replace(setup, plan=plan, also_seen=seen).without_fitted_rows(),
             Method(name="nvib", settings=settings, details=details),
             record,
             tensors,
@@ -223,7 +225,7 @@ class _Regulariser:
             wanted = max(wanted, options.prior_rows)
         count = wanted + max(wanted // 2, least) if calibrates else wanted
         fitting = setup.fitting.sample(count, options.seed)
-        setup = keep_related_together(replace(setup, fitting=fitting))
+        setup = keep_related_together(replace(setup, fitting=fitting)).without_fitted_rows()
         if self.given or not self.classifies:
             return setup
         if (rows := len(setup.fitting)) < least + (FEWEST_ROWS if calibrates else least):

@@ -34,7 +34,7 @@ def read_old_domain(setup: Setup, *, must_measure: bool) -> OldDomain | None:
             try:
                 unseen = reader.labelled(other.name, other.splits[name](), main=False)
             except InputError as error:
-                note(f"The {name} split of {other.name} is not scored: {error}")
+                note(f"The {name} split of {other.name} is not scored.", cells=str(error))
             else:
                 used = rows.sample(options.prior_rows, options.seed)
                 return OldDomain(used, unseen.sample(options.max_rows, options.seed), True)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from uqtool import distributed
+from uqtool.cache import cache_folder
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
-from uqtool.files import cache_folder
 from uqtool.fitting.nvib_objectives import Objective
 from uqtool.messages import listing, note, progress, status
 from uqtool.metrics.estimates import Array

@@ -1,5 +1,6 @@
 """Settling what a fit is to promise, and refusing before any slow work what it cannot."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +13,13 @@ from uqtool.data.table import plain
 from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError
 from uqtool.fitting.setup import Setup
-from uqtool.messages import collecting, note, retract, warn
+from uqtool.heads.core.folds import MANY_ROWS, MOST_HELD_OUT_ROWS
+from uqtool.messages import note
 from uqtool.models.manifest import BY_CLASS, Decisions
 from uqtool.models.policy import find_class, too_few_positives
+from uqtool.sampling import FEWEST_SHARING_ROWS
+
+MOST_HELD_OUT_NUMBERS = 2**23  # rows × classes, to hold out unasked
 
 
 def with_promises(setup: Setup) -> Setup:
@@ -24,7 +29,7 @@ def with_promises(setup: Setup) -> Setup:
     if (column := options.coverage_by) is not None:
         table, labels = rows.tables[0], setup.layout.targets.columns
         if column == BY_CLASS and table.find(column) not in (None, *labels):
-            warn(
+            note(
                 f"--coverage-by class means the labels. For the column, spell it {column.upper()}."
             )
         elif column != BY_CLASS:
@@ -43,12 +48,27 @@ def with_promises(setup: Setup) -> Setup:
     return setup
 
 
+def needs_every_row(setup: Setup, rows: Rows) -> bool:
+    """Say whether a guarantee, asked now or later, would lose by holding out only some rows."""
+    options, held_out = setup.options, min(len(rows) // 5, MOST_HELD_OUT_ROWS)
+    if options.target_recall or options.target_precision or options.coverage_by:
+        return True
+    if options.target_error and held_out < MANY_ROWS:
+        return True
+    if not setup.classifies or len(rows) * len(setup.task.labels) > MOST_HELD_OUT_NUMBERS:
+        return False
+    counts = np.bincount(rows.strata())
+    is_rare = (counts < counts.mean() / 2) & (counts * held_out / len(rows) < fewest_rows(0.01))
+    return bool((is_rare & (counts >= fewest_rows(0.1))).any())
+
+
 def decisions_of(setup: Setup) -> Decisions:
     decisions = Decisions().overridden(setup.options)
     if (column := decisions.coverage_column) is None:
         return decisions
     values = read_segments(setup.fitting.tables, column, "--coverage-by")
-    return decisions.model_copy(update={"segments": sorted(set(values))})
+    shared = (value for value, rows in Counter(values).items() if rows >= FEWEST_SHARING_ROWS)
+    return decisions.model_copy(update={"segments": sorted(shared)})
 
 
 def segments_of(rows: Rows, decisions: Decisions, device: str) -> Tensor | None:
@@ -72,12 +92,10 @@ def _check_counts(setup: Setup) -> None:
     options, rows = setup.options, setup.fitting
     count = getattr(options, "calibration_rows", None) or len(rows)
     if options.target_error and count < (needed := fewest_rows(options.target_error)):
-        with collecting() as said:
-            warn(
-                f"--target-error {options.target_error:g} takes at least {needed:,} labels to "
-                f"promise, and there are {count:,}. Every row will abstain."
-            )
-        retract(said)  # the report has a better estimate
+        raise InputError(
+            f"--target-error {options.target_error:g} takes at least {needed:,} labels to "
+            f"promise, and there are {count:,}. Label more, or raise it."
+        )
     if options.positive is None:
         return
     index = find_class(options.positive, setup.task.labels)

@@ -3,16 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from uqtool.data.columns import first_named
 from uqtool.data.labels import ClassFinder, Labels, parse_label_map
 from uqtool.data.matching import Classes
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.questions import Prompting
-from uqtool.data.splits import first_table
+from uqtool.data.rows import Rows, take_tables
+from uqtool.data.splits import FEWEST_ROWS, first_table
 from uqtool.data.table import Table
 from uqtool.data.words import words_column
+from uqtool.errors import InputError
 from uqtool.fitting.setup import Opened, Setup
-from uqtool.messages import listing, warn
+from uqtool.messages import listing, note, recording, retract, warn
 from uqtool.models.manifest import Manifest
 from uqtool.options.declare import flag
 from uqtool.tasks.logged_layout import logged_kind
@@ -54,15 +58,26 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
     if manifest.method.name != "nvib":
         same = ["its classes"] * (manifest.task == "classification")
         same += [f"{flag(name)} {kept[name]}" for name in decisions if name in kept]
-        warn(
-            f"{afresh} To learn from old and new rows, give --data once for each."
-            + (f" It keeps {listing(same)}." if same else "")
-        )
+        note(f"{options.model} lends {listing([*same, 'its columns'])}.")
+        if not _holds_fitted_rows(opened):
+            warn(f"{afresh} To learn from old and new rows, give --data once for each.")
     classes = None
     if manifest.task == "classification":
         own = manifest.original == "checkpoint"
         classes = Classes(manifest.labels, dict(manifest.targets.aliases), own)
     return replace(opened, options=replace(options, **kept)), classes
+
+
+def _holds_fitted_rows(opened: Opened) -> bool:
+    assert opened.parent is not None
+    manifest, table = opened.parent.manifest, first_table(opened.data)
+    try:
+        with recording(quiet=True, silent=True):  # the fit itself will say what is wrong
+            inputs = manifest.inputs.read(table, (), manifest.targets.columns)
+            rows = Rows(table.name, (table,), inputs)
+            return bool(opened.parent.seen().matches(rows)[0].any())
+    except InputError:
+        return False
 
 
 def _asking_alike(prompting: Prompting, manifest: Manifest, options: Any) -> Any:
@@ -107,14 +122,22 @@ def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -
     return schema.find_columns(table, (), labels)
 
 
-def warn_of_tuned_rows(setup: Setup) -> None:
-    """No fold can hold out a row that the backbone's own NVIB has learnt."""
+def without_tuned_rows(setup: Setup) -> Setup:
+    """No fold can hold out a row whose label the backbone's own NVIB has learnt."""
     parent = setup.opened.parent
     if parent is None or parent.manifest.nvib is None or not parent.manifest.nvib.tuned:
-        return
-    if count := int(parent.seen().matches(setup.fitting)[0].sum()):
-        warn(
-            f"{count} of the {len(setup.fitting)} fitting rows were also used to fit "
-            f"{parent.folder}, whose NVIB has learnt their labels. The head will be too sure, and "
-            "its sets too small. Fit it on other rows, or on the original model."
+        return setup
+    is_tuned_on = setup.also_seen.matches(setup.fitting)[0]
+    if not is_tuned_on.any():
+        return setup
+    found = f"The NVIB of {parent.folder} was fitted on {is_tuned_on.sum():,} of the"
+    found += f" {len(is_tuned_on):,} fitting rows"
+    if (~is_tuned_on).sum() < FEWEST_ROWS:
+        raise InputError(
+            f"{found}, so a head would be too sure of them. Fit it on other rows, or on the "
+            "original model."
         )
+    note(f"{found}, so they are left out.")
+    kept = take_tables(setup.fitting.tables, np.flatnonzero(~is_tuned_on))
+    retract(setup.said)
+    return setup.divided(replace(setup.splits, fitting=list(kept)))

@@ -15,21 +15,21 @@ from uqtool.backbones.modules import ModuleFeatures
 from uqtool.backbones.sources import FeatureSource, Precomputed
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.overlap import Seen
-from uqtool.data.relations import prompt_for_time
+from uqtool.data.relations import relations_of, with_relations
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Source
-from uqtool.data.splits import Splits, divide, open_labelled, undivided
+from uqtool.data.splits import Splits, divide, open_labelled, split_table, undivided
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
-from uqtool.messages import Transcript, collecting, listing, note
+from uqtool.messages import Transcript, collecting, listing, note, retract
 from uqtool.models.loaders import through_module
 from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.groups import ScoringOptions
 from uqtool.options.parse import warn_if_given
-from uqtool.sampling import split
+from uqtool.sampling import Relations, split
 from uqtool.tasks.base import Layout, Task, refuse_options
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.logged_layout import logged_kind
@@ -96,6 +96,26 @@ class Setup:
         opened = replace(self.opened, options=options or self.options)
         return replace(self, opened=opened, **_read(opened, self.layout, self.task, splits))
 
+    @property
+    def relations(self) -> Relations:
+        """Of the fitting rows and then, if they are others, of the test rows."""
+        test = self.plan.test.tables if self.splits.test else ()
+        return relations_of([*self.fitting.tables, *test])
+
+    def split_again(self, relations: Relations) -> "Setup":
+        """Make uqtool's own split anew. `relations` take the place of the property's."""
+        retract(self.said)
+        if not self.splits.is_made:
+            tables = with_relations(self.fitting.tables, relations)
+            return self.divided(replace(self.splits, fitting=tables))
+        (kept,), (scored,) = self.fitting.tables, self.plan.test.tables
+        rows = np.concatenate([kept.rows, scored.rows])
+        (whole,) = with_relations(
+            [replace(kept, rows=np.sort(rows))], relations.take(rows.argsort())
+        )
+        strata = partial(self.task.table_strata, self.layout)
+        return self.divided(split_table(self.splits, whole, strata, len(scored), self.options.seed))
+
     def calibrating_on(self, count: int) -> "Setup":
         # Not stratified, as the guarantee needs rows that are exchangeable with new ones.
         rows = self.fitting
@@ -106,7 +126,14 @@ class Setup:
     @cached_property
     def seen(self) -> Seen:
         rows = [self.fitting, *([self.calibration] if self.calibration else [])]
-        return Seen.of(rows, self.layout.grouping.split_by).including(self.also_seen)
+        return Seen.of(rows, self.layout.grouping).including(self.also_seen)
+
+    def without_fitted_rows(self) -> "Setup":
+        """Leave out of every scored set whatever was fitted on. uqtool's own splits hold none."""
+        plan, is_given = self.plan, not self.plan.is_own_split
+        if is_given or plan.ood or plan.shift:
+            plan = plan.without(self.seen, in_test=is_given)
+        return replace(self, plan=plan.without(self.also_seen, in_test=bool(self.splits.test)))
 
 
 def open_inputs(model: object, options: ScoringOptions) -> Opened:
@@ -137,7 +164,8 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     ):
         raise InputError(f"The checkpoint {model} has no backbone, so it cannot serve as MODEL.")
     refuse_model_options(options, parent.manifest.backbone)
-    return Opened(given, data, parent.extractor(runtime), parent=parent)
+    extractor = parent.extractor(runtime_of(options, parent.manifest.dtype))
+    return Opened(given, data, extractor, parent=parent)
 
 
 def _is_of_scores(model: object) -> bool:
@@ -170,11 +198,6 @@ def set_up(
             folds=folds,
             validation_only=validation_only,
         )
-        if (splits.is_made or folds) and not options.time_column:
-            ignored = [
-                splits.fitting[0].find(n) or n for n in getattr(options, "ignore_column", ())
-            ]
-            prompt_for_time(splits.fitting[0], [*columns, *layout.grouping.columns, *ignored])
     else:
         splits = undivided(data, options, columns, options.ood_label)
 
@@ -233,6 +256,7 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
         plan = make_plan(
             reader, options, test, layout.grouping, splits.outliers, options.coverage_by
         )
+    plan = replace(plan, is_own_split=splits.is_made or not splits.test)
     return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}
 
 

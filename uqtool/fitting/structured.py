@@ -12,7 +12,8 @@ from uqtool.decisions.outcomes import Claims, Outcomes, Truths
 from uqtool.decisions.reference import Columns, Reference
 from uqtool.errors import InputError
 from uqtool.fitting.depths import features_of_names
-from uqtool.fitting.heads import Fitted
+from uqtool.fitting.heads import Fitted, held_out_flags
+from uqtool.fitting.promises import needs_every_row
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import FitData
 from uqtool.messages import collecting, status, warn
@@ -46,6 +47,7 @@ def fit_structured(setup: Setup) -> Fitted:
                 own_head=setup.own_head and setup.own_head.to(setup.device),
                 tabular=setup.tabular,
                 relations=rows.relations,
+                holds_out_all=needs_every_row(setup, rows),
                 seed=options.seed,
                 progress=step,
             )
@@ -79,9 +81,16 @@ def fit_structured(setup: Setup) -> Fitted:
             rows.targets[fit.held_out_rows],
             as_array(data.groups())[fit.held_out_rows],
         )
-        outcomes = Outcomes.of(
-            task.claims(fit.held_out, targets), task.truths(fit.held_out, targets), groups
+        flags = held_out_flags(
+            data,
+            detector,
+            scored,
+            outlier_scores,
+            lambda x: detector({}, x.last, x.layers),
+            scored.new_tensor(fit.held_out_rows),
         )
+        claims, truths = task.claims(fit.held_out, targets), task.truths(fit.held_out, targets)
+        outcomes = Outcomes.of(claims, truths, groups, flags)
     else:
         outcomes = _on_new_rows(predictor, setup.calibration)
     predictor = replace(predictor, outcomes=outcomes, decisions=Decisions().overridden(options))
@@ -109,7 +118,8 @@ def plain_structured(setup: Setup) -> StructuredPredictor:
 
 def _on_new_rows(predictor: StructuredPredictor, rows: Rows) -> Outcomes:
     assert rows.targets is not None
-    claims, truths = [], []
+    assert predictor.detector is not None
+    claims, truths, flags = [], [], []
     for batch in predictor.batches(rows.inputs, rows.name):
         targets = rows.targets[batch.rows]
         prediction = predictor.predict("fitted", batch, targets)
@@ -119,9 +129,15 @@ def _on_new_rows(predictor: StructuredPredictor, rows: Rows) -> Outcomes:
         )
         claims.append(said._replace(row=batch.rows[said.row]))
         truths.append(true._replace(row=batch.rows[true.row]))
+        scores = {
+            name: torch.tensor(x, device=predictor.device)
+            for name, x in batch.outlier_scores.items()
+        }
+        flags.append(predictor.detector.flags(scores))
     groups = rows.relations.groups
     return Outcomes.of(
         Claims(*map(np.concatenate, zip(*claims, strict=True))),
         Truths(*map(np.concatenate, zip(*truths, strict=True))),
         numbered(range(len(rows)) if groups is None else groups),
+        torch.cat(flags),
     )

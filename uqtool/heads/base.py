@@ -64,6 +64,7 @@ class FitData:
     is_fused: bool = False  # from several depths, and scaled already
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
     folds: tuple[tuple[Tensor, Tensor], ...] = ()  # rows to train on and to hold out, if given
+    holds_out_all: bool = False  # however many the rows are, as a guarantee may need each one
     anchors: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
     seed: int = 0
     settings: HeadSettings = field(default_factory=HeadSettings)
@@ -89,8 +90,9 @@ class FitData:
         return replace(self, features=self.features[rows], targets=self.targets[rows], anchors=0)
 
     def groups(self) -> Tensor:  # (rows,), numbered from 0
-        rows = range(len(self.targets)) if self.relations.groups is None else self.relations.groups
-        return torch.from_numpy(numbered(rows)).to(self.targets.device)
+        if self.relations.groups is None:
+            return torch.arange(len(self.targets), device=self.targets.device)
+        return torch.from_numpy(numbered(self.relations.groups)).to(self.targets.device)
 
     def lone_rows(self) -> Tensor:  # (rows,), boolean
         """Mark the rows whose class no other row or group has, and the model does not know."""

@@ -91,7 +91,10 @@ def _logistic_probe(data: FitData) -> PointEstimate:
 
     data.progress("linear probe, refitting on all rows")
     if large:
-        best = [solve_logistic(blocks_of(design, folds[0].train), best_s, best[0], tolerance)]
+        best = [
+            solve_logistic(blocks_of(design, fold.train), best_s, start, tolerance)
+            for fold, start in zip(folds, best, strict=True)
+        ]
     solution = solve_logistic(blocks_of(design), best_s, best[0], tolerance)
     layer, *fold_layers = (_on_raw_features(design, each) for each in (solution, *best))
     return PointEstimate(

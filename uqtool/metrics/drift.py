@@ -13,8 +13,8 @@ SCORE_LEVELS = (0.25, 0.5, 0.8, 0.9, 0.95, 0.98)
 COUNT_LEVELS = (0.5, 0.9)
 COUNT_SLACK = 0.1
 ORDINARY = 0.8  # the share of reference rows that outliers are taken to lie beyond
-# Held-out rows are scored against fewer fitting rows than new ones, and so seem a little stranger.
-MILDER_BY_DESIGN = 0.2
+# Held-out rows were scored by several folds, and new ones are by one, whose scores may lie apart.
+FOLD_SLACK = 0.05
 LEAST_DRIFT = 1e-4
 
 
@@ -66,7 +66,7 @@ def score_check(
     cuts = np.unique(np.quantile(reference, SCORE_LEVELS, method="lower"))
     cuts = cuts + 1e-5 * np.abs(cuts)  # ties stay ties after a device's rounding
     ours = Shares.of(reference, cuts, groups[0], weights)
-    return Check(ours, Shares.of(batch, cuts, groups[1]), MILDER_BY_DESIGN)
+    return Check(ours, Shares.of(batch, cuts, groups[1]), FOLD_SLACK, FOLD_SLACK)
 
 
 def count_check(reference: Array, batch: Array, groups: tuple[Groups, Groups]) -> Check:

@@ -29,11 +29,11 @@ from uqtool.errors import InputError
 from uqtool.heads.base import Head
 from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import ClassPrediction, Prediction, concatenate
-from uqtool.messages import warn
+from uqtool.messages import note, warn
 from uqtool.metrics.estimates import Array, Frame, Groups
 from uqtool.models.base import STORED_MODELS, Predictor
 from uqtool.models.manifest import Decisions
-from uqtool.models.policy import Policy
+from uqtool.models.policy import Policy, refuse_unmet
 from uqtool.sampling import sample
 from uqtool.tasks.base import HeadTask, Rules, as_array
 from uqtool.tasks.scored import Scored
@@ -92,7 +92,9 @@ class HeadPredictor:
     @cached_property
     def policy(self) -> Policy:
         classifies, parts = self.task.problem == "classification", (self.conformal, self.reference)
-        return Policy(self.decisions, self.task.labels, classifies, *parts, self.shift)
+        return Policy(
+            self.decisions, self.task.labels, classifies, *parts, self.detector, self.shift
+        )
 
     @property
     def device(self) -> str:
@@ -117,7 +119,7 @@ class HeadPredictor:
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         fitted = self.members["fitted"]
-        features = features_of_tensors(fitted.source, first, batch)
+        features = features_of_tensors(fitted.source, first, batch).to(self.device)
         only, *others = self.task.outputs(self._predict(fitted.head, features)).values()
         return (only, *others) if others else only
 
@@ -126,16 +128,19 @@ class HeadPredictor:
     ) -> tuple[Prediction, Scores, Tensor]:
         """Return the fitted head's prediction, its outlier scores, and which rows are far out."""
         head = self.members["fitted"].head
-        if self.detector is None or (fences := self.detector.fences) is None:
+        if self.detector is None:
             prediction, far = (
                 head.read(features.last, features.layers),
                 features.last.new_zeros(len(features.last)).bool(),
             )
             return prediction, self._outlier_scores(prediction, features), far
-        last, far = fences(features.last)
+        last, far = (fences := self.detector.fences)(features.last)
         prediction = head.read(last, features.layers)
         scores = self._outlier_scores(prediction, replace(features, last=last), only)
         return prediction.doubted(far, fences.spread), self.detector.beyond(scores, far), far
+
+    def scores(self, features: Features) -> Scores:
+        return self.assessed(features)[1]
 
     def _predict(self, head: Head, features: Features) -> Prediction:
         fences = self.detector.fences if self.detector else None
@@ -147,7 +152,7 @@ class HeadPredictor:
         self, prediction: Prediction, features: Features, only: str | None = None
     ) -> Scores:
         logits = None
-        if isinstance(prediction, ClassPrediction):
+        if isinstance(prediction, ClassPrediction) and not (self.detector and self.detector.probe):
             # The plain linear layer on these features, which NVIB's `original` does not read.
             fitted, original = self.members["fitted"], self.members["original"]
             plain = original if original.source is fitted.source else fitted
@@ -177,12 +182,9 @@ class HeadPredictor:
             score = scores[self.decisions.ood_score]
             rules = self.rules_for(score, None if segments is None else segments[rows])
             outliers = {"ood_score": as_array(score), "is_ood": as_array(rules.flagged)}
-            columns = self.task.columns(prediction, rules, outliers)
-            if "abstain" in columns:
-                columns["abstain"] |= as_array(far)
             if far.any():
-                warn(FAR_ROWS.format(name))
-            yield columns
+                note(FAR_ROWS.format(name))
+            yield self.task.columns(prediction, rules, outliers) | cut_column(features)
 
     def survey(self, inputs: Inputs, name: str, cached: bool = True) -> tuple[Prediction, Scores]:
         """Return the predictions and outlier scores of the rows, or of many spread among them."""
@@ -205,14 +207,12 @@ class HeadPredictor:
         parts: dict[str, list[Scores]] = defaultdict(list)
         totals: dict[str, dict[str, Any]] = defaultdict(dict)
         outlier_parts: list[Scores] = []
-        beyond: list[Tensor] = []
         for name, member in self.members.items():
             rules = self.policy.baseline
             for rows, batch in self._batches(features[name]):
                 if name == "fitted":
-                    prediction, every_score, far = self.assessed(batch)
+                    prediction, every_score, _ = self.assessed(batch)
                     outlier_parts.append(every_score)
-                    beyond.append(far)
                     score = every_score.get(self.decisions.ood_score)
                     rules = self.rules_for(score, None if segments is None else segments[rows])
                 else:
@@ -229,7 +229,7 @@ class HeadPredictor:
                     totals[name][key] = totals[name].get(key, 0) + sums[key]
         frames = {name: _join(each) for name, each in parts.items()}
         scored = Scored(frames, totals, outlier_scores=_join(outlier_parts))
-        return self._decided(scored, as_array(torch.cat(beyond)))
+        return self._decided(scored)
 
     def thresholds(self, fit_rows: int | None) -> dict[str, Any]:
         return self.policy.described(fit_rows) | {"ood_threshold": self.ood_threshold}
@@ -258,12 +258,12 @@ class HeadPredictor:
             return None
         return self.policy.segments_of(rows.tables)
 
-    def _decided(self, scored: Scored, far: Array) -> Scored:
+    def _decided(self, scored: Scored) -> Scored:
         frame, flagged, answered = scored.frames["fitted"], None, {}
         if self.ood_threshold is not None:
             flagged = ~(frame["ood_score"] <= self.ood_threshold)
-        for target, threshold in self.policy.abstention.items():
-            answered[target] = (frame["confidence"] >= threshold) & ~far
+            for target, threshold in self.policy.abstention.items():
+                answered[target] = (frame["confidence"] >= threshold) & ~flagged
         return replace(scored, flagged=flagged, answered=answered)
 
     def _read_in_batches(
@@ -282,6 +282,11 @@ class HeadPredictor:
         for start in range(0, len(features.last), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             yield rows, features.take(rows).to(self.device)
+
+
+def cut_column(features: Features) -> dict[str, Array]:
+    """Return the column that marks the texts and sounds of which the model read only a part."""
+    return {"input_truncated": as_array(features.layers["cut"])} if "cut" in features.layers else {}
 
 
 def features_of_tensors(
@@ -310,7 +315,9 @@ def adapted(model: Predictor, inputs: Inputs, name: str, cached: bool = True) ->
         weight = pseudo_rows_for(prediction.log_probs, reference)
         mix = estimate_mix(prediction.log_probs, reference.class_mix, weight)
         try:
-            return replace(model, shift=(mix / reference.class_mix).log())
+            shifted = replace(model, shift=(mix / reference.class_mix).log())
+            refuse_unmet(shifted.thresholds(None))
+            return shifted
         except InputError:
             cause = f"Too few held-out rows are like {name} to keep the checkpoint's promises"
     warn(f"{cause}, so --adapt left the probabilities as they were.")

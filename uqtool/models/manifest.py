@@ -12,7 +12,7 @@ from uqtool.data.relations import Grouping
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.data.splits import Origin
 from uqtool.errors import InputError
-from uqtool.options.values import TARGETS, OodScore
+from uqtool.options.values import TARGETS, Dtype, OodScore
 from uqtool.tasks.base import Task
 from uqtool.tasks.table import HEAD_TASKS, STRUCTURED_TASKS, TEXT_TASKS, find_task
 from uqtool.tasks.text_layout import Generation
@@ -93,6 +93,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     backbone: BackboneSpec | None = None
     taps: list[Tap] = []  # where the fitted head reads the backbone, besides its last layer
     bundled: bool = False
+    dtype: Dtype = "float32"  # of the backbone, in the fit
     module: ModuleRecord | None = None  # a plain torch module, which the caller supplies
     preprocessing: dict[str, Any] = {}
     nvib: NvibRecord | None = None

@@ -15,30 +15,32 @@ from uqtool.data.labels import ClassFinder, usual_positive
 from uqtool.data.rows import read_segments
 from uqtool.data.table import Table, plain
 from uqtool.decisions.conformal import ConformalScores, rows_needed
+from uqtool.decisions.ood import Detector
 from uqtool.decisions.reference import Reference
 from uqtool.decisions.selection import LEAST_USEFUL, Ranking, fewest_rows, highest_safe_score
 from uqtool.errors import InputError
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.messages import listing, warn
-from uqtool.metrics.estimates import some
+from uqtool.messages import listing, note, warn
+from uqtool.metrics.estimates import Array, Groups, some
 from uqtool.models.manifest import BY_CLASS, Decisions
 from uqtool.options.declare import flag
+from uqtool.report.ability import unmet_target
 from uqtool.tasks.base import Rules, as_array
 
 SHOWN_TARGET_ERRORS = (0.01, 0.02, 0.05, 0.1)
 OUTLIER_MISSES = 0.1  # an outlier's set may miss this share of what another's may
+SUREST = 25.0  # in log-odds
 TIE = 1e-4  # in log-odds; stored and new scores differ by their rounding
 
 
 @dataclass(frozen=True)
 class Policy:
-    """A checkpoint without a reference is from before these rules, and decides as it did."""
-
     decisions: Decisions
     labels: Sequence[str]
     classifies: bool
     conformal: ConformalScores | None
     reference: Reference | None
+    detector: Detector | None
     shift: Tensor | None = None  # (classes,): the log of a new class mix over the assumed one
 
     @cached_property
@@ -53,7 +55,7 @@ class Policy:
                     f"{flag(name)} needs held-out rows that this model does not have. Fit it with "
                     "this version of `uqtool fit-head`."
                 )
-        rules = self.baseline._replace(threshold=self._threshold())
+        rules = self.baseline
         if conformal is None:
             return rules
         lenient = None
@@ -68,9 +70,10 @@ class Policy:
             lenient=lenient,
         )
 
-    @property
+    @cached_property
     def baseline(self) -> Rules:
-        return Rules(self.decisions.coverage, positive=self.positive)
+        """The baselines call a row positive from the same probability, so that figures compare."""
+        return Rules(self.decisions.coverage, positive=self.positive, threshold=self._threshold())
 
     @cached_property
     def positive(self) -> int | None:
@@ -91,11 +94,7 @@ class Policy:
         conformal = self._held_out[1]
         if conformal is None or not self.can_abstain or self.decisions.sets_threshold:
             return {}
-        targets = {*SHOWN_TARGET_ERRORS, self.decisions.target_error or SHOWN_TARGET_ERRORS[0]}
-        if self.reference is None:
-            return {target: conformal.threshold(target) for target in sorted(targets)}
-        # Rounding must not part tied rows.
-        return {t: self._answers.lowest_safe_score(t) * (1 - 1e-9) for t in sorted(targets)}
+        return least_confidences(self._answers, SHOWN_TARGET_ERRORS, self.decisions.target_error)
 
     def segments_of(self, tables: Sequence[Table]) -> Tensor | None:
         """Return each row's place among the values of --coverage-by; a new value comes last."""
@@ -109,7 +108,11 @@ class Policy:
         places = {plain(name): place for place, name in enumerate(self.decisions.segments)}
         found = {value: places.get(plain(value), len(places)) for value in set(values)}
         if new := sorted(value for value, place in found.items() if place == len(places)):
-            warn(f"No fitting row had {column} {listing(new, 4)}, so its coverage is not promised.")
+            note(
+                f"Rows with a new or rare {column} get the widest sets, and their coverage is not "
+                "guaranteed.",
+                cells=f"They have {column} {listing(new, 4)}.",
+            )
         return torch.tensor([found[value] for value in values])
 
     def described(self, fit_rows: int | None) -> dict[str, Any]:
@@ -132,14 +135,14 @@ class Policy:
             return None, self.conformal
         if self.shift is None:
             return ClassPrediction(log_probs=self.reference.log_probs.double()), self.conformal
-        return self.reference.under(self.shift, self.conformal.known if self.conformal else None)
+        assert self.conformal is not None and self.detector is not None
+        return self.reference.under(self.shift, self.conformal.known, self.detector.thresholds)
 
     @cached_property
-    def _answers(self) -> Ranking:
+    def _answers(self) -> Ranking | None:
         scores = self._held_out[1]
         assert scores is not None
-        confidence, groups = as_array(scores.confidence), _optional(scores.groups)
-        return Ranking(confidence, ~as_array(scores.correct), 1 - confidence, groups)
+        return scores.ranking(self.decisions.ood_score)
 
     def _quantile(self, conformal: ConformalScores) -> Tensor:
         """Return one for all rows, one for each class, or a row of them for each segment."""
@@ -164,12 +167,31 @@ class Policy:
             effect = "every set holds them" if by_class else "their coverage is not promised"
             warn(
                 f"--coverage-by needs {rows_needed(coverage)} held-out rows of each kind, and "
-                f"{listing(few, 5)} have fewer, so {effect}. Label more of them."
+                f"{len(few)} have fewer, so {effect}. Label more of them.",
+                cells=f"They are {listing(few, 5)}.",
             )
         widest = torch.stack([overall, *(each for each in found if each is not None)]).amax(dim=0)
         fallback = torch.full_like(overall, torch.inf) if by_class else widest
         table = torch.stack([fallback if each is None else each for each in found])
         return table[:, 0] if by_class else table
+
+    def _log_odds(self, positive: int) -> tuple[Array, Array, Groups]:
+        """Return held-out rows' log-odds of the class, whether they have it, and their groups.
+
+        The reference may be a sample, but each row's NLL is kept. That gives the odds of its own
+        class, which are all that a recall needs, and of two classes the other's too.
+        """
+        (prediction, conformal), reference = self._held_out, self.reference
+        assert prediction is not None and conformal is not None and reference is not None
+        if self.decisions.target_precision and len(self.labels) > 2:
+            rows = reference if self.shift is None else conformal
+            scores = as_array(prediction.log_odds(positive))
+            return scores, as_array(rows.labels) == positive, _optional(rows.groups)
+        nll = as_array(conformal.nonconformity)[:, 0].clip(min=1e-300)
+        own, is_positive = -nll - np.log(-np.expm1(-nll)), as_array(conformal.labels) == positive
+        # Past this, an NLL has too few digits left to tell the odds.
+        scores = np.where(is_positive, own.clip(max=SUREST), -own)
+        return scores, is_positive, _optional(conformal.groups)
 
     def _threshold(self) -> float | None:
         """Return the log-odds from which a row is called positive, if the settings move it."""
@@ -180,12 +202,8 @@ class Policy:
             raise InputError("A recall, a precision or a cost is for one class. Pass --positive.")
         if decisions.miss_cost:
             return -math.log(decisions.miss_cost)
-        (prediction, conformal), reference = self._held_out, self.reference
-        assert prediction is not None and conformal is not None and reference is not None
-        rows = reference if self.shift is None else conformal
-        scores, groups = as_array(prediction.log_odds(self.positive)), _optional(rows.groups)
-        is_positive, name = as_array(rows.labels) == self.positive, self.labels[self.positive]
-        count = int(is_positive.sum())
+        scores, is_positive, groups = self._log_odds(self.positive)
+        count, name = int(is_positive.sum()), self.labels[self.positive]
         if decisions.target_recall:
             recall = decisions.target_recall
             found = highest_safe_score(scores[is_positive], recall, some(groups, is_positive))
@@ -208,6 +226,23 @@ class Policy:
             f"from {len(scores):,} held-out rows. {more}. These rows can promise about "
             f"{math.floor(100 * (1 - ranking.lowest_promise(useful))) / 100:g}."
         )
+
+
+def least_confidences(
+    answers: Ranking | None, shown: Sequence[float], wanted: float | None
+) -> dict[float, float]:
+    """Return the least confidence to answer with, by target error; infinite where none is safe."""
+    targets = sorted({*shown, *filter(None, [wanted])})
+    if answers is None:
+        return dict.fromkeys(targets, math.inf)
+    # Rounding must not part tied rows.
+    return {each: answers.lowest_safe_score(each) * (1 - 1e-9) for each in targets}
+
+
+def refuse_unmet(thresholds: dict[str, Any]) -> None:
+    """`thresholds` are a predictor's, as a report holds them."""
+    if unmet := unmet_target(thresholds):
+        raise InputError(unmet)
 
 
 def described_abstention(

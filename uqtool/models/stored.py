@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 from dataclasses import dataclass, fields
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from uqtool import checkpoint, distributed
+from uqtool import checkpoint
 from uqtool.backbones.extractor import Extractor, Runnable, Variant, pinned
 from uqtool.backbones.loading.load import choose_device
 from uqtool.backbones.loading.locate import Located, canonical_name
@@ -28,11 +28,15 @@ from uqtool.heads.table import KINDS
 from uqtool.models.base import STORED_MODELS, Predictor
 from uqtool.models.heads import HeadPredictor, Member
 from uqtool.models.manifest import Decisions, Manifest, NvibRecord
+from uqtool.models.migrations import upgraded
+from uqtool.models.policy import refuse_unmet
+from uqtool.models.private import remembered_hashes, with_paths
 from uqtool.models.structured import StructuredPredictor
 from uqtool.models.text import TextPredictor
 from uqtool.options.declare import flag
 from uqtool.options.groups import ModelOptions
 from uqtool.options.parse import warn_if_given
+from uqtool.options.values import Dtype
 from uqtool.tasks.base import HeadTask, refuse_options
 from uqtool.tasks.generation import TextGeneration
 from uqtool.tasks.structured import StructuredTask
@@ -43,12 +47,13 @@ HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
 TUNED = "tuned."  # before the names of fitted numbers, in NVIB_FILE
 
 
-def runtime_of(options: Any) -> Runtime:
+def runtime_of(options: Any, dtype: Dtype = "float32") -> Runtime:
+    """`dtype` serves where the options name none."""
     given = {f.name: getattr(options, f.name) for f in fields(Runtime) if hasattr(options, f.name)}
     device = choose_device(given.get("device", "cpu"))
-    if device == "cuda" and distributed.processes() > 1:
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    given["device"] = device
+    if device == "cuda" and "LOCAL_RANK" in os.environ:
+        device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    given |= {"device": device, "dtype": given.get("dtype") or dtype}
     return Runtime(**given)
 
 
@@ -110,7 +115,7 @@ class Stored:
     def read(cls, path: str | os.PathLike[str]) -> "Stored":
         folder = Path(path).expanduser()
         manifest, files = checkpoint.read(folder)
-        return cls(folder, Manifest.parse(manifest, folder), files)
+        return cls(folder, with_paths(Manifest.parse(manifest, folder), folder), files)
 
     def extractor(self, runtime: Runtime) -> Extractor | None:
         if (spec := self.manifest.backbone) is None:
@@ -119,7 +124,7 @@ class Stored:
         if self.manifest.bundled:
             bundle = checkpoint.file_of(self.folder, checkpoint.BUNDLE).resolve()
             place = (
-                {"weights": str(bundle / Path(spec.weights).name)}
+                {"weights": str(bundle / PureWindowsPath(spec.weights).name)}
                 if spec.weights
                 else {"model": str(bundle)}
             )
@@ -130,10 +135,11 @@ class Stored:
 
     def open(self, options: Any) -> tuple[Manifest, Predictor]:
         """Return the manifest as the options override it, and the model that it describes."""
-        task, runtime = self.manifest.build_task(), runtime_of(options)
+        task, runtime = self.manifest.build_task(), runtime_of(options, self.manifest.dtype)
         refuse_options(type(task), options)
         refuse_model_options(options, self.manifest.backbone)
         changes: dict[str, Any] = {"decisions": self.manifest.decisions.overridden(options)}
+        changes["dtype"] = runtime.dtype
         if changes["decisions"].coverage_column not in (None, self.manifest.decisions.coverage_by):
             raise InputError("--coverage-by can name a column only in a fit. Fit again with it.")
         plain = extractor = self.extractor(runtime)
@@ -157,7 +163,7 @@ class Stored:
                 cast(StructuredTask, task), extractor, changes["decisions"], runtime
             )
         else:
-            tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
+            tensors = self._head_tensors(runtime)
             source = plain or Precomputed(taps=self.manifest.taps)
             members = {name: Member(source, self._head(name, tensors)) for name in STORED_MODELS}
             predictor = HeadPredictor(
@@ -171,11 +177,13 @@ class Stored:
                 if "reference.scores" in tensors
                 else None,
             )
+        if changes["decisions"] != self.manifest.decisions or getattr(options, "target_error", 0):
+            refuse_unmet(predictor.thresholds(self.manifest.fit_rows))
         return self.manifest.model_copy(update=changes), predictor
 
     def seen(self) -> Seen:
         split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
-        return Seen.from_tensors(self.files[SPLIT_FILE], split_by)
+        return Seen.from_tensors(self.files[SPLIT_FILE] | remembered_hashes(self.folder), split_by)
 
     def _structured(
         self,
@@ -184,7 +192,7 @@ class Stored:
         decisions: Decisions,
         runtime: Runtime,
     ) -> StructuredPredictor:
-        tensors = {key: x.to(runtime.device) for key, x in self.files[HEAD_FILE].items()}
+        tensors = self._head_tensors(runtime)
         features, inputs = extractor or Precomputed(taps=self.manifest.taps), self.manifest.inputs
         return StructuredPredictor(
             task=task,
@@ -198,6 +206,9 @@ class Stored:
             outcomes=Outcomes.from_tensors(tensors, "held_out."),
             reference=Reference.from_tensors(tensors, "reference."),
         )
+
+    def _head_tensors(self, runtime: Runtime) -> Tensors:
+        return {key: x.to(runtime.device) for key, x in upgraded(self.files[HEAD_FILE]).items()}
 
     def _head(self, name: str, tensors: Tensors) -> Head:
         if (kind := self.manifest.heads[name]) not in KINDS:

@@ -1,6 +1,5 @@
 """Answers, tagged words and sets of labels: predictions for inputs, and scores for a report."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,11 +21,11 @@ from uqtool.decisions.outcomes import Outcomes
 from uqtool.decisions.reference import Reference
 from uqtool.decisions.selection import Ranking
 from uqtool.errors import InputError
-from uqtool.messages import warn
+from uqtool.messages import note
 from uqtool.metrics.estimates import Array, Frame, Groups
-from uqtool.models.heads import FAR_ROWS, features_of_tensors
+from uqtool.models.heads import FAR_ROWS, cut_column, features_of_tensors
 from uqtool.models.manifest import Decisions
-from uqtool.models.policy import described_abstention
+from uqtool.models.policy import described_abstention, least_confidences
 from uqtool.tasks.base import Rules, as_array
 from uqtool.tasks.scored import Scored
 from uqtool.tasks.structured import StructuredTask
@@ -74,15 +73,12 @@ class StructuredPredictor:
         """The least confidence to answer with, for each target error that reports show."""
         if self.outcomes is None or "target_error" in self.task.refused:
             return {}
-        targets = sorted({*SHOWN_TARGET_ERRORS, *filter(None, [self.decisions.target_error])})
-        if self._answers is None:
-            return dict.fromkeys(targets, math.inf)
-        return {each: self._answers.lowest_safe_score(each) * (1 - TIE) for each in targets}
+        return least_confidences(self._answers, SHOWN_TARGET_ERRORS, self.decisions.target_error)
 
     @cached_property
     def _answers(self) -> Ranking | None:
         assert self.outcomes is not None
-        return self.outcomes.ranking() if len(self.outcomes.confidence) else None
+        return self.outcomes.ranking(self.decisions.ood_score)
 
     @property
     def device(self) -> str:
@@ -110,7 +106,7 @@ class StructuredPredictor:
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Tensor:
         if hasattr(self.source, "network"):
             raise InputError(f"A checkpoint for --task {self.task.name} takes text. Use `predict`.")
-        features, far = self._fenced(features_of_tensors(self.source, first, batch))
+        features, far = self._fenced(features_of_tensors(self.source, first, batch).to(self.device))
         return (
             self.heads["fitted"](features.last, features.layers)
             .logits.masked_fill(far[:, None], 0)
@@ -142,10 +138,10 @@ class StructuredPredictor:
             score = batch.outlier_scores[self.decisions.ood_score]
             outliers = {"ood_score": score, "is_ood": ~(score <= self.ood_threshold)}
             if batch.far.any():
-                warn(FAR_ROWS.format(name))
+                note(FAR_ROWS.format(name))
             yield self.task.columns(
                 self.predict("fitted", batch), self.rules, outliers, as_array(batch.far)
-            )
+            ) | cut_column(batch.features)
 
     def score(self, rows: Rows) -> Scored:
         batches = self.batches(rows.inputs, rows.name)
@@ -174,7 +170,7 @@ class StructuredPredictor:
         return None
 
     def _fenced(self, features: Features) -> tuple[Features, Tensor]:
-        if self.detector is None or self.detector.fences is None:
+        if self.detector is None:
             return features, features.last.new_zeros(len(features.last)).bool()
         last, far = self.detector.fences(features.last)
         return replace(features, last=last), far
@@ -193,13 +189,13 @@ class StructuredPredictor:
             "claimed_confidence": np.bincount(row, confidence, count).astype(np.float64),
         }
         answered, flagged = {}, None
-        for target, least in self.abstention.items():
-            is_kept = (confidence >= least) & ~as_array(batch.far)[row]
-            outcome = np.where(is_kept, 0 if correct is None else ~correct, 2)
-            answered[target] = np.bincount(3 * row + outcome, minlength=3 * count).reshape(count, 3)
         if self.ood_threshold is not None:
             frames["fitted"]["ood_score"] = score = batch.outlier_scores[self.decisions.ood_score]
             flagged = ~(score <= self.ood_threshold)
+            for target, least in self.abstention.items():
+                is_kept = (confidence >= least) & ~flagged[row]
+                outcome = 3 * row + np.where(is_kept, 0 if correct is None else ~correct, 2)
+                answered[target] = np.bincount(outcome, minlength=3 * count).reshape(count, 3)
         outputs = {"fitted": self.task.said(fitted)}
         return Scored(frames, {}, outputs, None, batch.outlier_scores, flagged, answered)
 

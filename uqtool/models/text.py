@@ -22,7 +22,7 @@ from uqtool.data.inputs import Inputs, Items, digest_all
 from uqtool.data.rows import Rows
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.messages import note, progress, status, warn
+from uqtool.messages import note, progress, status
 from uqtool.metrics.estimates import Array, Frame, Groups
 from uqtool.metrics.generation import token_scores
 from uqtool.metrics.scripts import bleu_tokeniser
@@ -68,6 +68,7 @@ def in_batches(
             found.update(zip(batch, run(mine[batch].tolist()), strict=True))
         return [found[position] for position in range(len(mine))]
 
+    distributed.require_same(ascii(texts).encode())
     return distributed.shared_out(len(texts), compute)
 
 
@@ -110,7 +111,7 @@ class TextPredictor:
 
     def generate(self, inputs: Inputs) -> list[str]:
         texts, generator = texts_of(inputs), self.generator()
-        self._warn_if_cut(generator, texts, "the inputs")
+        self._are_cut(generator, texts, "the inputs")
         return in_batches(
             generator,
             texts,
@@ -123,7 +124,7 @@ class TextPredictor:
     ) -> Iterator[dict[str, Any]]:
         """`confidence` is the geometric mean of the output's token probabilities."""
         every_text, generator = texts_of(inputs), self.generator()
-        self._warn_if_cut(generator, every_text, name)
+        is_cut = self._are_cut(generator, every_text, name)
         with progress(f"Writing for {name}", len(every_text)) as advance:
             for start in range(0, len(every_text), ROWS_AT_ONCE):
                 texts = every_text[start : start + ROWS_AT_ONCE]
@@ -139,7 +140,11 @@ class TextPredictor:
                 outputs, sure = zip(
                     *in_batches(generator, texts, write, generating=True), strict=True
                 )
-                yield {"prediction": np.array(outputs, dtype=object), "confidence": np.array(sure)}
+                yield {
+                    "prediction": np.array(outputs, dtype=object),
+                    "confidence": np.array(sure),
+                    "input_truncated": is_cut[start : start + ROWS_AT_ONCE],
+                }
 
     def score(self, rows: Rows) -> Scored:
         texts, frames, outputs = texts_of(rows.inputs), {}, {}
@@ -164,7 +169,7 @@ class TextPredictor:
                     each.tobytes().rstrip(b"\0").decode(errors="ignore") for each in shown
                 ]
             if cut := int(frames[name].pop("cut").sum()):
-                warn(f"{rows.name}: {cut} of {len(rows)} rows were cut to fit (--max-length).")
+                note(f"{rows.name}: {cut} of {len(rows)} rows were cut to fit (--max-length).")
         return Scored(frames, outputs=outputs)
 
     def thresholds(self, fit_rows: int | None) -> dict[str, Any]:
@@ -229,10 +234,12 @@ class TextPredictor:
                 yield np.array(batch), {key: torch.tensor(each) for key, each in frame.items()}
 
     @staticmethod
-    def _warn_if_cut(generator: Generator, texts: list[str], name: str) -> None:
+    def _are_cut(generator: Generator, texts: list[str], name: str) -> Array:
         limit = generator.preprocessor.max_length
-        if cut := sum(n > limit for n in generator.preprocessor.lengths([(t,) for t in texts])):
-            warn(f"{name}: {cut} of {len(texts)} rows were cut to {limit} tokens.")
+        is_cut = np.array(generator.preprocessor.lengths([(text,) for text in texts])) > limit
+        if is_cut.any():
+            note(f"{name}: {is_cut.sum()} of {len(texts)} rows were cut to {limit} tokens.")
+        return is_cut
 
 
 def _token_frame(

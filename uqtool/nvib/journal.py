@@ -29,6 +29,7 @@ class Journal:
         self._answers[key] = answer
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(0o600)
             with self._path.open("a", encoding="utf-8") as file:
                 # The newline goes first, to close a line that was cut short.
                 file.write("\n" + json.dumps({"key": key, "answer": answer}))

@@ -34,7 +34,9 @@ def json_option() -> Any:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", RUNNING)
-    dtype: Dtype = option("float32", "The backbone's precision.", RUNNING)
+    dtype: Dtype | None = option(
+        None, "The backbone's precision; else the checkpoint's, or float32.", RUNNING
+    )
     batch_size: int | None = option(None, "Rows in a batch; else by device.", RUNNING, least=1)
     compile: bool = option(False, "Compile the backbone's blocks; for long runs.", RUNNING)
     trust_remote_code: bool = option(False, "Run the model's own Python code.", RUNNING)
@@ -143,7 +145,10 @@ class ReportOptions(DecisionOptions):
         [], "Attack images by these many pixel levels of 255: 1 2 4.", REPORT, metavar="EPS..."
     )
     stress_rows: int = option(500, "Test rows for --corrupt and --fgsm.", REPORT, least=1)
-    no_examples: bool = option(False, "Leave images, texts and rows out of the page.", REPORT)
+    examples: bool = option(
+        False, "Show rows' images, texts and cells in the page; else only their lines.", REPORT
+    )
+    no_examples: bool = option(False, "List no rows in the page, not even by line.", REPORT)
     json: bool = json_option()
 
 

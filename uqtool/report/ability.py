@@ -87,7 +87,7 @@ def unmet_target(decisions: Report) -> str | None:
     instead = f" These can promise about --target-error {lowest + 0.005:.2f}." * (lowest < 0.5)
     return (
         f"--target-error {target:g} cannot be promised from {decisions['held_out_rows']:,} "
-        f"held-out rows, so every row abstains. {more}{instead}"
+        f"held-out rows: every row would abstain. {more}{instead}"
     )
 
 
@@ -126,7 +126,7 @@ def findings(report: Report) -> Iterator[str]:
             f"{commonest['name']!r} would give {percent(commonest['share'], 1)}."
         )
     if grade := GRADES.get(report.get("grade", "")):
-        yield f"An answer counts as right if {grade}. Read the graded examples in the report."
+        yield f"An answer counts as right if {grade}. Check the grades on the examples shown."
     if report.get("no_prediction"):
         yield (
             f"{percent(report['no_prediction'])} of rows have no label above 0.5, so read "

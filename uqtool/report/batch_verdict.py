@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uqtool.messages import listing
-from uqtool.report.verdict import gates_sentence
+from uqtool.report.verdict import gates_sentence, left_out
 from uqtool.report.words import interval, number, percent
 
 Report = Mapping[str, Any]
@@ -47,7 +47,7 @@ def batch_verdict(report: Report) -> dict[str, Any]:
         "headline": f"{ability} {comparison}",
         "ability": ability,
         "comparison": comparison,
-        "findings": [*_findings(report), BLIND_SPOT],
+        "findings": [*left_out(report), *_findings(report), BLIND_SPOT],
         "next": list(_advice(report)),
     }
 

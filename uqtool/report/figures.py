@@ -64,11 +64,13 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
         }
         panels |= {
             f"Predictions of {name}": plots.predicted_against_actual(each)
-            for name, each in curves["scatter"].items()
+            for name, each in curves.get("scatter", {}).items()
         }
         reading = (
             "Below the diagonal a model's own intervals are too narrow; beside it, each row's "
             "conformal interval should cross the diagonal."
+            if "scatter" in curves
+            else "Below the diagonal a model's own intervals are too narrow. --examples draws rows."
         )
         yield Figure("regression", "calibration", "Intervals against the truth", reading, panels)
     if "risk_coverage" in curves and "threshold" not in report["decisions"]:

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from uqtool.errors import InputError
 from uqtool.report.page import render_page
+from uqtool.sampling import numbered
 
 FORMAT = 1
 KEY_COLUMNS = ("set", "model", "hash")
+KEYED_DIGITS = 20  # earlier releases wrote rows' own hashes, of 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Bundle:
     row_scores: dict[str, RowScores]  # by set: `test`, `shift.NAME` or `ood.NAME`
     curves: dict[str, Any]
     examples: list[dict[str, Any]]
+
+
+def keyed(hashes: list[str]) -> list[str]:
+    """Return hashes that pair two reports on the same rows, and that a guessed row cannot match."""
+    key = hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()
+    return [hashlib.sha256(f"{key}{each}".encode()).hexdigest()[:KEYED_DIGITS] for each in hashes]
 
 
 def report_files(folder: Path, bundle: Bundle) -> dict[Path, bytes]:
@@ -71,15 +79,30 @@ def read_report(path: Path) -> tuple[dict[str, Any], dict[str, RowScores]]:
 def _to_table(row_scores: dict[str, RowScores]) -> pa.Table:
     parts = []
     for name, scores in row_scores.items():
+        # In the order of their hashes, the rows cannot be matched with the lines of their file.
+        order, rows = np.argsort(scores.hashes, kind="stable"), len(scores.hashes)
         for model, frame in scores.frames.items():
-            rows = len(scores.hashes)
             keys = {
                 "set": pa.repeat(name, rows),
                 "model": pa.repeat(model, rows),
-                "hash": scores.hashes,
+                "hash": pa.array(scores.hashes).take(order),
             }
-            parts.append(pa.table(keys | {key: _column(values) for key, values in frame.items()}))
-    return pa.concat_tables(parts, promote_options="default")
+            kept = _shareable({key: values[order] for key, values in frame.items()})
+            parts.append(pa.table(keys | {key: _column(values) for key, values in kept.items()}))
+    # A sum over nothing, as over a set with no entities, may be an integer.
+    return pa.concat_tables(parts, promote_options="permissive")
+
+
+def _shareable(frame: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Return the scores without whatever would give back a row's target, or its place."""
+    kept = {key: values for key, values in frame.items() if key not in ("mean", "low")}
+    if "group" in frame:
+        kept["group"] = numbered(frame["group"])
+    if "mean" in frame:  # where that stops at zero, the error is the target
+        fraction, exponent = np.frexp(frame["error"])
+        rough = np.ldexp((16 * fraction).round() / 16, exponent)
+        kept["error"] = np.where(frame["mean"] == 0, rough, frame["error"])
+    return kept
 
 
 def _column(values: NDArray[Any]) -> pa.Array:
@@ -99,5 +122,7 @@ def _from_table(table: pa.Table) -> dict[str, RowScores]:
             key for key in part.column_names if key not in KEY_COLUMNS and not part[key].null_count
         ]
         frame = {key: np.array(part[key].to_pylist()) for key in scores}
-        found[name] = RowScores(part["hash"].to_pylist(), {"fitted": frame})
+        hashes = part["hash"].to_pylist()
+        hashes = hashes if len(hashes[0]) == KEYED_DIGITS else keyed(hashes)
+        found[name] = RowScores(hashes, {"fitted": frame})
     return found

@@ -1,8 +1,10 @@
 """The report's answer in plain words, and what to try next."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from uqtool.metrics.estimates import Z
 from uqtool.metrics.table import OVERLAPS, loss_sign, metrics_of
 from uqtool.report import ability
 from uqtool.report.words import interval, model_name, number
@@ -11,6 +13,7 @@ BASELINES = ("original", "temperature")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 SLIGHT_ECE = 0.005
+PERFORMANCE = ("accuracy", "f1", "rmse", "average_precision", "auroc", *OVERLAPS)
 WITH_PLATT = ("answer", "multi-label")
 WITH_ONE_HEAD = (*WITH_PLATT, "tokens")
 Report = Mapping[str, Any]
@@ -26,6 +29,8 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     ]
     outcomes = {name: report["differences"][name][metric]["outcome"] for name in compared}
     outcome, comparison = _headline(report, outcomes)
+    if losses := " ".join(_losses(report, compared, metric)):
+        outcome, comparison = "worse" if outcome == "worse" else "mixed", f"{comparison} {losses}"
     lead = (gates_sentence(report) + ability.ability(report)).strip()
     return {
         "outcome": "unmet" if ability.unmet_target(report.get("decisions", {})) else outcome,
@@ -54,6 +59,14 @@ def gates_sentence(report: Report, advice: str | None = None) -> str:
         advice = advice or f"Do not ship{'' if failed else ' yet'}"
         return f"{advice}: {len(unpassed)} of {len(report['gates'])} gates {cause}. "
     return "Every gate passed. " if report.get("gates") else ""
+
+
+def left_out(report: Report) -> Iterator[str]:
+    if count := report.get("left_out"):
+        yield (
+            f"{count:,} of the {count + report['rows']:,} rows are left out, as they were fitted "
+            "on or are related to a row that was."
+        )
 
 
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
@@ -96,6 +109,21 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     return overall, f"{subject} is {clauses}.{cost}"
 
 
+def _losses(report: Report, compared: list[str], primary: str) -> Iterator[str]:
+    """A gain in the main metric must not hide a significant loss in what the model gets right."""
+    fitted = report["models"]["fitted"]
+    metrics = ("f1", *PERFORMANCE) if "entity_ece" in fitted else PERFORMANCE
+    for metric in (each for each in metrics if each in fitted and each != primary):
+        for name in compared:
+            if report["differences"][name].get(metric, {}).get("outcome") == "worse":
+                ours, theirs = (report["models"][x][metric]["value"] for x in ("fitted", name))
+                yield (
+                    f"{metrics_of(report['task'])[metric].label} is significantly worse: "
+                    f"{number(ours)} against {model_name(report, name)}'s {number(theirs)}."
+                )
+                return
+
+
 def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
     difference, name = report["differences"][name][metric], model_name(report, name)
@@ -114,6 +142,7 @@ def _comparison(report: Report, name: str, metric: str) -> str:
 
 def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str]:
     fitted = report["models"]["fitted"]
+    yield from left_out(report)
     if report.get("folds"):
         yield (
             f"Each row was predicted by a head fitted without it, in {report['folds']} folds. The "
@@ -253,14 +282,13 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     elif report["rows"] < FEW_TEST_ROWS and within_noise:
         verb = "Label" if report.get("folds") else "Score"
         yield f"{verb} more rows: {report['rows']} can show only large differences."
-    covered = fitted.get("recall" if "micro_f1" in fitted else "coverage", {}).get("high")
-    if covered is not None and covered < report["decisions"]["coverage"]:
+    if _is_undercovered(report):
         if data.get("grouping", {}).get("time_column"):
             yield (
                 "Coverage is below its target, as the rows drift with time. Expect as much of "
                 "later rows, and refit often on recent ones."
             )
-        else:
+        elif not report["run"].get("own_split"):  # where only chance can be the cause
             yield (
                 "Coverage is below its target, so these rows differ from the fitting rows. Fit on "
                 "rows like them."
@@ -274,6 +302,17 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     has_inputs = report.get("run", {}).get("inputs", {}).get("modality") != "scores"
     if classifies and "ood" not in fitted and method != "none" and has_inputs:
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
+
+
+def _is_undercovered(report: Report) -> bool:
+    """The held-out rows that set the sets are a sample too."""
+    fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
+    figure = fitted.get("recall" if "micro_f1" in fitted else "coverage", {})
+    if figure.get("value") is None:
+        return False
+    target, rows = decisions["coverage"], decisions.get("held_out_rows", math.inf)
+    reach = math.hypot(figure["high"] - figure["value"], Z * (target * (1 - target) / rows) ** 0.5)
+    return bool(figure["value"] + reach < target)
 
 
 def _data(report: Report) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uqtool.data.labels import label_key
 from uqtool.data.schema import InputSchema
+from uqtool.data.scores import MOST_ROUNDING
 from uqtool.data.tabular import TableColumn
 from uqtool.models.heads import HeadPredictor
 from uqtool.options.values import LEAST_PROBABILITY
@@ -16,6 +17,8 @@ from uqtool.serving.graph import SEGMENT, Batch, trace
 
 PREFIX = "input."  # before a column's name, which might else be an output's
 LABEL_OPSET = ("ai.onnx.ml", 2)
+NEW_VALUE = "(another value)"
+REFUSAL = "uqtool refuses this input, as predict would"  # names the node that then fails
 
 
 def columns_graph(predictor: HeadPredictor, schema: InputSchema, example: dict[str, Any]) -> Any:
@@ -38,6 +41,11 @@ def columns_graph(predictor: HeadPredictor, schema: InputSchema, example: dict[s
         traced[inner] = torch.tensor(values) if codes is None else torch.zeros(len(values)).long()
     model = trace(predictor, traced, partial(_scores if schema.scores else _table, schema))
 
+    constants = {each.name for each in model.graph.initializer if each.dims == [1]}
+    for node in model.graph.node:
+        if node.op_type == "Gather" and node.input[0] in constants:
+            node.name = f"{REFUSAL}: {_rule(schema)}"
+            break
     inputs: dict[str, Any] = {}
     numbers = {name for name, codes, _ in lookups.values() if codes is None}
     for used in list(model.graph.input):
@@ -87,11 +95,15 @@ def example_columns(
             found[column.name] = features[:, start].numpy().copy()
             found[column.name][-1] = found[column.name][-1] if column.fill is None else np.nan
         else:
-            found[column.name] = np.resize(np.array(column.categories, dtype=object), rows)
+            found[column.name] = np.resize(
+                np.array([*column.categories, NEW_VALUE], dtype=object), rows
+            )
         start += column.width
     segment, known = predictor.decisions.coverage_column, set(map(label_key, found))
     if segment is not None and label_key(segment) not in known:
-        found[segment] = np.resize(np.array(predictor.decisions.segments, dtype=object), rows)
+        found[segment] = np.resize(
+            np.array([*predictor.decisions.segments, NEW_VALUE], dtype=object), rows
+        )
     return found
 
 
@@ -104,12 +116,29 @@ def _codes(categories: list[str], spellings: dict[str, int]) -> dict[str, int]:
     return codes | {name: code for code, name in enumerate(categories)} | spellings
 
 
+def _rule(schema: InputSchema) -> str:
+    if schema.scores is None:
+        return "numbers must be finite, and may be NaN only in a column that had empty cells"
+    if schema.scores.kind != "probability":
+        return "scores must be finite"
+    if len(schema.columns) == 1 and not schema.scores.is_list:
+        return f"a probability must lie from 0 to {100 if schema.scores.in_percent else 1}"
+    return "a row's probabilities must not be negative, and must sum to 1 or to 100"
+
+
+def _refusing(values: Tensor, is_valid: Tensor | None = None) -> Tensor:  # (rows, columns) each
+    """ONNX has no assertion, but an index out of range stops a run."""
+    is_valid = values - values == 0 if is_valid is None else is_valid  # if they are finite
+    faults = (~is_valid).long().sum(dim=1)
+    return values + torch.zeros(1, dtype=torch.float64).index_select(0, faults)[:, None]
+
+
 def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
     parts, unknown = [], []
     for place, column in enumerate(schema.encoding):
         cells = batch.pop(f"column{place}")[:, None]
         if column.categories is not None:
-            parts.append((cells == torch.arange(len(column.categories))).double())
+            parts.append((cells == torch.tensor(column.codes)).double())
             unknown.append(cells < 0)
         elif column.fill is None:
             parts.append(cells)
@@ -119,7 +148,7 @@ def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
     more = (
         {"unknown_category": torch.cat(unknown, dim=1).double().sum(dim=1) > 0} if unknown else {}
     )
-    return batch | {"features": torch.cat(parts, dim=1)}, more
+    return batch | {"features": _refusing(torch.cat(parts, dim=1))}, more
 
 
 def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
@@ -131,9 +160,14 @@ def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
         if is_single:
             values = values / (100 if schema.scores.in_percent else 1)
             values = torch.cat([1 - values, values], dim=1)
+        total = values.sum(dim=1, keepdim=True)
+        is_whole = ((total - 1).abs() <= MOST_ROUNDING) | ((total / 100 - 1).abs() <= MOST_ROUNDING)
+        values = _refusing(values, is_whole & (values >= -1e-6))
         least = torch.tensor(LEAST_PROBABILITY, dtype=torch.float64)
         values = torch.maximum(values / values.sum(dim=1, keepdim=True), least).log()
-    elif schema.scores.kind == "logit" and is_single:
-        values = torch.cat([torch.zeros_like(values), values], dim=1)
+    else:
+        values = _refusing(values)
+        if schema.scores.kind == "logit" and is_single:
+            values = torch.cat([torch.zeros_like(values), values], dim=1)
     features = values if schema.scores.kind == "prediction" else values.log_softmax(dim=1)
     return batch | {"features": features}, {}

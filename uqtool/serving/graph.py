@@ -39,7 +39,7 @@ class Graph(nn.Module):
         batch, more = (batch, {}) if self.encode is None else self.encode(batch)
         segments = batch.pop(SEGMENT, None)
         features = self.backbone(batch) if self.backbone else Features(batch["features"])
-        prediction, scores, far = predictor.assessed(features)
+        prediction, scores, _ = predictor.assessed(features, predictor.decisions.ood_score)
         score = scores[predictor.decisions.ood_score]
         flagged = ~(score <= self.threshold)
         outputs = predictor.task.outputs(prediction) | {"ood_score": score, "is_ood": flagged}
@@ -51,8 +51,6 @@ class Graph(nn.Module):
         else:
             rules = predictor.policy.rules.for_rows(flagged, segments)
             outputs |= predictor.task.decided(prediction, rules)
-        if "abstain" in outputs:
-            outputs["abstain"] = outputs["abstain"] | far
         return {k: x.float() if x.is_floating_point() else x for k, x in (outputs | more).items()}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -60,16 +58,17 @@ class Graph(nn.Module):
 
 
 def trace(predictor: HeadPredictor, batch: Batch, encode: Encode | None = None) -> Any:
-    """Return the ONNX model, for batches of any size and texts of any length."""
+    """Return the ONNX model, for texts of any length and, unless given one row, any batch."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     graph = Graph(predictor, list(batch), encode).eval()
     if sum(each.nbytes for each in graph.state_dict().values()) > LARGEST_GRAPH:
         raise InputError("This model is over the 2 GiB that one ONNX file holds. Use uqtool.load.")
     with torch.no_grad():  # NVIB also folds its constants in this pass, which cannot be traced
         outputs = list(graph.named(*batch.values()))
     is_text = "input_ids" in batch
-    axes = tuple(
-        {0: "rows"} | ({1: "tokens"} if is_text and x.ndim > 1 else {}) for x in batch.values()
-    )
+    rows = {0: "rows"} if len(next(iter(batch.values()))) > 1 else {}
+    axes = tuple(rows | ({1: "tokens"} if is_text and x.ndim > 1 else {}) for x in batch.values())
     for name in ("torch.onnx", "torch._export", "torch.export", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -91,6 +90,7 @@ def trace(predictor: HeadPredictor, batch: Batch, encode: Encode | None = None) 
             f"torch cannot export this model ({cause}). Serve it with uqtool.load."
         ) from error
     _name_outputs(program.model.graph, outputs)
+    ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with paths
     return program.model_proto
 
 

@@ -195,7 +195,7 @@ class Answer:
             **outliers,
         }
         if rules.abstain_below is not None:
-            found["abstain"] = ~(confidence >= rules.abstain_below) | far
+            found["abstain"] = ~(confidence >= rules.abstain_below) | outliers["is_ood"]
         return found
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
@@ -226,7 +226,7 @@ class Answer:
             "right. Check that you agree with the grades: every figure rests on them."
         )
         rows = dict.fromkeys(row for each in kinds for row in each[:SHOWN_OF_EACH_KIND])
-        return Gallery("Graded answers", reading, np.array([*rows]))
+        return Gallery("Graded answers", reading, np.array([*rows]), is_essential=True)
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         frame = scored.frames["fitted"]

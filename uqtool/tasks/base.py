@@ -54,6 +54,7 @@ class Gallery(NamedTuple):
     title: str
     reading: str
     order: Array  # the rows to show, of which the page takes the first few
+    is_essential: bool = False  # for the user to read, so the terminal shows it too
 
 
 def mistakes(order: Array) -> Gallery:

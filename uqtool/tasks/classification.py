@@ -13,7 +13,7 @@ from uqtool.data.labels import Labels, distinct_names
 from uqtool.data.matching import choose_classes, with_new_classes
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
-from uqtool.data.splits import warn_of_absent_classes
+from uqtool.data.splits import note_absent_classes
 from uqtool.data.table import Table, plain
 from uqtool.decisions.conformal import outlier_sets, prediction_sets
 from uqtool.errors import InputError
@@ -127,7 +127,8 @@ class Classification:
                 inside = inside | (wider & rules.flagged[:, None])
             found["prediction_set"] = inside | (ranked == top[:, None])
         if rules.abstain_below is not None:
-            found["abstain"] = ~(found["confidence"] >= rules.abstain_below)
+            is_unsure = ~(found["confidence"] >= rules.abstain_below)
+            found["abstain"] = is_unsure if rules.flagged is None else is_unsure | rules.flagged
         return found
 
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
@@ -157,7 +158,7 @@ class Classification:
         return classification.statistics(frame) | ranking.statistics(frame)
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
-        warn_of_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
+        note_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
         found = {
             m: classification.per_class(f, self.labels, scored.groups)
             for m, f in scored.frames.items()

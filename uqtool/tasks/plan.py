@@ -1,9 +1,12 @@
 """Everything that a report will score, read and checked before any slow work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import numpy as np
+
 from uqtool.data.corruptions import CORRUPTIONS
+from uqtool.data.overlap import Seen
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows, read_segments
 from uqtool.data.table import Table
@@ -11,8 +14,10 @@ from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array
 from uqtool.options.groups import ScoringOptions
+from uqtool.sampling import FEWEST_SHARING_ROWS, Positions
 from uqtool.tasks.reader import RowReader
 
+RARE_VALUES = "(rare values)"
 FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share of the range
 
 
@@ -24,6 +29,31 @@ class Plan:
     shift: dict[str, Rows]
     segments: Array | None  # each test row's value of --group-column
     fgsm: list[float]  # in pixel levels of 255
+    is_own_split: bool = False  # uqtool set the test rows apart, from one table or in folds
+    is_batch: bool = False  # the test rows lack the labels that the task has
+    left_out: int = 0  # test rows that were fitted on, or are related to one that was
+
+    def testing_on(self, positions: Positions) -> "Plan":
+        segments = None if self.segments is None else self.segments[positions]
+        return replace(self, test=self.test.take(positions), segments=segments)
+
+    def leaving_out(self, kept: Positions) -> "Plan":
+        """Return the plan on the `kept` test rows, with the others counted as left out."""
+        count = len(self.test) - len(kept)
+        return replace(self.testing_on(kept), left_out=self.left_out + count) if count else self
+
+    def without(self, seen: Seen, *, in_test: bool) -> "Plan":
+        """Leave out whatever was fitted on. Outliers, and rows to be predicted, may be related."""
+        by_group = self.grouping.finds_copies
+
+        def unseen(sets: dict[str, Rows], by_group: bool) -> dict[str, Rows]:
+            kept = {name: seen.unseen(rows, by_group=by_group) for name, rows in sets.items()}
+            return {n: x if len(kept[n]) == len(x) else x.take(kept[n]) for n, x in sets.items()}
+
+        plan = replace(self, ood=unseen(self.ood, False), shift=unseen(self.shift, by_group))
+        if not in_test:
+            return plan
+        return plan.leaving_out(seen.unseen(self.test, by_group=by_group and not self.is_batch))
 
 
 def make_plan(
@@ -49,12 +79,20 @@ def make_plan(
         grouping=grouping,
         ood=ood,
         shift=reader.named_sets(options.shift, "--shift"),
-        segments=read_segments(test.tables, column, "--group-column") if column else None,
+        segments=_segments(test, column) if column else None,
+        is_batch=test.targets is None and bool(reader.task.schema.columns),
         fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),
     )
     for rows in (test, *plan.ood.values(), *plan.shift.values()):
         _ = rows.inputs.digests  # reads every file, so that a missing one is named now
     return plan
+
+
+def _segments(rows: Rows, column: str) -> Array:
+    """A value that few rows share would name those rows in the report."""
+    values = read_segments(rows.tables, column, "--group-column")
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.where(counts[inverse] < FEWEST_SHARING_ROWS, RARE_VALUES, values)
 
 
 def _pixel_levels(given: str) -> float:

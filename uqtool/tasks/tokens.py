@@ -247,7 +247,8 @@ class Tokens:
             "prediction_set": lists(sets, found.counts),
         }
         claims = self.claims(prediction, None)
-        abstains = None if least is None else ~(claims.confidence >= least) | far[claims.row]
+        flagged = outliers["is_ood"][claims.row]
+        abstains = None if least is None else ~(claims.confidence >= least) | flagged
         if self.scheme.has_entities:
             entities = [x for each in prediction.entities(self.labels) for x in each]
             parts = pa.array(entities, pa.struct(ENTITY)).flatten()

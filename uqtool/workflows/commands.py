@@ -2,9 +2,12 @@
 
 import importlib
 import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from uqtool import cache
 from uqtool.errors import InputError
 from uqtool.messages import recording
 from uqtool.options.commands import FitHeadOptions, NvibOptions
@@ -16,6 +19,8 @@ from uqtool.options.values import HEAD_PROBLEMS, TARGETS, Problem
 from uqtool.retries import explaining_full_memory
 from uqtool.workflows.paths import check_paths
 
+CLOCK_SLACK = 1.0  # seconds: files' times are coarser than the clock
+
 
 def parse(command: str, given: Mapping[str, Any]) -> Any:
     """Return the command's options, having refused all that can be without reading a file."""
@@ -26,6 +31,8 @@ def parse(command: str, given: Mapping[str, Any]) -> Any:
         )
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := getattr(options, "device", "cpu")):
         raise InputError(f"--device {device} is not available. Use cpu, cuda, cuda:N or auto.")
+    if isinstance(options, ReportOptions) and options.examples and options.no_examples:
+        raise InputError("--examples and --no-examples contradict each other. Give one.")
     if isinstance(options, FitHeadOptions):
         if options.folds and options.test_data is not None:
             raise InputError("--folds reports on the rows of --data. Give --test-data as --shift.")
@@ -52,4 +59,10 @@ def run(command: str, options: Any, **objects: Any) -> Any:
     workflow = getattr(importlib.import_module(f"uqtool.workflows.{name}"), name)
     with recording(getattr(options, "quiet", False)), explaining_full_memory():
         _warn_of_idle_options(options)
-        return workflow(options, **objects)
+        cache.largest_size()  # refuses a mistyped bound before any slow work
+        started = time.time() - CLOCK_SLACK
+        try:
+            return workflow(options, **objects)
+        finally:
+            with suppress(OSError):  # the cache may be read-only
+                cache.trim(started)

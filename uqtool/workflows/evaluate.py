@@ -9,7 +9,7 @@ from torch import nn
 
 from uqtool import checkpoint, distributed
 from uqtool.backbones.generator import generator_class
-from uqtool.data.overlap import Seen
+from uqtool.data.places import without_split
 from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
 from uqtool.data.rows import Rows
 from uqtool.data.sources import WHOLE, Reader, Source
@@ -68,16 +68,16 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
             or options.data is None
         )
     ):
-        manifest, predictor, plan, seen = _open_checkpoint(options, module)
+        manifest, predictor, plan = _open_checkpoint(options, module)
     else:
-        manifest, predictor, plan, seen, parts = _open_plain_model(options)
-    is_labelled = plan.test.targets is not None or not predictor.task.schema.columns
+        manifest, predictor, plan, parts = _open_plain_model(options)
+    is_labelled = not plan.is_batch
     for each in requirements:
         each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]}, labelled=is_labelled)
     baseline = Baseline(Path(options.baseline), predictor.task) if options.baseline else None
 
     if is_labelled:
-        assessment = assess(predictor, manifest, plan, seen, options, "evaluate", parts)
+        assessment = assess(predictor, manifest, plan, options, "evaluate", parts)
     else:
         assert isinstance(predictor, HeadPredictor | StructuredPredictor)
         assessment = assess_batch(predictor, manifest, plan, options)
@@ -100,7 +100,7 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
 
 def _open_checkpoint(
     options: EvaluateOptions, module: nn.Module | None
-) -> tuple[Manifest, Predictor, Plan, Seen]:
+) -> tuple[Manifest, Predictor, Plan]:
     stored = Stored.read(options.checkpoint)
     if (features := checked_module(stored.manifest, module)) is not None:
         options = through_module(features, options)
@@ -132,7 +132,9 @@ def _open_checkpoint(
             grouping, test.tables[0], [*labels, *manifest.inputs.columns], classes
         )
     plan = make_plan(reader, options, test, grouping, outliers, manifest.decisions.coverage_by)
-    return manifest, predictor, plan, stored.seen()
+    is_own_split = options.data is None and manifest.data is not None and manifest.data.is_split
+    plan = replace(plan, is_own_split=is_own_split)
+    return manifest, predictor, plan.without(stored.seen(), in_test=not is_own_split)
 
 
 def _lacks_labels(table: Table, reader: RowReader, predictor: Predictor) -> bool:
@@ -165,7 +167,7 @@ def _lacks_labels(table: Table, reader: RowReader, predictor: Predictor) -> bool
 
 def _open_plain_model(
     options: EvaluateOptions,
-) -> tuple[Manifest, Predictor, Plan, Seen, Sequence[HeldOut]]:
+) -> tuple[Manifest, Predictor, Plan, Sequence[HeldOut]]:
     parts: Sequence[HeldOut] = ()
     opened = open_inputs(None if logged_kind(options) else options.checkpoint, options)
     data, extractor = opened.data, opened.extractor
@@ -191,7 +193,12 @@ def _open_plain_model(
             predictor = parts[0].predictor
         else:
             predictor = plain_heads(setup)
-    return manifest_of(setup, Method(name="none")), predictor, setup.plan, setup.seen, parts
+    return (
+        manifest_of(setup, Method(name="none")),
+        predictor,
+        setup.without_fitted_rows().plan,
+        parts,
+    )
 
 
 def _remembered(
@@ -246,8 +253,8 @@ def _reopened(origin: Origin) -> Source:
         if origin.addresses:
             return sources.open(Several(origin.addresses), fitting=origin.split != WHOLE)
         # On another machine the same data may be found by its short name.
-        moved = Path(place).is_absolute() and not Path(place.rpartition(":")[0] or place).exists()
-        return sources.open(origin.name if moved and not Path(place).exists() else place)
+        moved = Path(place).is_absolute() and not Path(without_split(place)[0]).exists()
+        return sources.open(origin.name if moved else place)
     except InputError as error:
         raise InputError(
             f"The checkpoint's test rows were in {place}, which cannot be read now. "

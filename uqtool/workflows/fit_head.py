@@ -14,10 +14,10 @@ from uqtool.evaluation.assessment import assess
 from uqtool.files import replacing_file
 from uqtool.fitting.cross_validation import cross_validate, fold_splits
 from uqtool.fitting.depths import tap_depths
-from uqtool.fitting.heads import Fitted, fit_heads
+from uqtool.fitting.heads import Fitted, fit_heads, without_untrained_head
 from uqtool.fitting.learning_curve import learning_curve
 from uqtool.fitting.promises import with_promises
-from uqtool.fitting.refit import inherited, warn_of_tuned_rows
+from uqtool.fitting.refit import inherited, without_tuned_rows
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup, open_inputs, set_up
 from uqtool.fitting.structured import fit_structured
@@ -28,6 +28,7 @@ from uqtool.heads.table import find_fitter
 from uqtool.models.base import HeldOut
 from uqtool.models.manifest import Method
 from uqtool.models.output import WRITERS
+from uqtool.models.policy import refuse_unmet
 from uqtool.models.stored import NVIB_FILE
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import HeadSettings, check_settings
@@ -55,18 +56,18 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         layout = replace(layout, classes=None if layout.scores else classes)
         name, fitter = _chosen_head(layout, options)
         fit = partial(fit_heads, fitter=fitter)
-    setup = with_promises(set_up(opened, layout))
+    setup = with_promises(without_tuned_rows(set_up(opened, layout)))
     if (options.calibration_rows or 0) > len(setup.fitting) / 2:
         raise InputError(
             f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
         )
 
-    warn_of_tuned_rows(setup)
     tap_depths(setup)
-    setup = keep_related_together(setup)
+    setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
     if options.folds:
         fold_splits(setup)  # refuses too many folds before any fit
     fitted = fit(setup)
+    refuse_unmet(fitted.predictor.thresholds(len(setup.fitting)))
     if options.folds:
         plan, parts = cross_validate(setup, fit)
         setup = replace(setup, plan=plan)
@@ -76,9 +77,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     method = Method(name=name, settings=settings, details=fitted.fit.details)
     bundled = options.bundle or bool(parent and parent.manifest.bundled)
     manifest = manifest_of(setup, method, fitted, nvib=nvib, bundled=bundled)
-    assessment = assess(
-        fitted.predictor, manifest, setup.plan, setup.seen, options, "fit-head", parts
-    )
+    assessment = assess(fitted.predictor, manifest, setup.plan, options, "fit-head", parts)
     if options.learning_curve:
         assessment.report["learning_curve"] = learning_curve(setup, fitter, parts)
     files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}

@@ -1,7 +1,7 @@
 """`uqtool.load`, and the model that it returns."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from uqtool.data.sources import Reader
 from uqtool.data.table import Table
 from uqtool.data.words import sentences_in_memory
 from uqtool.errors import InputError
+from uqtool.heads.frozen import Frozen
 from uqtool.messages import listing
 from uqtool.models.base import Predictor
 from uqtool.models.heads import adapted
@@ -26,6 +27,8 @@ from uqtool.models.output import prediction_batches
 from uqtool.models.stored import Stored
 from uqtool.models.text import TextPredictor
 from uqtool.options.commands import LoadOptions
+
+WITHOUT_FLOAT64 = ("mps",)  # on these devices a backbone runs, and its head stays on the CPU
 
 
 def load(options: LoadOptions, module: nn.Module | None = None) -> "Model":
@@ -49,6 +52,17 @@ class Model(nn.Module):
 
     def train(self, mode: bool = True) -> "Model":
         return super().train(False)  # dropout and batch statistics would void the calibration
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Model":
+        """Behind `to`, `float` and the like. A head keeps its precision, which is often float64."""
+
+        def moved(values: Tensor) -> Tensor:
+            device = fn(values.new_empty(0, dtype=torch.float32)).device
+            return values.to("cpu" if device.type in WITHOUT_FLOAT64 else device)
+
+        for part in self._parts:
+            part._apply(moved if isinstance(part, Frozen) else fn)
+        return self
 
     def forward(self, inputs: Tensor | Mapping[str, Tensor] | None = None, **batch: Tensor) -> Any:
         """Take the backbone's own input tensors, or features where there is no backbone.

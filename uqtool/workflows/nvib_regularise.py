@@ -20,6 +20,7 @@ from uqtool.heads.baselines import unscaled
 from uqtool.messages import note
 from uqtool.models.base import Predictor
 from uqtool.models.heads import HeadPredictor, Member
+from uqtool.models.policy import refuse_unmet
 from uqtool.models.stored import NVIB_FILE, nvib_variant
 from uqtool.options.commands import NvibOptions
 from uqtool.tasks.layout import find_layout
@@ -49,6 +50,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
     if setup.generation is None:
         fitted = fit_heads(setup, result.head, regularised)
         assert isinstance(fitted.predictor, HeadPredictor)
+        refuse_unmet(fitted.predictor.thresholds(len(setup.fitting)))
         method = method.model_copy(update={"details": method.details | fitted.fit.details})
         predictor = _with_ablations(fitted.predictor, rounded, alone=bool(variant and not given))
     else:
@@ -57,7 +59,7 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
         predictor = text_predictor(setup, members, temperatures)
     more = {"nvib": result.record, "token_temperatures": temperatures, "bundled": options.bundle}
     manifest = manifest_of(setup, method, fitted, **more)
-    assessment = assess(predictor, manifest, setup.plan, setup.seen, options, "nvib-regularise")
+    assessment = assess(predictor, manifest, setup.plan, options, "nvib-regularise")
     return save(setup, manifest, fitted, {NVIB_FILE: result.tensors}, assessment)
 
 

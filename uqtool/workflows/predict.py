@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from uqtool import distributed
+from uqtool.backbones.cache import only_for_resuming
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.data.sources import Reader
 from uqtool.data.table import Table
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.files import replacing_file
-from uqtool.messages import warn
+from uqtool.messages import note, warn
 from uqtool.models.heads import adapted
 from uqtool.models.loaders import checked_module
 from uqtool.models.output import WRITERS, prediction_batches
@@ -27,6 +28,7 @@ from uqtool.report.ability import unmet_target
 from uqtool.sampling import sample
 
 
+@only_for_resuming()
 def predict(options: PredictOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
     stored = Stored.read(options.checkpoint)
@@ -53,7 +55,7 @@ def predict(options: PredictOptions) -> dict[str, Any]:
         readable = table.take(np.setdiff1d(np.arange(len(table)), list(errors or ())))
         fitted_on = int(stored.seen().matches(Rows(source.name, (readable,), inputs))[0].sum())
         if fitted_on:
-            warn(
+            note(
                 f"The head was fitted on {fitted_on} of these {len(table)} rows, so its "
                 "predictions for them are better than new rows will get. Do not measure it on them."
             )

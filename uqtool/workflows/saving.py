@@ -8,12 +8,15 @@ import torch
 from uqtool import checkpoint, distributed
 from uqtool.backbones.modules import weights_hash
 from uqtool.checkpoint import Tensors
+from uqtool.data.overlap import PRIVATE, SHARED
 from uqtool.evaluation.assessment import Assessment
+from uqtool.evaluation.privacy import without_folders
 from uqtool.files import write_files
 from uqtool.fitting.heads import Fitted
 from uqtool.fitting.setup import Setup
 from uqtool.models.base import STORED_MODELS
 from uqtool.models.manifest import DataRecord, Decisions, Manifest, Method, ModuleRecord
+from uqtool.models.private import remember, without_paths
 from uqtool.models.stored import HEAD_FILE, SPLIT_FILE, bundle, head_tensors
 from uqtool.report.files import report_files
 from uqtool.tasks.reader import rows_digest
@@ -43,6 +46,7 @@ def manifest_of(
         if has_head and setup.own_head is None and not setup.layout.prompting
         else "checkpoint",
         backbone=extractor.spec if extractor else None,
+        dtype=extractor.runtime.dtype if extractor else "float32",
         preprocessing=setup.source.card.preprocessing if has_head else {},
         generation=setup.generation,
         inputs=setup.reader.schema,
@@ -62,13 +66,17 @@ def save(
 ) -> dict[str, Any]:
     options, extractor, finished = setup.options, setup.opened.extractor, assessment.finished()
     if distributed.is_first():
-        out, stored = Path(options.out).expanduser(), manifest.model_dump(mode="json")
+        out = Path(options.out).expanduser()
+        portable, paths = without_paths(manifest, out)
+        stored = portable.model_dump(mode="json")
+        stored["warnings"] = without_folders(stored["warnings"], assessment.private)
         files = files | ({HEAD_FILE: head_tensors(fitted.predictor)} if fitted else {})
         files[SPLIT_FILE] = _split_tensors(setup)
         with checkpoint.writing(out, stored, files, overwrite=options.overwrite) as draft:
             if manifest.bundled and extractor is not None:
                 bundle(extractor.located, draft / checkpoint.BUNDLE)
             write_files(report_files(draft, finished))
+            remember(draft, paths, setup.seen.tensors(PRIVATE))
     distributed.wait_for_all()
     return finished.report
 
@@ -96,4 +104,4 @@ def _split_tensors(setup: Setup) -> Tensors:
             split["test_groups"] = groups
     for table in setup.splits.outliers.values():
         split["outlier_positions"] = table.rows
-    return setup.seen.tensors() | {key: torch.tensor(values) for key, values in split.items()}
+    return setup.seen.tensors(SHARED) | {key: torch.tensor(values) for key, values in split.items()}

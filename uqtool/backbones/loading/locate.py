@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -11,8 +12,9 @@ from typing import Any, Literal
 from uqtool.backbones.loading.hub import download
 from uqtool.backbones.loading.names import find_model
 from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.cache import cache_folder
 from uqtool.errors import InputError
-from uqtool.files import cache_folder, replacing_file
+from uqtool.files import replacing_file
 from uqtool.options.values import Modality
 
 SETTINGS_FILES = (
@@ -68,12 +70,12 @@ def file_hash(path: Path) -> str:
     status = path.stat()
     state = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
     memo = cache_folder("hashes") / hashlib.sha256(repr(state).encode()).hexdigest()
-    if memo.exists():
-        return memo.read_text()
+    if memo.exists() and re.fullmatch(rb"[0-9a-f]{64}", remembered := memo.read_bytes()):
+        return remembered.decode()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if status.st_size > 2**24:
-        with suppress(OSError), replacing_file(memo) as draft:
+        with suppress(OSError), replacing_file(memo, private=True) as draft:
             draft.write_text(digest)
     return digest
 
@@ -104,7 +106,10 @@ def locate(spec: BackboneSpec, runtime: Runtime) -> Located:
     if not (folder := Path(spec.model)).is_absolute():
         return _already_here(spec, runtime) or _fetch(spec, runtime)
     if not folder.is_dir():
-        raise InputError(f"The model's folder, {folder}, is gone. Put it back, or refit.")
+        raise InputError(
+            f"The model's folder, {folder}, is gone. Put it back, or set UQTOOL_MODELS to the "
+            f"folder that holds {folder.name}. A fit with --bundle needs neither."
+        )
     return _describe(folder, spec, runtime)
 
 
@@ -195,7 +200,10 @@ def _weights(folder: Path, is_adapter: bool, model: str, runtime: Runtime) -> li
 
 def _weights_file(path: Path, runtime: Runtime) -> Located:
     if not path.is_file():
-        raise InputError(f"There is no file {path}. Correct --weights.")
+        raise InputError(
+            f"There is no file {path}. Correct --weights or, for a checkpoint, set UQTOOL_MODELS "
+            "to the folder that holds it."
+        )
     if path.suffix != ".safetensors" and not runtime.allow_pickle:
         raise InputError(f"{path} is a pickle. If you trust its source, pass --allow-pickle.")
     return Located(

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from uqtool.cache import scratch_file
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.files import scratch_file
 from uqtool.options.values import Modality
 
 SPILL_BYTES = 2**24  # unpacked at a time

@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from uqtool.cache import scratch_file
 from uqtool.data.readers.grid import could_be_summary
 from uqtool.data.readers.header import Line, find_header, read_header
 from uqtool.data.table import Table
-from uqtool.files import scratch_file
 
 BLOCK_BYTES = 2**22
 

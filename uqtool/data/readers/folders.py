@@ -53,8 +53,9 @@ def read_folder(folder: Path, encoding: str | None, read: Callable[[Path], Table
     if skipped:
         lists = [file for file in lists if file in skipped]
         warn(
-            f"{folder}: skipped, as not {modality} files: {listing(skipped, 4)}."
-            + (f" If {lists[0]} holds the paths and labels, pass it instead." if lists else "")
+            f"{folder}: {len(skipped)} files are skipped, as they are not {modality} files.",
+            cells=f"They are {listing(skipped, 4)}."
+            + (f" If {lists[0]} holds the paths and labels, pass it instead." if lists else ""),
         )
     return table
 
@@ -87,7 +88,10 @@ def _described(
     paths = [str(items.raw(row)) for row in range(len(table))]
     folders = dict(zip(files.arrow["path"].to_pylist(), _labels_of(files), strict=True))
     if unlisted := sorted(folders.keys() - set(paths)):
-        warn(f"Left out, as {file} does not list them: {listing(unlisted, 3)}.")
+        warn(
+            f"{len(unlisted)} files are left out, as {file} does not list them.",
+            cells=f"They are {listing(unlisted, 3)}.",
+        )
     note(f"{files.name}: reading the files that {file.name} lists.")
     others = table.arrow.drop_columns([c for c in table.columns if c in (column, "path")])
     columns = {"path": pa.array(paths), **{name: others[name] for name in others.column_names}}

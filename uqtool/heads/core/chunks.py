@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from uqtool.sampling import FEWEST_SHARING_ROWS
+
 CHUNK_ROWS = 4_096
 
 
@@ -28,6 +30,14 @@ def column_moments(parts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:  # (column
 def column_ranges(rows: Tensor) -> tuple[Tensor, Tensor]:  # (columns,) each, float64
     lows, highs = zip(*(each.aminmax(dim=0) for each in chunks(rows)), strict=True)
     return torch.stack(lows).amin(dim=0).double(), torch.stack(highs).amax(dim=0).double()
+
+
+def shared_quantiles(ordered: Tensor, places: Tensor) -> Tensor:  # (columns, places)
+    """Return the mean of five sorted rows around each place. One row's cell is not to be stored."""
+    count = min(FEWEST_SHARING_ROWS, len(ordered))
+    starts = (places - count // 2).clamp(0, len(ordered) - count)
+    window = ordered[starts[:, None] + torch.arange(count, device=places.device)]
+    return window.mean(dim=1).clamp(window[:, 0], window[:, -1]).T.contiguous()
 
 
 def varies(rows: Tensor) -> Tensor:  # (columns,), boolean

@@ -24,7 +24,10 @@ class Fold:
 
 
 def make_folds(data: FitData) -> list[Fold]:
-    """Return five folds for few rows, three for more, and one of a fifth at most for many."""
+    """Return five folds for few rows, three for more, and one of a fifth at most for many.
+
+    With `holds_out_all`, many rows get three folds too.
+    """
     rows, device = len(data.targets), data.targets.device
     if data.folds:
         return [Fold(*each) for each in data.folds]
@@ -32,8 +35,9 @@ def make_folds(data: FitData) -> list[Fold]:
         anchors = torch.arange(rows - data.anchors, rows, device=device)
         plain = make_folds(data.observed())
         return [Fold(torch.cat([each.train, anchors]), each.held_out) for each in plain]
-    count = 3 if FEW_ROWS <= rows <= MANY_ROWS else 5
-    wanted = (min(rows // 5, MOST_HELD_OUT_ROWS), 1) if rows > MANY_ROWS else (rows // 2, count)
+    is_sampled = rows > MANY_ROWS and not data.holds_out_all
+    count = 5 if rows < FEW_ROWS or is_sampled else 3
+    wanted = (min(rows // 5, MOST_HELD_OUT_ROWS), 1) if is_sampled else (rows // 2, count)
     if later := sampling.later_folds(data.relations, *wanted):
         return [Fold(*(torch.from_numpy(each).to(device) for each in pair)) for pair in later]
 
@@ -49,17 +53,16 @@ def make_folds(data: FitData) -> list[Fold]:
         # With more folds than a class has rows, its held-out rows would always find it rare.
         count = min(count, max(2, int(data.groups_by_class()[data.targets[order]].median())))
     if data.relations.groups is None:
-        count = max(min(count, len(order)), math.ceil(len(order) / MOST_HELD_OUT_ROWS))
+        count = max(min(count, len(order)), math.ceil(len(order) / MOST_HELD_OUT_ROWS) * is_sampled)
         held_out = [order[index::count] for index in range(count)]
     else:
         held_out = _deal_groups(data, order, count)
     folds = []
-    for each in held_out[: 1 if rows > MANY_ROWS else None]:
+    for each in held_out[: 1 if is_sampled else None]:
         in_training = torch.ones(rows, dtype=torch.bool, device=device)
         in_training[each] = False
-        folds.append(
-            Fold(in_training.nonzero()[:, 0], each[:: -(-len(each) // MOST_HELD_OUT_ROWS)])
-        )
+        step = -(-len(each) // MOST_HELD_OUT_ROWS) if is_sampled else 1
+        folds.append(Fold(in_training.nonzero()[:, 0], each[::step]))
     return folds
 
 

@@ -1,7 +1,7 @@
 """Choosing between fits on their held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,10 +25,10 @@ class Standing:
         return self.gap <= max(SMALLEST_GAIN, self.gap_error)
 
 
-def standings(data: FitData, fits: Sequence[Fit]) -> list[Standing]:
+def standings(data: FitData, fits: Sequence[Fit], metric: str = "nll") -> list[Standing]:
     """Score the fits on the rows that all of them held out."""
     votes = torch.cat([fit.held_out_rows for fit in fits]).bincount(minlength=len(data.targets))
-    losses = torch.stack([_row_losses(data, fit)[votes == len(fits)] for fit in fits])
+    losses = torch.stack([_row_losses(data, fit, metric)[votes == len(fits)] for fit in fits])
     gaps = losses - losses[losses.mean(dim=1).argmin()]
     groups = data.relations.take((votes == len(fits)).nonzero()[:, 0].cpu().numpy()).groups
     inflation = gaps.new_tensor([design_effect(each, groups) for each in gaps.cpu().numpy()])
@@ -45,6 +45,19 @@ def simplest_best(data: FitData, fits: Sequence[Fit]) -> Fit:
     return next(fit for fit, standing in ranked if standing.ties_with_best)
 
 
+def unless_beaten(data: FitData, fit: Fit, baseline: Fit, metric: str = "nll") -> Fit:
+    """Return the baseline if the head lost to it on held-out rows, by more than a negligible sum.
+
+    A tie goes to the head, which also says what part of its doubt is epistemic.
+    """
+    ours, theirs = standings(data, [fit, baseline], metric)
+    negligible = SMALLEST_GAIN * (1 if metric == "nll" else theirs.nll)
+    figures = {f"held_out_{metric}": ours.nll, f"baseline_{metric}": theirs.nll}
+    if ours.gap <= min(negligible, ours.gap_error):
+        return replace(fit, details=fit.details | figures)
+    return replace(baseline, details=baseline.details | figures | {"kept_baseline": True})
+
+
 def has_worse_means(data: FitData, fit: Fit, other: Fit, errors: float = 0) -> bool:
     """NLL can gain by the spread alone. The loss must also exceed so many standard errors."""
     squares = data.targets.new_full((2, len(data.targets)), torch.nan)
@@ -57,7 +70,7 @@ def has_worse_means(data: FitData, fit: Fit, other: Fit, errors: float = 0) -> b
     return bool((ours - theirs).mean() > max(errors * error, NOTABLE_LOSS * theirs.mean()))
 
 
-def _row_losses(data: FitData, fit: Fit) -> Tensor:  # (rows,), zero where none was held out
-    nll = fit.held_out.nll(data.targets[fit.held_out_rows])
+def _row_losses(data: FitData, fit: Fit, metric: str) -> Tensor:  # (rows,), zero if not held out
+    nll = getattr(fit.held_out, metric)(data.targets[fit.held_out_rows])
     nll = nll.view(len(nll), -1).mean(dim=1)
     return nll.new_zeros(len(data.targets)).index_put_((fit.held_out_rows,), nll)

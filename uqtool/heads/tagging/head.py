@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from uqtool.heads.base import Fit, FitData, Head, Linear
+from uqtool.heads.base import FitData, Head, Linear
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.binary.logistic import fit_logistic
 from uqtool.heads.core.chunks import chunks
+from uqtool.heads.core.selection import standings
 from uqtool.heads.depth.head import AnyHead
 from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, concatenate
@@ -78,11 +79,16 @@ def fit_tags(
     fit = fit_discriminative(replace(data, own_head=own))
     truth = data.targets[fit.held_out_rows]
 
-    def nll(each: Fit) -> float:
-        return float(each.held_out.nll(truth).mean())
+    def f1(head: Head, held_out: Any) -> float:
+        found = TagHead.of(head, width).decoded(held_out, counts, scheme).entities
+        wanted = scheme.entities(truth.cpu().numpy())
+        return 2 * are_among(found, wanted).sum() / max(len(found.start) + len(wanted.start), 1)
 
-    details = {"held_out_nll": nll(fit), "baseline_nll": nll(baseline)}
-    if nll(fit) < nll(baseline):
+    ours, theirs = standings(data, [fit, baseline])
+    details: dict[str, Any] = {"held_out_nll": ours.nll, "baseline_nll": theirs.nll}
+    # A head can gain on the words, most of which are in no entity, and lose on the entities.
+    gains = theirs.gap > (0 if data.own_head is None else theirs.gap_error)
+    if gains and f1(fit.head, fit.held_out) >= f1(baseline.head, baseline.held_out):
         details, width = fit.details | details, 2 * width
     else:
         fit, details = baseline, details | {"kept_baseline": True}

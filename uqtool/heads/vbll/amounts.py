@@ -169,7 +169,10 @@ def _fit_noise(
 ) -> AmountNoise:
     seen, is_above = every[every > 0], y[:, 0] > 0
     y, positive, log_size, doubt = (each[is_above] for each in (y, positive, log_size, doubt))
-    ends = torch.stack([seen.min().log() - 1, seen.max().log() + 0.5])
+    # The least and the largest amount are one row's each, so they are stored only roughly.
+    middle = seen.log().mean()
+    least, most = (middle + (2 * (each.log() - middle)).round() / 2 for each in seen.aminmax())
+    ends = torch.stack([least - 1, most + 0.75])
     typical = log_size.clamp(*ends).exp()
     # Weighed by the root of its size, a row's ratio counts between once and by its amount.
     smearing = (y / typical.sqrt()).sum() / typical.sqrt().sum()
@@ -181,7 +184,7 @@ def _fit_noise(
             ends=ends,
             smearing=smearing,
             dispersion=unit * unit.new_tensor(logs).exp(),
-            step=torch.ones_like(smearing) if is_count else seen.min(),
+            step=torch.ones_like(smearing) if is_count else least.exp(),
             is_gamma=torch.tensor(is_gamma, device=y.device),
             is_count=is_count,
         )

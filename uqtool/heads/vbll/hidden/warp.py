@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uqtool.heads.core.chunks import shared_quantiles
 from uqtool.heads.frozen import Frozen
 
 KNOTS = 5
@@ -33,7 +34,7 @@ class Warper:
 
     def __init__(self, x: Tensor) -> None:
         places = len(x) * torch.arange(1, KNOTS + 1, device=x.device) // (KNOTS + 1)
-        self.knots = x.sort(dim=0).values[places].T.contiguous()
+        self.knots = shared_quantiles(x.sort(dim=0).values, places)
         self.segments = _segments(x, self.knots)
 
     def __call__(self, bends: Tensor) -> Tensor:  # (rows, width), differentiable in the bends
