@@ -1,5 +1,6 @@
 """Running out of memory: retrying in smaller parts, counting nothing twice, and saying so."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,7 +8,8 @@ from typing import TypeVar
 
 from uqtool.errors import InputError
 
-CPU_FULL = "can't allocate memory"  # the CPU's allocator has no type of its own for this
+# The CPU's allocator has no type of its own for this, and other words on Windows.
+CPU_FULL = re.compile("can't allocate memory|not enough memory")
 
 Result = TypeVar("Result")
 _waiting: ContextVar[list[Callable[[], None]] | None] = ContextVar("waiting", default=None)
@@ -27,7 +29,7 @@ class BackOff:
             try:
                 with _attempt():
                     return [run(slice(start, start + size)) for start in range(0, rows, size)]
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if size == 1:
@@ -50,7 +52,8 @@ def once_it_succeeds(record: Callable[[], None]) -> None:
 def is_out_of_memory(error: Exception) -> bool:
     import torch
 
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or CPU_FULL in str(error)
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or bool(CPU_FULL.search(str(error)))
 
 
 @contextmanager

@@ -49,7 +49,12 @@ def test_prefetching_keeps_the_order_and_stays_only_a_little_ahead():
 
 @pytest.mark.parametrize(
     "error",
-    [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+    [
+        torch.OutOfMemoryError("CUDA"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+        MemoryError(),
+    ],
 )
 def test_batches_shrink_when_memory_runs_out_and_stay_small(folder, error):
     network, pictures = tiny.save_timm(folder), tiny.images(17)
