@@ -1,6 +1,8 @@
 """What a model's folder must hold, and what is never run or unpickled unasked."""
 
 import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -146,12 +148,13 @@ def mirror(folder, tmp_path, monkeypatch):
     snapshot.mkdir(parents=True)
     state = SimpleNamespace(snapshot=snapshot, asked=[], is_up=True)
 
-    def describe(model, revision):
+    def describe(model, revision, timeout=None):
         state.asked.append(revision)
         if not state.is_up:
             raise ConnectionError("no route")
         return SimpleNamespace(
-            siblings=[SimpleNamespace(rfilename=f.name) for f in folder.iterdir()]
+            sha=snapshot.name,
+            siblings=[SimpleNamespace(rfilename=f.name) for f in folder.iterdir()],
         )
 
     def fetch(model, name, revision):
@@ -173,13 +176,12 @@ def test_a_pinned_hub_model_is_fetched_only_if_files_are_absent(mirror):
     assert mirror.asked == [None, "a" * 40]
 
 
-@pytest.mark.parametrize("status", [404, 503])
-def test_a_listed_file_is_left_out_only_if_the_commit_lacks_it(mirror, folder, monkeypatch, status):
-    (folder / "data_config.json").write_text("{}")
+def withhold(monkeypatch, file, status):
+    file.write_text("{}")
     fetch = huggingface_hub.hf_hub_download
 
     def fetch_most(model, name, revision):
-        if name != "data_config.json":
+        if name != file.name:
             return fetch(model, name, revision)
         response = SimpleNamespace(status_code=status, headers={}, request=None)
         cause = huggingface_hub.errors.HfHubHTTPError("refused", response=response)
@@ -187,13 +189,64 @@ def test_a_listed_file_is_left_out_only_if_the_commit_lacks_it(mirror, folder, m
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_most)
 
-    if status == 503:
-        with pytest.raises(InputError, match="Try again later"):
-            pinned(BackboneSpec(model="team/model"), Runtime())
-    else:
-        with recording(True) as said:
-            _, located = pinned(BackboneSpec(model="team/model"), Runtime())
-        assert located.weights and "without data_config.json" in said.notes[0]
+
+@pytest.mark.parametrize(
+    ("name", "status", "message"),
+    [
+        ("modules.json", 404, "lists modules.json"),
+        ("tokenizer_config.json", 404, "lists tokenizer_config.json"),
+        ("data_config.json", 503, "Try again later"),
+    ],
+)
+def test_a_model_is_refused_without_a_listed_file_also_once_the_hub_is_down(
+    mirror, folder, monkeypatch, name, status, message
+):
+    withhold(monkeypatch, folder / name, status)
+    spec = BackboneSpec(model="team/model", revision="a" * 40)
+
+    with pytest.raises(InputError, match=message):
+        pinned(spec, Runtime())
+    mirror.is_up = False
+    with pytest.raises(InputError, match="lacks weights"):
+        pinned(spec, Runtime())
+
+
+def test_a_listed_file_that_nothing_reads_is_not_missed(mirror, folder, monkeypatch):
+    withhold(monkeypatch, folder / "data_config.json", 404)
+
+    with recording(True) as said:
+        _, located = pinned(BackboneSpec(model="team/model"), Runtime())
+
+    assert located.weights and not said.notes
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(mirror, monkeypatch):
+    wanted = BackboneSpec(model="team/model", revision="a" * 40)
+    expected, _ = pinned(wanted, Runtime())
+    monkeypatch.setattr("uqtool.backbones.loading.hub.CACHED_SECONDS", 0.2, raising=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+
+    with ThreadPoolExecutor(1) as pool, socket.create_server(("127.0.0.1", 0)) as silent:
+        api = huggingface_hub.HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}", token=False)
+        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+        found, _ = pool.submit(pinned, wanted, Runtime()).result(timeout=5)
+
+    assert found == expected
+
+
+def test_a_cached_commit_needs_no_request_but_the_listing(mirror, monkeypatch):
+    expected, _ = pinned(BackboneSpec(model="team/model"), Runtime())
+    (refs := mirror.snapshot.parents[1] / "refs").mkdir()
+    (refs / "main").write_text(mirror.snapshot.name)
+    asked = []  # the client serves a commit's files from the cache, but asks about a branch's
+    monkeypatch.setattr(
+        huggingface_hub,
+        "hf_hub_download",
+        lambda _, name, revision: asked.append(revision) or mirror.snapshot / name,
+    )
+
+    assert pinned(BackboneSpec(model="team/model"), Runtime())[0] == expected
+    assert set(asked) == {mirror.snapshot.name}
 
 
 def test_an_adapters_base_stays_at_the_revision_that_was_asked_for(mirror, tmp_path):
