@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uqtool.backbones.cache import Columns
 from uqtool.backbones.generator import Generator
+from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.prompts import Prompt, Prompter
 from uqtool.backbones.trunk import first_tensor
 from uqtool.errors import InputError
@@ -49,6 +50,7 @@ class Answerer:
         self._spelling = cache(partial(self.tokenizer.decode, skip_special_tokens=True))
 
     @torch.no_grad()
+    @without_tf32()
     def __call__(self, prompts: Sequence[Prompt]) -> Columns:
         read = (
             self._choose

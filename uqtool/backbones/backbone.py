@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from uqtool.backbones.depths import Tap, tapping
 from uqtool.backbones.early_layer import pool_early
 from uqtool.backbones.last_layer import LastLayer, find_last_layer, watching
+from uqtool.backbones.precision import TOLERANCE, without_tf32
 from uqtool.backbones.preprocessing import Batch, Preprocessor
 from uqtool.backbones.spec import Features, OwnHead
 from uqtool.errors import InputError
-
-TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-ROUNDING = TOLERANCE | {torch.float32: 1e-4, torch.float64: 1e-4}
 
 CHECKED_ROWS = 3  # of the real inputs, on which the features must give the logits
 
@@ -45,12 +43,7 @@ class Backbone(nn.Module):
     @property
     def tolerance(self) -> float:
         """The share by which the features, times the head, may miss the logits."""
-        return TOLERANCE[self._precision()]
-
-    @property
-    def rounding(self) -> float:
-        """The share by which a row's features may move with its batch."""
-        return ROUNDING[self._precision()]
+        return TOLERANCE[self._parameter().dtype]
 
     def forward(self, batch: Batch) -> Features:
         if self.counted_token is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -87,6 +80,7 @@ class Backbone(nn.Module):
                 block.forward = torch.compile(block.forward, dynamic=True)
 
     @torch.no_grad()
+    @without_tf32()
     def find_head(
         self,
         labels: list[str] | None = None,
@@ -149,6 +143,7 @@ class Backbone(nn.Module):
 
     def _watch(self, batch: Batch) -> tuple[Features, Tensor]:
         with (
+            without_tf32(),
             watching(self.network, self._watched()) as inputs,
             tapping(self.network, self.taps, batch.get("attention_mask")) as tapped,
         ):
@@ -160,11 +155,6 @@ class Backbone(nn.Module):
         if self.taps:
             layers["depths"] = torch.cat([tapped[at] for at in range(len(self.taps))], dim=1)
         return Features(last.float(), layers), output
-
-    def _precision(self) -> torch.dtype:
-        like = self._parameter()
-        # CUDA's convolutions round float32 to TF32, which has the digits of float16.
-        return torch.float16 if like.is_cuda and like.dtype == torch.float32 else like.dtype
 
     def _parameter(self) -> Tensor:
         return next(self.network.parameters(), torch.zeros(()))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
@@ -116,6 +117,7 @@ class Generator:
 
         return [row for part in self.back_off(score, len(texts)) for row in part]
 
+    @without_tf32()
     def logits(self, texts: Sequence[str], targets: Sequence[str] | None) -> tuple[Tensor, Tensor]:
         """Run with teacher forcing. Return the logits, and the tokens that they should predict."""
         if self.is_causal:
@@ -136,6 +138,7 @@ class Generator:
         return self.logits(texts, None if self.is_causal else texts)[0]
 
     @torch.no_grad()
+    @without_tf32()
     def cache_error(self) -> float:
         """Return the share by which the KV cache moves the logits of a few generated tokens."""
         texts = [text for (text,) in self.preprocessor.probes()[:1]]
@@ -169,6 +172,7 @@ class Generator:
         logits = self.network(**batch, use_cache=False).logits
         return logits[:, :-1], tokens.masked_fill(~scored, IGNORED)[:, 1:]
 
+    @without_tf32()
     def _generate(self, texts: Sequence[str]) -> list[str]:
         tokenizer = self.preprocessor.tokenizer
         batch = self._pad(self._prompts(texts), "left") if self.is_causal else self._inputs(texts)

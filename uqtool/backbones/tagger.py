@@ -17,6 +17,7 @@ from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card, Features, OwnHead
@@ -205,6 +206,7 @@ class Tagger:
                 )
 
     @torch.no_grad()
+    @without_tf32()
     def _vectors(self, windows: list[Window], part: slice) -> Tensor:
         windows, device = windows[part], next(self.network.parameters()).device
         rows = [torch.tensor(each.tokens) for each in windows]
@@ -229,6 +231,7 @@ class Tagger:
 
 
 @torch.no_grad()
+@without_tf32()
 def _last_linear(network: nn.Module, tokens: list[int]) -> nn.Linear:
     """Return the layer whose output is the model's logits."""
     outputs: dict[nn.Linear, Tensor] = {}

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.early_layer import find_early_layer
+from uqtool.backbones.precision import agree
 from uqtool.backbones.preprocessing import Batch, ImagePreprocessor, TextPreprocessor
 from uqtool.backbones.spec import Card, Features
 from uqtool.backbones.trunk import Station, find_trunk
@@ -65,7 +66,7 @@ def usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
         alone = _run_singly(backbone, probes)
         is_padded = backbone.preprocessor.padding != "none"
         together = _everything(backbone(backbone.prepare(probes))) if is_padded else alone
-        return trunk if _agree(backbone, together, alone) else []
+        return trunk if agree(backbone, together, alone) else []
     except (*SHAPE_ERRORS, KeyError):
         return []
     finally:
@@ -96,7 +97,7 @@ def _everything(features: Features) -> Tensor:
 
 
 def _require_repeatable(backbone: Backbone, item: Any, features: Tensor) -> None:
-    if not _agree(backbone, _run_singly(backbone, [item])[0], features):
+    if not agree(backbone, _run_singly(backbone, [item])[0], features):
         raise InputError(
             f"{backbone.architecture} gives one input different features each time, or ones that "
             "are not finite, so nothing can be fitted on them. If its configuration has a seed, "
@@ -119,7 +120,7 @@ def _choose_padding(
     for side in sides:
         backbone.preprocessor.padding = side
         with suppress(*SHAPE_ERRORS):  # rows of different sizes may not stack
-            if _agree(backbone, _everything(backbone(backbone.prepare(items))), alone):
+            if agree(backbone, _everything(backbone(backbone.prepare(items))), alone):
                 return
     backbone.preprocessor.padding = "none"
 
@@ -132,7 +133,3 @@ def _fewest_tokens(backbone: Backbone, batch: Batch) -> int:
             backbone({name: values[:, -count:] for name, values in batch.items()})
             return count
     return length
-
-
-def _agree(backbone: Backbone, found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).abs().max() <= backbone.rounding * expected.abs().max())
