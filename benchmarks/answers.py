@@ -54,7 +54,7 @@ class Case:
         answerer, found = self.answerer, {}
         prompts = [answerer.prompter(self.inputs[row], "") for row in range(rows)]
         for batch in self.predictor.source.batches(prompts):
-            inputs = answerer._padded([prompts[at].tokens for at in batch], "left")
+            inputs = answerer.generator.pad([prompts[at].tokens for at in batch], generating=True)
             tokens = answerer.network.generate(
                 **inputs,
                 **sampling,

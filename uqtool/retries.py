@@ -70,12 +70,19 @@ def explaining_full_memory() -> Iterator[None]:
 
 
 @contextmanager
-def _attempt() -> Iterator[None]:
+def unrecorded() -> Iterator[list[Callable[[], None]]]:
+    """Hold back whatever the passes in the block would record."""
     waiting: list[Callable[[], None]] = []
     token = _waiting.set(waiting)
     try:
-        yield
+        yield waiting
     finally:
         _waiting.reset(token)
+
+
+@contextmanager
+def _attempt() -> Iterator[None]:
+    with unrecorded() as waiting:
+        yield
     for record in waiting:
         once_it_succeeds(record)

@@ -2,8 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.backbones.tiny import tokenizer
 from tests.nvib import tiny
 from uqtool.backbones.generator import Generator
+from uqtool.backbones.preprocessing import TextPreprocessor
+from uqtool.backbones.spec import Runtime
 
 
 @pytest.mark.parametrize("family", ["bart", "marian", "t5"])
@@ -12,7 +15,8 @@ def test_beams_leave_the_cross_attention_keys_in_place(family, regularised):
     model = tiny.regularised(family)[0] if regularised else tiny.build(family)
     expected = tiny.generate(model, tiny.batch(family), num_beams=3)
 
-    network = Generator(model, preprocessor=None, runtime=None).network
+    preprocessor = TextPreprocessor(settings={}, tokenizer=tokenizer(), max_length=32)
+    network = Generator(model, preprocessor, Runtime()).network
     keys = []
 
     def watch(module, args, output):

@@ -32,6 +32,11 @@ CONFIGS = {
     "roberta": _TEXT,
     "deberta-v2": _TEXT | {"pooler_hidden_size": 16},
     "fnet": _TEXT,
+    "convbert": _TEXT | {"embedding_size": 16},
+    "funnel": _TOKENS | {
+        "d_model": 16, "n_head": 2, "d_head": 8, "d_inner": 24, "block_sizes": [1, 1, 1],
+        "architectures": ["FunnelModel"],
+    },
     "canine": _TEXT | {"num_hash_buckets": 64, "local_transformer_stride": 8},
     "big_bird": _TEXT | {
         "max_position_embeddings": 64, "block_size": 4, "num_random_blocks": 1,
@@ -44,8 +49,20 @@ CONFIGS = {
     "distilbert": _TOKENS | SIZE | {"hidden_dim": 24},
     "gpt2": _TOKENS | SIZE,
     "llama": _TEXT,
+    "phi3": _TEXT,
+    "opt": _TOKENS | SIZE | {"ffn_dim": 24, "word_embed_proj_dim": 16},
+    "rwkv": _TOKENS | {"hidden_size": 16, "num_hidden_layers": 2, "context_length": 34},
+    "gemma3": {
+        "text_config": _TEXT | {"head_dim": 8, "num_key_value_heads": 2, "num_hidden_layers": 2},
+        "vision_config": VISION | {"num_hidden_layers": 4}, "mm_tokens_per_image": 4,
+    },
+    "llava": {
+        "text_config": _TEXT | {"model_type": "llama", "num_hidden_layers": 2},
+        "vision_config": VISION | {"model_type": "clip_vision_model", "num_hidden_layers": 4},
+    },
     "xlnet": _TOKENS | {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 24},
     "bart": _SEQ2SEQ,
+    "pegasus": _SEQ2SEQ,
     "t5": _TOKENS | {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2,
                      "decoder_start_token_id": 1},
     "vit": VISION,

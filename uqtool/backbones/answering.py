@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.rnn import pad_sequence
 
 from uqtool.backbones.cache import Columns
 from uqtool.backbones.generator import Generator
@@ -22,20 +21,11 @@ STATISTICS = 11  # the first is the answer's log-probability, and the last its l
 LETTER_MASS = 3  # for choices, the statistic that holds the letters' total log-probability
 BYTES_A_TOKEN = 48  # in the cache, whose columns have one width
 SUREST = -1e-6  # log-probability
-PLAINLY = {  # a model's own settings would make the answer something other than its likeliest
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "use_cache": True,
-}
 
 
 class Answerer:
     def __init__(self, generator: Generator, prompter: Prompter) -> None:
+        self.generator = generator
         self.network, self.is_causal = generator.network, generator.is_causal
         self.prompter, self.tokenizer = prompter, prompter.tokenizer
         decoder = self.network if self.is_causal else self.network.get_decoder()
@@ -63,10 +53,8 @@ class Answerer:
         return {name: values.cpu() for name, values in columns.items()}
 
     def _write(self, prompts: Sequence[Prompt]) -> Columns:
-        batch, limit = (
-            self._padded([each.tokens for each in prompts], "left"),
-            self.prompter.new_tokens,
-        )
+        batch = self.generator.pad([each.tokens for each in prompts], generating=True)
+        limit = self.prompter.new_tokens
         written: list[list[int]] = [[] for _ in prompts]
         is_done, has_text = [False] * len(prompts), [False] * len(prompts)
         steps: list[Tensor] = []
@@ -92,13 +80,7 @@ class Answerer:
         pooled: list[Tensor] = []
         keep = self.network.register_forward_hook(lambda *x: logits.append(x[2].logits[:, -1]))
         with keep, self._watching() as seen:
-            self.network.generate(
-                **batch,
-                **PLAINLY,
-                max_new_tokens=limit,
-                pad_token_id=self.tokenizer.pad_token_id,
-                stopping_criteria=[after_step],
-            )
+            self.generator.write(batch, max_new_tokens=limit, stopping_criteria=[after_step])
         counts = torch.tensor(list(map(len, written)), device=steps[0].device)
         is_real = torch.arange(len(steps), device=counts.device) < counts[:, None]
         texts = self.tokenizer.batch_decode(written, skip_special_tokens=True)
@@ -141,12 +123,12 @@ class Answerer:
         """Return the logits and states that predict each given token, or else the next."""
         lengths = [max(len(each.answer), 1) for each in prompts]
         if self.is_causal:
-            batch = self._padded([x.tokens + x.answer[:-1] for x in prompts], "right")
+            batch = self.generator.pad([x.tokens + x.answer[:-1] for x in prompts])
             starts = [len(each.tokens) - 1 for each in prompts]
         else:
-            batch, starts = self._padded([x.tokens for x in prompts], "right"), [0] * len(prompts)
+            batch, starts = self.generator.pad([x.tokens for x in prompts]), [0] * len(prompts)
             first = self.network.generation_config.decoder_start_token_id
-            given = self._padded([[first, *x.answer[:-1]] for x in prompts], "right")
+            given = self.generator.pad([[first, *x.answer[:-1]] for x in prompts])
             batch["decoder_input_ids"] = given["input_ids"]
         device = batch["input_ids"].device
         offsets, start = (
@@ -192,14 +174,6 @@ class Answerer:
         tokens = seen[self.middle if self.is_causal else self.network.get_encoder()]
         total = normalize(tokens.float(), dim=2).where(mask[..., None] > 0, 0).sum(dim=1)
         return total / mask.sum(dim=1, keepdim=True)
-
-    def _padded(self, rows: list[list[int]], side: str) -> dict[str, Tensor]:
-        tokens = list(map(torch.tensor, rows))
-        padded = {
-            "input_ids": pad_sequence(tokens, True, self.tokenizer.pad_token_id, side),
-            "attention_mask": pad_sequence(list(map(torch.ones_like, tokens)), True, 0, side),
-        }
-        return {name: values.to(self.network.device) for name, values in padded.items()}
 
 
 def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)

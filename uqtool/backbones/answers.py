@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import nn
 
 from uqtool.backbones.answering import LETTER_MASS, Answerer
-from uqtool.backbones.batching import Items, Positions
+from uqtool.backbones.batching import Items, Positions, by_length
 from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
@@ -19,7 +20,7 @@ from uqtool.errors import InputError
 from uqtool.messages import progress, status, warn
 from uqtool.retries import BackOff
 
-ANSWERS_VERSION = 1  # raise it with any change to how questions become answers and states
+ANSWERS_VERSION = 2  # raise it with any change to how questions become answers and states
 TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch, the new ones included
 MOST_ROWS = {"cpu": 64, "cuda": 256}
 ROWS_AT_ONCE = 4096
@@ -95,15 +96,18 @@ class AnswerReader:
                     if not all(each.isfinite().all() for each in columns.values()):
                         raise InputError("The model's states are not finite. Try --dtype float32.")
                     advance(len(batch))
-                    yield start + torch.tensor(batch).numpy(), columns
+                    yield start + batch, columns
 
-    def batches(self, prompts: list[Prompt]) -> Iterator[list[int]]:
-        """Yield positions in batches of similar length, the longest first."""
-        device = self.answerer.network.device.type
-        new = self.max_new_tokens * (not prompts[0].choices)
-        lengths = [len(each.tokens) + (len(each.answer) or new) for each in prompts]
-        order, start = sorted(range(len(prompts)), key=lambda at: -lengths[at]), 0
-        while start < len(order):
-            fitting = min(TOKENS[device] // lengths[order[start]], MOST_ROWS[device])
-            size = self.extractor.runtime.batch_size or max(1, fitting)
-            yield order[start : (start := start + size)]
+    def batches(self, prompts: list[Prompt]) -> list[Positions]:
+        """Return positions in batches of similar length, the longest first."""
+        generator, size = self.answerer.generator, self.extractor.runtime.batch_size
+        device = generator.network.device.type
+        writes = not (prompts[0].choices or prompts[0].answer)
+        new = self.max_new_tokens * writes
+        lengths = np.array([len(each.tokens) + len(each.answer) + new for each in prompts])
+        planned = by_length(lengths, TOKENS[device], MOST_ROWS[device], size=size)
+
+        def tokens(row: int) -> list[int]:
+            return prompts[row].tokens + prompts[row].answer * generator.is_causal
+
+        return generator.checked(planned, lengths, tokens, writes)

@@ -108,6 +108,7 @@ class Backbone(nn.Module):
             )
 
     @torch.no_grad()
+    @without_tf32()
     def check_logits(self, items: Sequence[Any]) -> None:
         """Prove on real rows that the features, times the model's own head, give its logits."""
         if self.last_layer is None:

@@ -51,20 +51,30 @@ def token_counts(items: Items, rows: Positions, preprocessor: TextPreprocessor) 
 def plan_batches(
     count: int, lengths: Positions | None, preprocessor: Preprocessor, runtime: Runtime
 ) -> list[Positions]:
-    """Return positions in batches: texts longest first, so that little of a batch is padding."""
-    device = runtime.device.partition(":")[0]
-    if lengths is None:
-        size = 1 if preprocessor.padding == "none" else runtime.batch_size or IMAGES[device]
-        return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+    device, pads = runtime.device.partition(":")[0], preprocessor.padding != "none"
+    if lengths is not None:
+        return by_length(lengths, TOKENS[device], size=runtime.batch_size, pads=pads)
+    size = (runtime.batch_size or IMAGES[device]) if pads else 1
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def by_length(
+    lengths: Positions,
+    tokens: int,  # in a batch, padding included
+    most_rows: int | None = None,
+    *,
+    size: int | None,  # of every batch, in place of those two limits
+    pads: bool = True,
+) -> list[Positions]:
+    """Return positions in batches, the longest first, so that little of a batch is padding."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
-    while start < count:
+    while start < len(order):
         longest = lengths[order[start]]
-        batch = order[start : start + (runtime.batch_size or max(1, TOKENS[device] // longest))]
-        if preprocessor.padding == "none":
-            batch = batch[lengths[batch] == longest]
-        batches.append(batch)
-        start += len(batch)
+        fitting = min(tokens // max(longest, 1), most_rows or tokens)
+        batch = order[start : start + (size or max(1, fitting))]
+        batches.append(batch if pads else batch[lengths[batch] == longest])
+        start += len(batches[-1])
     return batches
 
 

@@ -1,7 +1,7 @@
 """Models that write text: generation, and the probabilities of given tokens."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from uqtool.backbones.batching import Positions, by_length
 from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.padding import PaddingCheck, Tokens, padded
 from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
@@ -24,6 +26,19 @@ SCORED_TOKENS = {"cpu": 1024, "cuda": 8192}  # each has a logit for the whole vo
 MOST_ROWS = {"cpu": 32, "cuda": 128}
 REMEMBERED_BYTES = 2**30
 DEFAULT_NEW_TOKENS = 64
+WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+# Of a model's own generation settings, those that decide its likeliest text. The first two kinds
+# read the input's tokens, with the padding (for `repetition_penalty`, in transformers 5.18).
+READ_THE_PROMPT = ("min_length", "repetition_penalty", "no_repeat_ngram_size")
+READ_THE_SOURCE = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
+DECODING = (
+    *READ_THE_PROMPT,
+    *READ_THE_SOURCE,
+    *("max_length", "max_new_tokens", "min_new_tokens", "forced_eos_token_id", "num_beams"),
+    *("early_stopping", "length_penalty", "exponential_decay_length_penalty", "sequence_bias"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "renormalize_logits"),
+)
 
 
 class TokenScores(NamedTuple):
@@ -67,11 +82,15 @@ def load_generator(spec: BackboneSpec, located: Located, runtime: Runtime) -> "G
             "random. Save the whole model again."
         )
     assert isinstance(preprocessor, TextPreprocessor)
-    return Generator(placed(network, runtime), preprocessor, runtime)
+    generator = Generator(network, preprocessor, runtime)  # checks a small model in float32
+    placed(network, runtime)
+    return generator
 
 
 class Generator:
     def __init__(self, network: Any, preprocessor: TextPreprocessor, runtime: Runtime) -> None:
+        from transformers import GenerationConfig
+
         self.network, self.preprocessor, self.runtime = network, preprocessor, runtime
         self.is_causal = not network.config.is_encoder_decoder
         self.settings: dict[str, Any] = {}
@@ -81,19 +100,59 @@ class Generator:
         self.back_off = BackOff()
         if not self.is_causal and not hasattr(network, "_reorder_cache"):
             network._reorder_cache = _reorder_beams  # transformers' hook, after each step
+        # `generate` takes whatever a call leaves unset from here, so this holds only token ids.
+        own = network.generation_config.to_dict()
+        self._decoding = {name: own[name] for name in DECODING if own.get(name) is not None}
+        ids = (*SPECIAL_TOKENS, *["forced_bos_token_id"] * (not self.is_causal))  # the language
+        network.generation_config = GenerationConfig(**{name: own.get(name) for name in ids})
+        probes = preprocessor.probe_tokens()
+        self._scoring = PaddingCheck(network, self._read_through, probes)
+        self._writing = PaddingCheck(network, self._write_two_tokens, probes)
 
     def batches(self, texts: Sequence[str], *, generating: bool) -> Iterator[list[int]]:
         """Yield positions in batches of similar length, the longest first."""
-        device = self.network.device.type
-        lengths = np.array(self.preprocessor.lengths([(text,) for text in texts]))
+        device, preprocessor = self.network.device.type, self.preprocessor
+        lengths = np.array(preprocessor.lengths([(text,) for text in texts]), dtype=np.int64)
         beams = self._setting("num_beams") or 1
         budget = GENERATED_TOKENS[device] // beams if generating else SCORED_TOKENS[device]
-        order = np.argsort(-lengths, kind="stable").tolist()
-        while order:
-            fitting = min(budget // max(lengths[order[0]], 1), MOST_ROWS[device])
-            size = self.runtime.batch_size or max(1, fitting)
-            yield order[:size]
-            order = order[size:]
+        names = (*READ_THE_SOURCE, *READ_THE_PROMPT * self.is_causal) * generating
+        pads = all(self._setting(x) in (None, int(x.endswith("penalty"))) for x in names)
+        size = self.runtime.batch_size
+
+        def tokens(row: int) -> Tokens:
+            if generating and self.is_causal:
+                return self._prompts([texts[row]])[0]
+            return preprocessor([(texts[row],)])["input_ids"][0].tolist()
+
+        planned = by_length(lengths, budget, MOST_ROWS[device], size=size, pads=pads)
+        return (each.tolist() for each in self.checked(planned, lengths, tokens, generating))
+
+    def checked(
+        self,
+        batches: list[Positions],
+        lengths: Positions,
+        tokens: Callable[[int], Tokens],
+        generating: bool,
+    ) -> list[Positions]:
+        """Return the batches, or single rows if a batch would change a row's result.
+
+        Inputs of one length would not do: their targets differ, and RWKV mixes even those.
+        """
+        check = self._writing if generating else self._scoring
+        if self._scoring.has_passed and check.allows(batches, lengths, tokens):
+            return batches
+        return [row for batch in batches for row in batch[:, None]]
+
+    def pad(self, rows: Sequence[Tokens], *, generating: bool = False) -> Batch:
+        """Only a prompt that is to be continued is padded on the left."""
+        side = "left" if generating and self.is_causal else "right"
+        return padded(rows, self.preprocessor.tokenizer.pad_token_id, self.network.device, side)
+
+    @without_tf32()
+    def write(self, batch: dict[str, Any], **settings: Any) -> Any:
+        """Run transformers' `generate`, which is plainly greedy unless `settings` say otherwise."""
+        pad = self.preprocessor.tokenizer.pad_token_id
+        return self.network.generate(**batch, **{"pad_token_id": pad} | settings)
 
     @torch.no_grad()
     def generate(self, texts: Sequence[str]) -> list[str]:
@@ -142,17 +201,34 @@ class Generator:
     def cache_error(self) -> float:
         """Return the share by which the KV cache moves the logits of a few generated tokens."""
         texts = [text for (text,) in self.preprocessor.probes()[:1]]
-        inputs, shared = (
-            self._inputs(texts),
-            {"pad_token_id": self.preprocessor.tokenizer.pad_token_id},
-        )
-        shared |= {"do_sample": False, "num_beams": 1, "min_length": 0, "max_new_tokens": 3}
-        shared |= {"min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-        written = self.network.generate(**inputs, **shared, use_cache=True)
+        inputs = self._inputs(texts)
+        written = self.write(inputs, min_new_tokens=3, max_new_tokens=3, **WITH_LOGITS)
         cached, tokens = torch.stack(written.logits, dim=1), written.sequences[:, :-1]
         given = {"input_ids": tokens} if self.is_causal else inputs | {"decoder_input_ids": tokens}
         whole = self.network(**given, use_cache=False).logits[:, -cached.shape[1] :]
         return float((cached - whole).abs().max() / whole.abs().max())
+
+    def _read_through(self, rows: Sequence[Tokens]) -> list[Tensor]:
+        """Return each row's outputs under teacher forcing."""
+        batch = self.pad(rows)
+        if self.is_causal:  # without the head, whose logits for long rows could fill the memory
+            outputs = self.network.base_model(**batch, use_cache=False)[0]
+        else:
+            rows = [row[: 2 + len(row) % 7] for row in rows]  # short targets that differ in length
+            given = self.pad(rows)["input_ids"]
+            outputs = self.network(**batch, decoder_input_ids=given, use_cache=False).logits
+        return [each[: len(row)] for each, row in zip(outputs, rows, strict=True)]
+
+    def _write_two_tokens(self, rows: Sequence[Tokens]) -> Tensor:  # (rows, 2, vocabulary)
+        """The tokens are forced, or rounding could break a tie one way alone and another here."""
+        word = self.preprocessor.probe_tokens()[0][1:2]
+        written = self.write(
+            self.pad(rows, generating=True),
+            max_new_tokens=2,
+            logits_processor=[lambda _, x: x.index_fill(1, x.new_tensor(word).long(), 1e9)],
+            **WITH_LOGITS,
+        )
+        return torch.stack(written.logits, dim=1)
 
     def _causal_logits(
         self, texts: Sequence[str], targets: Sequence[str] | None
@@ -165,21 +241,22 @@ class Generator:
             endings = tokenizer(list(targets), add_special_tokens=False)["input_ids"]
             limit = self.preprocessor.max_length
             whole = [(a + b)[:limit] for a, b in zip(prompts, endings, strict=True)]
-            batch, starts = self._pad(whole, "right"), [len(each) for each in prompts]
+            batch, starts = self.pad(whole), [len(each) for each in prompts]
         tokens = batch["input_ids"]
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         scored = batch["attention_mask"].bool() & (positions >= tokens.new_tensor(starts)[:, None])
         logits = self.network(**batch, use_cache=False).logits
         return logits[:, :-1], tokens.masked_fill(~scored, IGNORED)[:, 1:]
 
-    @without_tf32()
     def _generate(self, texts: Sequence[str]) -> list[str]:
-        tokenizer = self.preprocessor.tokenizer
-        batch = self._pad(self._prompts(texts), "left") if self.is_causal else self._inputs(texts)
-        settings = {"do_sample": False, "pad_token_id": tokenizer.pad_token_id, **self.settings}
+        tokenizer, settings = self.preprocessor.tokenizer, self._decoding | self.settings
+        if self.is_causal:
+            batch = self.pad(self._prompts(texts), generating=True)
+        else:
+            batch = self._inputs(texts)
         if self.is_causal or not (self._setting("max_length") or self._setting("max_new_tokens")):
             settings["max_new_tokens"] = self._new_tokens()
-        tokens = self.network.generate(**batch, **settings, num_return_sequences=1)
+        tokens = self.write(batch, **settings | {"num_return_sequences": 1})
         start = batch["input_ids"].shape[1] if self.is_causal else 0
         outputs = tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True)
         return outputs if self.is_causal else [each.strip() for each in outputs]
@@ -193,11 +270,6 @@ class Generator:
         room = self.preprocessor.max_length - self._new_tokens()
         prefixed = [self.preprocessor.prefix + text for text in texts]
         return [ids[-room:] for ids in self.preprocessor.tokenizer(prefixed)["input_ids"]]
-
-    def _pad(self, tokens: list[list[int]], side: str) -> Batch:
-        pad = self.preprocessor.tokenizer.pad
-        padded = pad({"input_ids": tokens}, padding_side=side, return_tensors="pt")
-        return dict(padded.to(self.network.device))
 
     def _inputs(self, texts: Sequence[str]) -> dict[str, Any]:
         encoded = self.preprocessor([(text,) for text in texts])
@@ -218,7 +290,7 @@ class Generator:
         return {**batch, "encoder_outputs": BaseModelOutput(last_hidden_state=hidden)}
 
     def _setting(self, name: str) -> Any:
-        return self.settings.get(name, getattr(self.network.generation_config, name, None))
+        return self.settings.get(name, self._decoding.get(name))
 
 
 def _reorder_beams(cache: Any, beams: torch.LongTensor) -> Any:

@@ -75,6 +75,10 @@ class TextPreprocessor(Preprocessor):
             ("the old dog sat on a mat",),  # padding may be harmless only at even lengths
         ]
 
+    def probe_tokens(self) -> list[list[int]]:
+        """Return the probes' tokens, with room for one more."""
+        return self._encode(self.probes(), max(1, self.max_length - 1))["input_ids"]
+
     def lengths(self, items: Sequence[tuple[str, ...]]) -> list[int]:
         """Return each row's tokens, counting to one past the limit."""
         return [len(ids) for ids in self._encode(items, self.max_length + 1)["input_ids"]]

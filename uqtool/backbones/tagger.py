@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from uqtool.backbones.batching import Items, Positions, plan_batches
+from uqtool.backbones.batching import TOKENS, Items, Positions, by_length
 from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.loading.load import explaining_failure, placed
 from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.padding import PaddingCheck, is_same_in_a_batch, padded
 from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.results import gather
@@ -26,7 +26,7 @@ from uqtool.messages import listing, progress, status
 from uqtool.retries import BackOff
 from uqtool.texts import Sentence
 
-WORDS_VERSION = 1  # raise it with any change to how words become features
+WORDS_VERSION = 2  # raise it with any change to how words become features
 LONGEST_WINDOW = 512  # tokens
 EARLIER_DEPTH = 2 / 3
 SENTENCES_AT_ONCE = 256
@@ -129,7 +129,8 @@ class Tagger:
         assert isinstance(preprocessor, TextPreprocessor)
         if config.is_encoder_decoder and not has_head:
             network = network.get_encoder()
-        if lacking := [name for name in missing if not ("pooler" in name or "decoder" in name)]:
+            missing = {name for name in missing if not name.startswith("decoder.")}
+        if lacking := [name for name in missing if "pooler" not in name.split(".")]:
             raise InputError(
                 f"The files of {spec.model} lack {listing(sorted(lacking), 4)}, so it would tag at "
                 "random. Save the whole model again."
@@ -142,7 +143,8 @@ class Tagger:
         self.opening = marked["input_ids"][: inner[0]]
         self.closing = marked["input_ids"][inner[-1] + 1 :]
 
-        self.head = _last_linear(network, marked["input_ids"]) if has_head else None
+        probes = preprocessor.probe_tokens()
+        self.head = _last_linear(network, probes[0]) if has_head else None
         own = None
         if self.head is not None:
             weight, labels = self.head.weight.float().cpu().clone(), config.id2label
@@ -159,6 +161,11 @@ class Tagger:
             preprocessing=preprocessor.settings,
             own_head=own,
         )
+        self.padding = PaddingCheck(network, self._every_token, probes)
+        # A model that pools tokens, such as Funnel, cannot run on very few.
+        runs = partial(is_same_in_a_batch, network, self._every_token)
+        sizes = range(len(marked["input_ids"]), len(probes[0]))
+        self.fewest_tokens = next((size for size in sizes if runs([probes[0][:size]])), 1)
         placed(network, self.runtime)
 
     def read(
@@ -171,7 +178,9 @@ class Tagger:
             for window in self._windows(sentence)
         ]
         lengths = np.array([len(each.tokens) for each in windows])
-        for batch in plan_batches(len(windows), lengths, self.preprocessor, self.runtime):
+        budget = TOKENS[next(self.network.parameters()).device.type]
+        plan = partial(by_length, lengths, budget, size=self.runtime.batch_size)
+        for batch in plan(pads=self.padding.allows(plan(), lengths, lambda x: windows[x].tokens)):
             some = [windows[at] for at in batch]
             vectors = torch.cat(list(self.back_off(partial(self._vectors, some), len(some))))
             if not vectors.isfinite().all():
@@ -188,7 +197,8 @@ class Tagger:
             split_special_tokens=True,
             return_offsets_mapping=True,
         )
-        tokens = encoded["input_ids"] or [self.preprocessor.tokenizer.pad_token_id]
+        pad = self.preprocessor.tokenizer.pad_token_id
+        tokens = encoded["input_ids"] or [pad]
         ends = np.array([end for _, end in encoded["offset_mapping"]])
         starts = np.cumsum([0, *map(len, words[:-1])])
         firsts = ends.searchsorted(starts, side="right").clip(max=len(tokens) - 1)
@@ -201,24 +211,28 @@ class Tagger:
         for at, low, high in zip(openings, edges[:-1], edges[1:], strict=True):
             if low < high:
                 inside = [*self.opening, *tokens[at : at + size], *self.closing]
+                inside += [pad] * (self.fewest_tokens - len(inside))
                 yield Window(
                     inside, firsts[low:high] - at + len(self.opening), np.arange(low, high)
                 )
+
+    def _every_token(self, rows: Sequence[list[int]]) -> list[Tensor]:
+        windows = [Window(row, *[np.arange(len(row))] * 2) for row in rows]
+        return [*self._vectors(windows, slice(None)).split([*map(len, rows)])]
 
     @torch.no_grad()
     @without_tf32()
     def _vectors(self, windows: list[Window], part: slice) -> Tensor:
         windows, device = windows[part], next(self.network.parameters()).device
-        rows = [torch.tensor(each.tokens) for each in windows]
-        tokens = pad_sequence(rows, True, self.preprocessor.tokenizer.pad_token_id).to(device)
-        mask = pad_sequence(list(map(torch.ones_like, rows)), True).to(device)
+        rows = [each.tokens for each in windows]
+        batch = padded(rows, self.preprocessor.tokenizer.pad_token_id, device)
         read: list[Tensor] = []
         with ExitStack() as hooks:
             if self.head is not None:
                 hooks.enter_context(
                     self.head.register_forward_pre_hook(lambda _, x: read.extend(x))
                 )
-            output = self.network(input_ids=tokens, attention_mask=mask, output_hidden_states=True)
+            output = self.network(**batch, output_hidden_states=True)
         states = output.hidden_states
         last = read[-1] if read else output.last_hidden_state
         earlier = states[round(EARLIER_DEPTH * (len(states) - 1))]

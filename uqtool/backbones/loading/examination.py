@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch.nn.functional import normalize
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.early_layer import find_early_layer
+from uqtool.backbones.padding import is_same_in_a_batch
 from uqtool.backbones.precision import agree
 from uqtool.backbones.preprocessing import Batch, ImagePreprocessor, TextPreprocessor
-from uqtool.backbones.spec import Card, Features
+from uqtool.backbones.spec import Card
 from uqtool.backbones.trunk import Station, find_trunk
 from uqtool.errors import InputError
 
@@ -65,7 +67,7 @@ def usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
         backbone.taps = plan_taps(trunk, modality)
         alone = _run_singly(backbone, probes)
         is_padded = backbone.preprocessor.padding != "none"
-        together = _everything(backbone(backbone.prepare(probes))) if is_padded else alone
+        together = _run(backbone, probes) if is_padded else alone
         return trunk if agree(backbone, together, alone) else []
     except (*SHAPE_ERRORS, KeyError):
         return []
@@ -74,23 +76,24 @@ def usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
 
 
 @torch.no_grad()
-def examine_long_text(backbone: Backbone, longest: Any, shorter: Any) -> None:
-    """Look again at real lengths: sparse attention starts only in long texts."""
-    alone = _run_singly(backbone, [longest, shorter])
+def examine_long_text(backbone: Backbone, *texts: Any) -> None:
+    """Look again at the texts that a `SecondLook` picked."""
+    alone = _run_singly(backbone, texts)
     if not alone.isfinite().all():
         return  # the pass itself will name the row
     if (side := backbone.preprocessor.padding) != "none":
-        _choose_padding(backbone, [side], [longest, shorter], alone)
+        _choose_padding(backbone, [side], texts, alone)
     if backbone.preprocessor.padding == "none":  # else the longest has agreed with itself already
-        _require_repeatable(backbone, longest, alone[0])
+        _require_repeatable(backbone, texts[0], alone[0])
 
 
 def _run_singly(backbone: Backbone, items: Sequence[Any]) -> Tensor:  # (rows, width)
-    return torch.cat([_everything(backbone(backbone.prepare([item]))) for item in items])
+    return torch.cat([_run(backbone, [item]) for item in items])
 
 
-def _everything(features: Features) -> Tensor:
+def _run(backbone: Backbone, items: Sequence[Any]) -> Tensor:  # (rows, width)
     """Join the last layer and the depths, on one scale so that neither hides the other."""
+    features = backbone(backbone.prepare(items))
     if (depths := features.layers.get("depths")) is None:
         return features.last
     return torch.cat([normalize(features.last), normalize(depths)], dim=1)
@@ -119,9 +122,8 @@ def _choose_padding(
     """Take the first side on which padding changes no feature, or else pad nothing."""
     for side in sides:
         backbone.preprocessor.padding = side
-        with suppress(*SHAPE_ERRORS):  # rows of different sizes may not stack
-            if agree(backbone, _everything(backbone(backbone.prepare(items))), alone):
-                return
+        if is_same_in_a_batch(backbone, partial(_run, backbone), items, alone):
+            return
     backbone.preprocessor.padding = "none"
 
 

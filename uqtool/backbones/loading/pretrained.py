@@ -69,6 +69,10 @@ def read_network(
         from uqtool.backbones.loading.adapters import merge_adapter
 
         network, missing = merge_adapter(network, missing, located)
+    # After one short text, BigBird gives up its sparse attention for good.
+    for body in [each for each in network.modules() if hasattr(each, "set_attention_type")][:1]:
+        attention = body.attention_type
+        body.register_forward_pre_hook(lambda x, _, kind=attention: x.set_attention_type(kind))
     return network.eval().requires_grad_(False), missing
 
 

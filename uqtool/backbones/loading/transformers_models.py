@@ -178,12 +178,8 @@ def _caller(network: Any) -> Callable[..., Any]:
     wanted = {"interpolate_pos_encoding": True, "use_cache": False}
     extra = {name: value for name, value in wanted.items() if name in accepted}
     optional = ("token_type_ids", "attention_mask", "pixel_mask")
-    # After one short text, BigBird gives up its sparse attention for good.
-    sparse = [each for each in network.modules() if hasattr(each, "set_attention_type")][:1]
 
     def call(batch: Batch, **more: Any) -> Any:
-        for body in sparse:
-            body.set_attention_type(network.config.attention_type)
         inputs = {k: v for k, v in batch.items() if k in accepted or k not in optional}
         return network(**inputs, **extra, **more)
 
