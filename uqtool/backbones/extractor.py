@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +24,7 @@ from uqtool.backbones.depths import Tap, relocated
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.locate import Located, locate
+from uqtool.backbones.padding import SecondLook
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
@@ -96,7 +96,7 @@ class Extractor:
         self.taps: list[Tap] = []
         self._logits_checked = self._is_compiled = self._is_parked = False
         self._variants: weakref.WeakSet[Extractor] = weakref.WeakSet([self])  # of one model
-        self._lengths_checked = np.zeros(2, dtype=np.int64)
+        self._second_look = SecondLook()
 
     def changed(self, variant: Variant | None) -> "Extractor":
         other = Extractor(self.spec, self.located, self.runtime, variant)
@@ -107,7 +107,7 @@ class Extractor:
     def tap(self, taps: Sequence[Tap]) -> None:
         """From now on, give these taps' values side by side as the layer `depths`."""
         self.taps = list(taps)
-        self._lengths_checked[:] = 0
+        self._second_look = SecondLook()
 
     @cached_property
     def card(self) -> Card:
@@ -180,14 +180,10 @@ class Extractor:
         if not self._logits_checked:
             self.backbone.check_logits([items[row] for row in rows[:CHECKED_ROWS]])
             self._logits_checked = True
-        if lengths is None or len(rows) == 1:
-            return
-        # The shortest text could hide a fault, by fitting in a block that attends everywhere.
-        longest, middling = lengths.argmax(), np.abs(lengths - lengths.max() / 2).argmin()
-        pair = np.array([lengths[longest], lengths[middling] % lengths[longest]])  # 0 if unpadded
-        if (pair > self._lengths_checked).any():
-            examine_long_text(self.backbone, items[rows[longest]], items[rows[middling]])
-            self._lengths_checked = np.maximum(pair, self._lengths_checked)
+        if lengths is not None:
+            self._second_look(
+                lengths, lambda at: examine_long_text(self.backbone, *(items[x] for x in rows[at]))
+            )
 
 
 def run_backbone(
