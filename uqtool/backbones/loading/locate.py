@@ -65,6 +65,13 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON ({error}). Save the model again.") from error
 
 
+def chat_template(folder: Path) -> str:
+    """Return the text of the folder's chat templates, if it has any."""
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    return str(read_json(folder / "tokenizer_config.json").get("chat_template") or "")
+
+
 def file_hash(path: Path) -> str:
     """Return the file's SHA-256, remembered for as long as the file is untouched."""
     status = path.stat()
@@ -239,6 +246,8 @@ def _modality(folder: Path) -> Modality:
     nested = processor.get("image_processor") or processor.get("feature_extractor")
     settings = read_json(folder / "preprocessor_config.json") or nested
     config = read_json(folder / "config.json")
+    if _is_a_language_model_that_sees(folder, config):
+        return "text"
     if settings and "sampling_rate" in settings:
         return "audio"
     # A text classifier made from a multimodal model keeps an image processor that it never uses.
@@ -251,3 +260,13 @@ def _modality(folder: Path) -> Modality:
             "be prepared. Call `save_pretrained` on its tokenizer or processor, with this folder."
         )
     return "text"
+
+
+def _is_a_language_model_that_sees(folder: Path, config: dict[str, Any]) -> bool:
+    """A captioner, such as BLIP, writes nothing without an image."""
+    writes = "ForConditionalGeneration" in str(config.get("architectures"))
+    if not writes or "vision_config" not in config:
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+    return config.get("model_type") in CAUSAL or bool(chat_template(folder))
