@@ -32,7 +32,7 @@ from uqtool.errors import InputError
 from uqtool.messages import note, progress, status
 from uqtool.retries import BackOff
 
-FEATURES_VERSION = 3  # raise it with any change to how inputs become features
+FEATURES_VERSION = 4  # raise it with any change to how inputs become features
 
 
 class Runnable(Protocol):

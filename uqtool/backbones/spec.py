@@ -10,7 +10,7 @@ from torch import Tensor, cat
 from uqtool.backbones.trunk import Station
 from uqtool.options.values import Dtype, Pooling
 
-LOADER = 2
+LOADER = 3
 
 
 class BackboneSpec(BaseModel, extra="forbid"):
@@ -26,7 +26,8 @@ class BackboneSpec(BaseModel, extra="forbid"):
     pooling: Pooling | None = None
     base_revision: str | None = None  # of an adapter's base
     # 1 ignored a training file's preprocessing, some tokenizers' files and the newer settings of
-    # sentence-transformers. A head that was fitted under it needs the same features for good.
+    # sentence-transformers. 2 ended a chat's answer with EOS, whatever its template. A head that
+    # was fitted under either needs the same features for good.
     loader: int = 1
 
 

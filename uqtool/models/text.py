@@ -15,6 +15,7 @@ from uqtool.backbones.batching import Positions
 from uqtool.backbones.cache import Columns, FeatureCache
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import Generator, load_generator
+from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card
 from uqtool.data.copies import find_groups
@@ -184,6 +185,7 @@ class TextPredictor:
     def modules(self) -> list[nn.Module]:
         return [self.generator().network]
 
+    @without_tf32()
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Any:
         generator = self.generator()
         output = generator.network(*([] if first is None else [first]), **batch)
