@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.backbones import tiny
+from tests.backbones.test_answers import DATED, set_the_clock
 from tests.backbones.tiny import TEXTS, assert_same
 from uqtool.backbones.spec import Runtime
 from uqtool.errors import InputError
@@ -88,6 +89,20 @@ def test_texts_go_through_the_chat_template_if_the_modality_config_has_messages(
         in json.loads((folder / "sentence_bert_config.json").read_text())["modality_config"]
     )
     assert_follows_the_library(folder, TEXTS[:2])
+
+
+def test_a_chat_template_that_prints_the_date_gives_the_same_features_on_any_day(
+    folder, monkeypatch
+):
+    words = tiny.tokenizer(more=["3", "4"], chat_template=DATED)
+    save(folder, modules.Pooling(16), words=words)
+    found = []
+
+    for day in (3, 4):
+        set_the_clock(monkeypatch, day)
+        found.append(tiny.features(tiny.extractor(folder), TEXTS, cached=False))
+
+    assert_same(*found)
 
 
 def test_a_method_that_is_not_known_is_refused_by_name(folder):

@@ -5,6 +5,7 @@ import transformers
 from tests.backbones import tiny
 from uqtool.backbones.tagger import WordReader
 from uqtool.data.words import sentence_of, sentences_in_memory
+from uqtool.errors import InputError
 
 
 def logits(reader, rows, **options):
@@ -39,6 +40,18 @@ def test_a_long_text_is_read_in_windows_in_which_each_word_is_most_central(given
         torch.testing.assert_close(
             found[place], windows[at].logits[0, 1 + place - starts[at]].detach(), atol=1e-4, rtol=0
         )
+
+
+def test_missing_weights_are_excused_only_in_a_decoder_that_never_runs(tmp_path):
+    tiny.save(tmp_path / "opt", "opt", "")
+    tiny.edit_json(tmp_path / "opt/config.json", num_hidden_layers=2)
+    tiny.save(tmp_path / "t5", "t5", transformers.T5EncoderModel)
+    tiny.edit_json(tmp_path / "t5/config.json", is_encoder_decoder=True)
+    rows = sentences_in_memory(tiny.TEXTS)
+
+    assert len(WordReader(tiny.extractor(tmp_path / "t5")).features(rows, "rows").last) == 3
+    with pytest.raises(InputError, match=r"lack decoder\.layers\.1"):
+        WordReader(tiny.extractor(tmp_path / "opt")).features(rows, "rows")
 
 
 @pytest.mark.hub

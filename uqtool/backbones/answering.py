@@ -1,7 +1,7 @@
 """One greedy answer for each prompt, with how sure the model was and the states that wrote it."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -29,14 +29,14 @@ class Answerer:
         self.network, self.is_causal = generator.network, generator.is_causal
         self.prompter, self.tokenizer = prompter, prompter.tokenizer
         decoder = self.network if self.is_causal else self.network.get_decoder()
-        stacks = [each for each in decoder.modules() if isinstance(each, nn.ModuleList)]
+        stacks = _stacks_that_run(decoder, generator.probe)
         if not stacks:
             raise InputError(f"The layers of {type(self.network).__name__} cannot be found.")
         blocks = max(stacks, key=lambda each: sum(x.numel() for x in each.parameters()))
         # Later layers, and several together, tell less of whether an answer is right.
         self.middle = blocks[max(round(len(blocks) / 2) - 1, 0)]
         ends = self.network.generation_config.eos_token_id
-        self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
+        self.ends = {*(ends if isinstance(ends, list) else [ends]), *prompter.ends}
         self._spelling = cache(partial(self.tokenizer.decode, skip_special_tokens=True))
 
     @torch.no_grad()
@@ -83,7 +83,8 @@ class Answerer:
             self.generator.write(batch, max_new_tokens=limit, stopping_criteria=[after_step])
         counts = torch.tensor(list(map(len, written)), device=steps[0].device)
         is_real = torch.arange(len(steps), device=counts.device) < counts[:, None]
-        texts = self.tokenizer.batch_decode(written, skip_special_tokens=True)
+        said = [row[:-1] if row[-1] in self.prompter.ends else row for row in written]
+        texts = self.tokenizer.batch_decode(said, skip_special_tokens=True)
         lines = [text.strip().partition("\n")[0].strip().encode(errors="replace") for text in texts]
         size = BYTES_A_TOKEN * limit
         return {
@@ -174,6 +175,17 @@ class Answerer:
         tokens = seen[self.middle if self.is_causal else self.network.get_encoder()]
         total = normalize(tokens.float(), dim=2).where(mask[..., None] > 0, 0).sum(dim=1)
         return total / mask.sum(dim=1, keepdim=True)
+
+
+@torch.no_grad()
+def _stacks_that_run(decoder: nn.Module, run: Callable[[], object]) -> list[nn.ModuleList]:
+    """Text never reaches a vision tower, which may be the largest stack."""
+    stacks, ran = [x for x in decoder.modules() if isinstance(x, nn.ModuleList) and len(x)], set()
+    with ExitStack() as hooks:
+        for stack in stacks:
+            hooks.enter_context(stack[0].register_forward_pre_hook(lambda x, _: ran.add(x)))
+        run()
+    return [stack for stack in stacks if stack[0] in ran]
 
 
 def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)

@@ -1,6 +1,6 @@
 """Answers for any rows: from the cache where it has them, and only else from the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,13 +10,14 @@ from torch import nn
 from uqtool.backbones.answering import LETTER_MASS, Answerer
 from uqtool.backbones.batching import Items, Positions, by_length
 from uqtool.backbones.cache import Columns, FeatureCache, cache_key
+from uqtool.backbones.chat import CLOCK
 from uqtool.backbones.depths import Tap
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.generator import load_generator
-from uqtool.backbones.prompts import Prompt, Prompter
+from uqtool.backbones.prompts import Prompt, Prompter, template_of
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card, Features
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import progress, status, warn
 from uqtool.retries import BackOff
 
@@ -31,11 +32,14 @@ LEAST_LETTER_MASS = 0.5
 class AnswerReader:
     """A row's digest holds its whole prompt, so the key needs only what else shapes the answer."""
 
-    def __init__(self, extractor: Extractor, *, chat: bool, max_new_tokens: int) -> None:
+    def __init__(
+        self, extractor: Extractor, *, chat: bool, max_new_tokens: int, date: str | None = None
+    ) -> None:
         self.extractor, self.chat, self.max_new_tokens = extractor, chat, max_new_tokens
+        self.date = date if chat and CLOCK in template_of(extractor.located) else None
         self.card = Card()
         self.taps: list[Tap] = []
-        self._identity = f"answers/{ANSWERS_VERSION}/{extractor.key}/{chat}/{max_new_tokens}"
+        self._identity = repr((ANSWERS_VERSION, extractor.key, chat, max_new_tokens, self.date))
 
     @cached_property
     def answerer(self) -> Answerer:
@@ -50,6 +54,8 @@ class AnswerReader:
             is_causal=generator.is_causal,
             chat=self.chat,
             new_tokens=self.max_new_tokens,
+            date=self.date,
+            loader=extractor.spec.loader,
         )
         return Answerer(generator, prompter)
 
@@ -57,15 +63,25 @@ class AnswerReader:
     def network(self) -> nn.Module:
         return self.answerer.network
 
+    def unreadable(self, items: Items, rows: Iterable[int] | None = None) -> dict[int, str]:
+        """Return, by position, why the model cannot be given a row. Nothing is generated."""
+        prompter, problems = self.answerer.prompter, {}
+        for row in range(len(items)) if rows is None else rows:
+            try:
+                prompter(items[row], items.where(row))
+            except InputError as error:
+                problems[row] = str(error)
+        return problems
+
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
         # Each kind of row has its own columns, and so its own folder.
         kind = (bool(items[0].choices), items[0].answer is None)
-        key = cache_key(f"{self._identity}/{kind}")
+        key = cache_key(f"answers/{self._identity}/{kind}")
         cache = FeatureCache(key) if cached else None
         if cache and not cache.read_card():
             cache.write_card(self.card, self.extractor.spec.model)
         columns = gather(items.digests, partial(self._compute, items, name), cache)
-        if cut := int(columns.pop("cut").sum()):
+        if cut := int(columns["cut"].sum()):
             warn(f"{name}: the context of {cut} of {len(items)} rows was cut (--max-length).")
         if "truncated" in columns and columns["truncated"].float().mean() > NOTABLE_SHARE:
             warn(
@@ -84,6 +100,8 @@ class AnswerReader:
     def _compute(
         self, items: Items, name: str, rows: Positions
     ) -> Iterator[tuple[Positions, Columns]]:
+        if self.unreadable(items, rows):  # which holds only the first of rows that repeat
+            raise UnreadableRowsError(self.unreadable(items))
         answerer, back_off = self.answerer, BackOff()
         with progress(f"Answering {name}", len(rows)) as advance:
             for start in range(0, len(rows), ROWS_AT_ONCE):

@@ -56,12 +56,14 @@ def generator_class(located: Located) -> str | None:
     classifies = located.json("adapter_config.json").get("task_type") == "SEQ_CLS"
     if located.modality != "text" or not writes or classifies:
         return None
-    is_causal = any(name.endswith(endings[:2]) for name in names)
-    return "AutoModelForCausalLM" if is_causal else "AutoModelForSeq2SeqLM"
+    if any(name.endswith(endings[:2]) for name in names):
+        return "AutoModelForCausalLM"
+    sees = "vision_config" in config and not config.get("is_encoder_decoder")
+    return "AutoModelForImageTextToText" if sees else "AutoModelForSeq2SeqLM"
 
 
 def is_causal(located: Located) -> bool:
-    return generator_class(located) == "AutoModelForCausalLM"
+    return generator_class(located) not in (None, "AutoModelForSeq2SeqLM")
 
 
 def load_generator(spec: BackboneSpec, located: Located, runtime: Runtime) -> "Generator":

@@ -31,6 +31,7 @@ class Prompting(BaseModel, extra="forbid", frozen=True):
     choices: list[str] = []  # one column of lists, or a column for each choice
     answer: str | None = None  # the column of answers that the user brings
     chat: bool = False  # the prompt goes through the model's chat template
+    date: str | None = None  # of the fit, as YYYY-MM-DD, if that template prints the date
     max_new_tokens: int
 
     @property

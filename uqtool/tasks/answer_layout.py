@@ -1,12 +1,14 @@
 """Settling what a model is asked, and how its answers are judged."""
 
 import re
+from datetime import date
 from typing import Any
 
+from uqtool.backbones.chat import CLOCK
 from uqtool.backbones.generator import generator_class
 from uqtool.backbones.loading.locate import Located
-from uqtool.backbones.prompts import has_chat_template
-from uqtool.data.columns import first_named, guess_input_columns
+from uqtool.backbones.prompts import template_of
+from uqtool.data.columns import first_named, guess_input_columns, media_kind
 from uqtool.data.labels import cell_text, label_key, parse_label_map
 from uqtool.data.lists import first_cells, holds_nested
 from uqtool.data.names import LABEL_NAMES
@@ -17,7 +19,7 @@ from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table, plain
 from uqtool.errors import InputError
-from uqtool.messages import listing, note, warn
+from uqtool.messages import listing, note
 from uqtool.options.values import Grade
 from uqtool.tasks.base import Layout
 
@@ -84,6 +86,13 @@ def find_answer_layout(table: Table, model: Located | None, options: Any) -> Lay
     named = [table.require(name, "--label-column") for name in options.label_column]
     answer = options.answer_column and table.require(options.answer_column, "--answer-column")
     taken = [*named, *given, *options.ignore_column, *filter(None, [answer])]
+    if "vision_config" in (model.base or model).json("config.json"):
+        for column in table.columns:
+            if column not in taken and media_kind(table, column) == "image":
+                raise InputError(
+                    f"Answers are written from text alone, so the model would not see the images "
+                    f"in {column!r}. If it need not, pass --ignore-column {column}."
+                )
     choices = [] if answer else choice_columns(table, taken)
     wanted = (*GRADE_NAMES * bool(answer and not options.grade), *REFERENCE_NAMES, "label")
     if (target := next(iter(named), None) or first_named(table, wanted, taken)) is None:
@@ -93,7 +102,7 @@ def find_answer_layout(table: Table, model: Located | None, options: Any) -> Lay
         )
     targets = _targets(table, target, answer, choices, options)
     if not answer and (reply := first_named(table, REPLY_NAMES, [*taken, target])):
-        warn(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
+        note(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
     prompting = _prompting(table, model, given, [*taken, target, *choices], choices, options)
     prompting = prompting.model_copy(update={"answer": answer})
     if target in map(table.find, prompting.columns):
@@ -145,9 +154,10 @@ def _prompting(
     choices: list[str],
     options: Any,
 ) -> Prompting:
-    chat = options.prompt is None and has_chat_template(model)
+    chat = options.prompt is None and bool(template_of(model))
     shared: dict[str, Any] = {
         "chat": chat,
+        "date": date.today().isoformat() if chat and CLOCK in template_of(model) else None,
         "choices": choices,
         "max_new_tokens": options.max_new_tokens or NEW_TOKENS,
     }

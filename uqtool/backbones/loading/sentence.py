@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from uqtool.backbones.chat import render
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.pooling import pool_tokens
 from uqtool.backbones.preprocessing import TextPreprocessor
@@ -108,14 +109,7 @@ def _as_chat(preprocessor: TextPreprocessor, form: str | None, texts: Sequence[s
         *[("system", preprocessor.prefix)] * bool(preprocessor.prefix),
         *zip(roles, texts, strict=True),
     ]
-    messages = [
-        {
-            "role": role,
-            "content": [{"type": "text", "text": text}] if form == "structured" else text,
-        }
-        for role, text in said
-    ]
-    return preprocessor.tokenizer.apply_chat_template(messages, tokenize=False)
+    return render(preprocessor.tokenizer, said, in_parts=form == "structured")
 
 
 def _cannot_follow(located: Located, what: str) -> NoReturn:
