@@ -81,7 +81,9 @@ class Answer:
     @staticmethod
     def source(features: FeatureSource, prompting: Prompting | None) -> FeatureSource:
         assert isinstance(features, Extractor) and prompting is not None
-        return AnswerReader(features, chat=prompting.chat, max_new_tokens=prompting.max_new_tokens)
+        return AnswerReader(
+            features, **prompting.model_dump(include={"chat", "max_new_tokens", "date"})
+        )
 
     @classmethod
     def describe(
