@@ -167,6 +167,9 @@ def test_trained_weights_that_go_unused_are_named(tmp_path):
 
     assert "regressor.weight" in warnings("own") and "model_head.pkl" in warnings("setfit")
     assert not warnings("pretrained")
+    tiny.save(tmp_path / "opt", "opt", "", num_hidden_layers=2)
+    tiny.edit_json(tmp_path / "opt/config.json", num_hidden_layers=1)
+    assert "decoder.layers.1" in warnings("opt")
 
 
 def test_every_file_that_a_tokenizer_reads_is_bundled(folder, tmp_path):

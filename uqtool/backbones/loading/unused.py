@@ -8,7 +8,7 @@ from uqtool.messages import listing
 
 # What only pretraining needs, and stored constants. No user misses these.
 SPARE = re.compile(
-    r"(^|\.)(cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|\w*pooler|decoder|quantizer"
+    r"(^|\.)(cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|\w*pooler|quantizer"
     r"|project_(q|hid)|proj_out|(generator|discriminator)_\w+|mask_token|masked_spec_embed|lm_loss"
     r"|predictions|final_logits_bias|position_ids|inv_freq|masked_bias|attn\.bias|text_model"
     r"|text_projection|logit_(scale|bias))(\.|$)|^head\.(dense|norm)\."
@@ -23,6 +23,9 @@ TRAINER_FILES = re.compile(
 def unused_weights(network: Any, located: Located) -> list[str]:
     """Return a warning, if one is due."""
     names = [name for name in network.unused_weights if not SPARE.search(name)]
+    # A decoder is spare, unless it is the whole model, as in OPT.
+    if network.config.is_encoder_decoder or not hasattr(network.base_model, "decoder"):
+        names = [name for name in names if "decoder" not in name.split(".")]
     files = {
         file.name
         for file in located.folder.iterdir()
