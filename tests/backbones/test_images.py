@@ -229,3 +229,31 @@ def test_running_changes_no_weight_or_buffer_and_no_random_state(folder):
     assert not any(layer.training for layer in model.backbone.network.modules())
     assert not any(each.requires_grad for each in model.backbone.parameters())
     torch.testing.assert_close(model.backbone.network.state_dict(), loaded, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["resnet", "vit"])
+def test_a_model_of_large_images_is_examined_on_small_ones_if_it_takes_them(folder, kind):
+    processor = tiny.image_processor(size={"height": 640, "width": 640})
+    shape = {"image_size": 640, "patch_size": 160} if kind == "vit" else {}
+    network, sides = tiny.save(folder, kind, "ForImageClassification", processor, **shape), []
+
+    def look(module, inputs):
+        if isinstance(module, torch.nn.Conv2d) and module.in_channels == 3:
+            sides.extend([inputs[0].shape[-1]] * len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(look):
+        model = tiny.extractor(folder)
+        assert model.card.own_head is not None
+
+    assert sides.count(640) == 1 < len(sides)  # on which the head is found
+    assert_same(tiny.logits(model, IMAGES), network(**pixels(processor)).logits)
+
+
+def test_a_model_of_one_large_size_is_examined_at_that_size(folder):
+    shape = SMALL_VIT | {"img_size": 640, "patch_size": 160}
+    shape["pretrained_cfg_overlay"] = {"input_size": (3, 640, 640)}
+    network = tiny.save_timm(folder, "test_vit", **shape, num_heads=2)
+
+    assert_same(
+        tiny.logits(tiny.extractor(folder), IMAGES), network(tiny.timm_pixels(network, IMAGES))
+    )

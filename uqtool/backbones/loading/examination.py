@@ -1,7 +1,7 @@
 """Trying a backbone on a few inputs, to learn how rows may share a batch and what to refuse."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,42 @@ from uqtool.backbones.trunk import Station, find_trunk
 from uqtool.errors import InputError
 
 SHAPE_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
+SMALL_SIDE = 320  # pixels, at least, of a made-up image that was scaled down
+STRIDE = 32  # of most convolutional networks
+
+
+@contextmanager
+def on_small_images(backbone: Backbone) -> Iterator[None]:
+    """Scale large images down if the network allows, since examining it takes some twenty."""
+    preprocessor = backbone.preprocessor
+    # Attention in windows changes its layout with the size, and Swin's does so for good.
+    has_windows = any(hasattr(each, "window_size") for each in backbone.modules())
+    if has_windows or not isinstance(preprocessor, ImagePreprocessor):
+        yield
+        return
+    transform, probes = preprocessor.transform, preprocessor.probes()
+    step = (
+        max(preprocessor(probes[:1]).get("pixel_values", torch.zeros(1)).shape[-2:]) // SMALL_SIDE
+    )
+    if step > 1:
+        preprocessor.transform = lambda images: _every_nth_pixel(transform(images), step)
+        try:
+            with torch.no_grad():
+                _run_singly(backbone, probes)
+        except Exception:  # each architecture has its own way to refuse another size
+            preprocessor.transform = transform
+    try:
+        yield
+    finally:
+        preprocessor.transform = transform
+
+
+def _every_nth_pixel(batch: Mapping[str, Any], step: int) -> Batch:
+    small = dict(batch)
+    for name in small.keys() & {"pixel_values", "pixel_mask"}:
+        height, width = (side - side % (STRIDE * step) for side in small[name].shape[-2:])
+        small[name] = small[name][..., :height:step, :width:step].contiguous()
+    return small
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.convolutions import speed_up_convolutions
-from uqtool.backbones.loading.examination import examine
+from uqtool.backbones.loading.examination import examine, on_small_images
 from uqtool.backbones.loading.locate import Located
 from uqtool.backbones.spec import BackboneSpec, Card, Runtime
 from uqtool.errors import InputError
@@ -32,9 +32,10 @@ def load_backbone(spec: BackboneSpec, located: Located, runtime: Runtime) -> tup
             from uqtool.backbones.loading.transformers_models import load_transformers
 
             backbone = load_transformers(spec, located, runtime)
-        card = examine(backbone.requires_grad_(False), located.modality)
-        if located.modality == "image":
-            speed_up_convolutions(backbone, card.trunk)
+        with on_small_images(backbone.requires_grad_(False)):
+            card = examine(backbone, located.modality)
+            if located.modality == "image":
+                speed_up_convolutions(backbone, card.trunk)
     return placed(backbone, runtime), card
 
 
