@@ -15,8 +15,9 @@ from tests.commands import samples
 pytestmark = pytest.mark.usefixtures("no_page")
 
 
-def save_chat(folder, template, kind="llama", task="ForCausalLM"):
-    tiny.save(folder, kind, task, tiny.tokenizer("<s> $A", more=MORE, chat_template=template))
+def save_chat(folder, template, kind="llama", task="ForCausalLM", **settings):
+    words = tiny.tokenizer("<s> $A", more=MORE, chat_template=template)
+    tiny.save(folder, kind, task, words, **settings)
     return folder
 
 
@@ -63,3 +64,12 @@ def test_a_column_of_replies_that_is_not_judged_is_no_cause_for_a_warning(cli, g
 
     assert "--answer-column" in str(report["notes"])
     assert "--answer-column" not in str(report["warnings"])
+
+
+@pytest.mark.parametrize(("options", "tokens"), [({}, 128), ({"max_length": 512}, 64)])
+def test_a_chat_model_gets_room_for_a_whole_sentence(cli, tmp_path, options, tokens):
+    model = save_chat(tmp_path / "chat", CHAT, max_position_embeddings=2048)
+
+    report = uqtool.fit_head(model, samples.questions(40), **options)
+
+    assert report["run"]["inputs"]["prompting"]["max_new_tokens"] == tokens

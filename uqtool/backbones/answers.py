@@ -86,7 +86,8 @@ class AnswerReader:
         if "truncated" in columns and columns["truncated"].float().mean() > NOTABLE_SHARE:
             warn(
                 f"{name}: {columns['truncated'].float().mean():.0%} of the answers were cut at "
-                f"{self.max_new_tokens} tokens (--max-new-tokens). Raise it, or ask for less."
+                f"{self.max_new_tokens} tokens. Fit with a higher --max-new-tokens, or ask for "
+                "less."
             )
         if "choice" in columns:
             mass = columns["statistics"][:, LETTER_MASS].exp().mean()

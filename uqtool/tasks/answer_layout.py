@@ -24,7 +24,7 @@ from uqtool.options.values import Grade
 from uqtool.tasks.base import Layout
 
 NAME = "answer"
-NEW_TOKENS = 32
+NEW_TOKENS, CHAT_TOKENS = 32, 128  # a chat model answers in whole sentences
 MESSAGE_NAMES = ("messages", "conversation", "conversations")
 QUESTION_NAMES = ("question", "query", "problem")
 PROMPT_NAMES = ("prompt", "inputs", "input", "instruction")
@@ -159,7 +159,7 @@ def _prompting(
         "chat": chat,
         "date": date.today().isoformat() if chat and CLOCK in template_of(model) else None,
         "choices": choices,
-        "max_new_tokens": options.max_new_tokens or NEW_TOKENS,
+        "max_new_tokens": options.max_new_tokens or _new_tokens(model, chat, options.max_length),
     }
     if options.prompt is not None:
         if given:
@@ -196,3 +196,9 @@ def _prompting(
     template += "\n{choices}" * bool(choices) + "\nAnswer:" * is_framed
     note(f"Prompt: {template!r}{', in the chat template' * chat} (--prompt).")
     return Prompting(template=template, context=context, **shared)
+
+
+def _new_tokens(model: Located, chat: bool, max_length: int | None) -> int:
+    """A chat model's answer gets at most an eighth of its length, to leave room for the prompt."""
+    limit = max_length or (model.base or model).json("config.json").get("max_position_embeddings")
+    return max(NEW_TOKENS, min(CHAT_TOKENS, limit // 8 if limit else CHAT_TOKENS) * chat)
