@@ -175,7 +175,11 @@ class AnswerOptions:
         None, "How an answer must match a reference; else contains.", ANSWERS
     )
     max_new_tokens: int | None = option(
-        None, "The longest answer; else 32.", ANSWERS, least=1, below=4097
+        None,
+        "The longest answer. Default: 32, or up to 128 in a chat template.",
+        ANSWERS,
+        least=1,
+        below=4097,
     )
 
 
