@@ -64,8 +64,8 @@ def explaining_full_memory() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise InputError(
-            "The memory ran out. Pass --dtype bfloat16 for a smaller model, --max-rows for fewer "
-            "rows, or --device cpu if it was a GPU's."
+            "The memory ran out. Pass --max-rows for fewer rows, or --device cpu if it was a "
+            "GPU's. If it happened while a MODEL loaded, pass --dtype bfloat16."
         ) from error
 
 

@@ -18,7 +18,7 @@ from uqtool.backbones.prompts import Prompt, Prompter, template_of
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import Card, Features
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.messages import progress, status, warn
+from uqtool.messages import note, progress, status, warn
 from uqtool.retries import BackOff
 
 ANSWERS_VERSION = 2  # raise it with any change to how questions become answers and states
@@ -82,7 +82,7 @@ class AnswerReader:
             cache.write_card(self.card, self.extractor.spec.model)
         columns = gather(items.digests, partial(self._compute, items, name), cache)
         if cut := int(columns["cut"].sum()):
-            warn(f"{name}: the context of {cut} of {len(items)} rows was cut (--max-length).")
+            note(f"{name}: the context of {cut} of {len(items)} rows was cut (--max-length).")
         if "truncated" in columns and columns["truncated"].float().mean() > NOTABLE_SHARE:
             warn(
                 f"{name}: {columns['truncated'].float().mean():.0%} of the answers were cut at "

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from uqtool.backbones.preprocessing import Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import Runtime
-from uqtool.errors import InputError
+from uqtool.errors import UnreadableRowsError
 
 IMAGES = {"cpu": 16, "cuda": 128}  # in a batch
 TOKENS = {"cpu": 1024, "cuda": 32_768}  # in a batch, padding included
@@ -35,16 +35,21 @@ class Items(Protocol):
 
 
 def token_counts(items: Items, rows: Positions, preprocessor: TextPreprocessor) -> Positions:
+    """Refuse, all at once, the rows that have too few."""
     counts: list[int] = []
     for start in range(0, len(rows), TOKENISED_AT_ONCE):
         counts += preprocessor.lengths([items[r] for r in rows[start : start + TOKENISED_AT_ONCE]])
-    if 0 in counts:
-        raise InputError(f"{items.where(rows[counts.index(0)])} is empty. Give it some text.")
-    if (fewest := min(counts, default=preprocessor.fewest_tokens)) < preprocessor.fewest_tokens:
-        raise InputError(
-            f"{items.where(rows[counts.index(fewest)])} has {fewest} tokens, and this model needs "
-            f"{preprocessor.fewest_tokens}. Lengthen the text, or remove the row."
-        )
+    fewest = max(preprocessor.fewest_tokens, 1)
+    problems = {
+        row: f"{items.where(row)} has {count} tokens, and this model needs {fewest}. Lengthen the "
+        "text, or remove the row."
+        if count
+        else f"{items.where(row)} is empty. Give it some text."
+        for row, count in zip(rows.tolist(), counts, strict=True)
+        if count < fewest
+    }
+    if problems:
+        raise UnreadableRowsError(problems)
     return np.array(counts, dtype=np.int64)
 
 

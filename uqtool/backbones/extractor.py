@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ from uqtool.backbones.padding import SecondLook
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.results import gather
 from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import note, progress, status
 from uqtool.retries import BackOff
 
@@ -161,6 +162,15 @@ class Extractor:
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
             note(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
         return Features(columns.pop("last"), columns)
+
+    def unreadable(self, items: Items) -> dict[int, str]:
+        """Return, by position, why the model cannot be given a row."""
+        if isinstance(preprocessor := self.backbone.preprocessor, TextPreprocessor):
+            try:
+                token_counts(items, np.arange(len(items)), preprocessor)
+            except UnreadableRowsError as error:
+                return error.problems
+        return {}
 
     def _compute(
         self, items: Items, name: str, condenser: Condenser | None, rows: Positions

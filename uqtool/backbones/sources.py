@@ -20,6 +20,11 @@ class FeatureSource(Protocol):
     def features(self, inputs: Any, name: str, /, *, cached: bool = True) -> Features: ...
 
 
+def unreadable_rows(source: FeatureSource, inputs: Any) -> dict[int, str]:
+    """Return, by position, why a row that was read still cannot be given to the model."""
+    return source.unreadable(inputs) if hasattr(source, "unreadable") else {}
+
+
 class Precomputed:
     """For tables, embeddings and the outputs of a caller's module."""
 

@@ -28,6 +28,9 @@ class Predictor(Protocol):
         `tables` are those that the inputs were read from, if any.
         """
 
+    def unreadable(self, inputs: Inputs) -> dict[int, str]:
+        """Return, by position, why the model cannot take a row, such as an over-long prompt."""
+
     def score(self, rows: Rows) -> Scored: ...
 
     def thresholds(self, fit_rows: int | None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.depths import MOST_NUMBERS
 from uqtool.backbones.extractor import Condenser, Extractor
 from uqtool.backbones.preprocessing import TextPreprocessor
-from uqtool.backbones.sources import FeatureSource, Precomputed
+from uqtool.backbones.sources import FeatureSource, Precomputed, unreadable_rows
 from uqtool.backbones.spec import Features
 from uqtool.checkpoint import tensors_digest
 from uqtool.data.copies import find_groups
@@ -185,6 +185,9 @@ class HeadPredictor:
             if far.any():
                 note(FAR_ROWS.format(name))
             yield self.task.columns(prediction, rules, outliers) | cut_column(features)
+
+    def unreadable(self, inputs: Inputs) -> dict[int, str]:
+        return unreadable_rows(self.members["fitted"].source, inputs)
 
     def survey(self, inputs: Inputs, name: str, cached: bool = True) -> tuple[Prediction, Scores]:
         """Return the predictions and outlier scores of the rows, or of many spread among them."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from uqtool.backbones.extractor import Extractor
-from uqtool.backbones.sources import FeatureSource
+from uqtool.backbones.sources import FeatureSource, unreadable_rows
 from uqtool.backbones.spec import Features
 from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items
@@ -142,6 +142,9 @@ class StructuredPredictor:
             yield self.task.columns(
                 self.predict("fitted", batch), self.rules, outliers, as_array(batch.far)
             ) | cut_column(batch.features)
+
+    def unreadable(self, inputs: Inputs) -> dict[int, str]:
+        return unreadable_rows(self.source, inputs)
 
     def score(self, rows: Rows) -> Scored:
         batches = self.batches(rows.inputs, rows.name)

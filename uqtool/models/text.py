@@ -147,6 +147,9 @@ class TextPredictor:
                     "input_truncated": is_cut[start : start + ROWS_AT_ONCE],
                 }
 
+    def unreadable(self, inputs: Inputs) -> dict[int, str]:
+        return {}  # a long text is cut
+
     def score(self, rows: Rows) -> Scored:
         texts, frames, outputs = texts_of(rows.inputs), {}, {}
         pairs = list(zip(texts, texts if rows.targets is None else rows.targets, strict=True))

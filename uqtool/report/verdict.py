@@ -69,16 +69,19 @@ def left_out(report: Report) -> Iterator[str]:
         )
 
 
+def _baseline_names(report: Report) -> dict[str, str]:
+    original = "the original model" if report["original"] == "checkpoint" else "a linear probe"
+    return {
+        "original": "the raw confidence" if report["task"] == "answer" else original,
+        "temperature": "Platt scaling" if report["task"] in WITH_PLATT else "temperature scaling",
+    }
+
+
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     method = report["method"]["name"]
     subjects = {"nvib": "The regularised model", "calibrator": "The calibrated model"}
     subject = (subjects | {"none": "The model"}).get(method, f"The {method} head")
-    names = {
-        "original": "the original model"
-        if report["original"] == "checkpoint"
-        else "a linear probe",
-        "temperature": "Platt scaling" if report["task"] in WITH_PLATT else "temperature scaling",
-    } | ({"original": "the raw confidence"} if report["task"] == "answer" else {})
+    names = _baseline_names(report)
     if report["method"]["details"].get("kept_baseline"):
         subject = f"No head beat {names['temperature']} on held-out rows, so that was kept. It"
     by_outcome = {
@@ -119,7 +122,7 @@ def _losses(report: Report, compared: list[str], primary: str) -> Iterator[str]:
                 ours, theirs = (report["models"][x][metric]["value"] for x in ("fitted", name))
                 yield (
                     f"{metrics_of(report['task'])[metric].label} is significantly worse: "
-                    f"{number(ours)} against {model_name(report, name)}'s {number(theirs)}."
+                    f"{number(ours)}, against {number(theirs)} for {_baseline_names(report)[name]}."
                 )
                 return
 

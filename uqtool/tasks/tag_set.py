@@ -67,10 +67,7 @@ def find_tag_layout(table: Table, model: Located | None, options: Any) -> Layout
     grouping = named_grouping(table, options.split_by, getattr(options, "time_column", None))
     grouping = with_documents(with_guessed_groups(grouping, table, [words, tags], None), table)
     if not (grouping.split_by or grouping.is_named):
-        warn(
-            "No column says which document a sentence is from. If several share one, the sets "
-            "will cover less on new documents: name it with --split-by, or pass --split-by none."
-        )
+        note("No column names a sentence's document, so each counts on its own (--split-by).")
     targets = TargetSchema(columns=[tags], label_map=parse_label_map(options.label_map))
     return Layout(NAME, "words", [words], targets, grouping)
 

@@ -19,6 +19,7 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.files import replacing_file
 from uqtool.messages import note, warn
+from uqtool.models.base import Predictor
 from uqtool.models.heads import adapted
 from uqtool.models.loaders import checked_module
 from uqtool.models.output import WRITERS, prediction_batches
@@ -50,7 +51,9 @@ def predict(options: PredictOptions) -> dict[str, Any]:
     read = partial(
         manifest.inputs.read, given=options.input_column, labels=manifest.targets.columns
     )
-    inputs, errors = _readable(table, read) if options.skip_unreadable else (read(table), None)
+    inputs, errors = (
+        _readable(table, read, model) if options.skip_unreadable else (read(table), None)
+    )
     if manifest.data and manifest.data.folds:  # no row of its data was kept from it
         readable = table.take(np.setdiff1d(np.arange(len(table)), list(errors or ())))
         fitted_on = int(stored.seen().matches(Rows(source.name, (readable,), inputs))[0].sum())
@@ -93,7 +96,9 @@ def _counting(batches: Iterator[pa.Table], summary: dict[str, Any]) -> Iterator[
         yield batch
 
 
-def _readable(table: Table, read: Callable[[Table], Inputs]) -> tuple[Inputs, dict[int, str]]:
+def _readable(
+    table: Table, read: Callable[[Table], Inputs], model: Predictor
+) -> tuple[Inputs, dict[int, str]]:
     """Return the rows that can be read and, by position, what is wrong with each of the others."""
     errors: dict[int, str] = {}
     inputs: Inputs | None
@@ -101,7 +106,7 @@ def _readable(table: Table, read: Callable[[Table], Inputs]) -> tuple[Inputs, di
     while len(left):
         try:
             inputs = read(table.take(left))
-            problems = inputs.unreadable() if isinstance(inputs, Items) else {}
+            problems = _problems(inputs, model) if isinstance(inputs, Items) else {}
         except UnreadableRowsError as error:
             inputs, problems = None, error.problems
         errors |= {int(left[row]): problem for row, problem in problems.items()}
@@ -113,3 +118,11 @@ def _readable(table: Table, read: Callable[[Table], Inputs]) -> tuple[Inputs, di
                 )
             return inputs.take(good) if problems else inputs, errors
     raise UnreadableRowsError(dict(sorted(errors.items())))
+
+
+def _problems(inputs: Items, model: Predictor) -> dict[int, str]:
+    """By position: the rows that cannot be decoded, and the others that the model cannot take."""
+    problems = inputs.unreadable()
+    decoded = np.setdiff1d(np.arange(len(inputs)), list(problems))
+    refused = model.unreadable(inputs.take(decoded))
+    return problems | {int(decoded[row]): problem for row, problem in refused.items()}
