@@ -15,6 +15,7 @@ from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.backbones.loading.pretrained import image_preprocessor
 from uqtool.backbones.loading.timm_models import from_timm
+from uqtool.data.media import decode_image
 from uqtool.serving.preparation import image_steps, prepare_image
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -60,6 +61,19 @@ def test_an_image_file_is_served(cli, given, fitted):
 
     assert any(row["is_ood"] for row in served)
     assert_same(served, uqtool.load(fitted("images")).predict(paths), 0.02)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "LA", "P", "L", "1", "CMYK", "I;16", "I", "F"])
+def test_the_server_decodes_an_image_as_predict_does(tmp_path, mode):
+    noise = np.random.default_rng(0).random((9, 7, 4))
+    deep = {"I;16": (65535 * noise).astype(np.uint16), "I": (65535 * noise).astype(np.int32)}
+    if mode in (*deep, "F"):
+        image = Image.fromarray(deep.get(mode, noise.astype(np.float32))[..., 0])
+    else:
+        image = Image.fromarray((255 * noise).astype(np.uint8)).convert(mode)
+    image.save(path := tmp_path / ("a.tiff" if mode in ("CMYK", "I", "F") else "a.png"))
+
+    assert np.array_equal(SERVER["decoded"](path), decode_image(path, "a"))
 
 
 @pytest.mark.parametrize("kind", ["timm", "CLIP", "ConvNext", "Bit"])
@@ -124,3 +138,29 @@ def test_a_logged_percentage_is_served(cli):
     assert_same(
         [SERVER["from_row"]("m", row) for row in new.to_dict("records")], uqtool.load().predict(new)
     )
+    for risk in (101, -1, np.nan):
+        with pytest.raises(Exception, match=r"uqtool refuses this input.*from 0 to 100"):
+            SERVER["from_row"]("m", {"risk": risk})
+
+
+def test_a_graph_of_shares_refuses_a_percentage_as_predict_does(cli):
+    table = samples.table()
+    rows = pd.DataFrame({"p": 1 / (1 + np.exp(1 - 2 * table.a)), "label": table.label == "ant"})
+    uqtool.fit_head(data=rows, probability_column="p")
+    cli("export", "--out", "m.onnx")
+
+    with pytest.raises(uqtool.InputError, match="outside 0 to 1"):
+        uqtool.load().predict(pd.DataFrame({"p": [85.0]}))
+    with pytest.raises(Exception, match=r"uqtool refuses this input.*from 0 to 1"):
+        SERVER["from_row"]("m", {"p": 85.0})
+
+
+def test_a_flagged_row_abstains_in_the_graph_too(cli):
+    uqtool.fit_head(data=samples.table(), hidden="none", target_error=0.2)
+    cli("export", "--out", "m.onnx")
+    rows = samples.table(9, 1).drop(columns="label").assign(a=6.0, b=-3.0)
+
+    served = [SERVER["from_row"]("m", row) for row in rows.to_dict("records")]
+
+    assert all(row["is_ood"] and row["abstain"] and row["confidence"] > 0.9 for row in served)
+    assert_same(served, uqtool.load().predict(rows))
