@@ -150,6 +150,17 @@ def test_truncated_files_are_computed_again(folder, network, tmp_path, kept):
     assert_same(tiny.logits(tiny.extractor(folder), TEXTS), tiny.logits_alone(network))
 
 
+@pytest.mark.parametrize("name", ["card", "*.shard"])
+def test_zeroed_bytes_in_a_file_of_the_right_size_change_no_result(folder, network, tmp_path, name):
+    tiny.features(tiny.extractor(folder), TEXTS)
+    (file,) = tmp_path.glob(f"cache/features/*/{name}")
+    content = file.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")  # where safetensors' header ends
+    file.write_bytes(content[:start] + bytes(64) + content[start + 64 :])
+
+    assert_same(tiny.logits(tiny.extractor(folder), TEXTS), tiny.logits_alone(network))
+
+
 def test_a_full_disk_costs_only_the_cache(folder, network, tmp_path, monkeypatch):
     def fail(_):
         raise OSError(errno.ENOSPC, "No space left on device")

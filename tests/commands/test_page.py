@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import samples
+from tests.commands.test_decisions import fraud
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 HOSTILE = '<script>alert(1)</script><img src="x"> $\\bad{ {{7*7}}'
@@ -148,3 +149,16 @@ def test_a_probe_is_called_one_wherever_it_is_shown(cli, fitted):
 
     for text in (shown, Path("m.md").read_text(), page.partition("<body>")[2], "".join(drawn)):
         assert "probe" in text and not re.search(r"\boriginal\b", text)
+
+
+def test_under_a_target_recall_a_group_has_its_size_and_no_baseline_wins_by_missing_it(cli):
+    rows = fraud(3000, 0, 2).assign(shop=["east", "west"] * 1500)
+    options = ("--hidden", "none", "--target-recall", 0.9, "--group-column", "shop", "--json")
+
+    report = cli("fit-head", "--data", samples.write(rows, "rows.csv"), *options).json
+
+    page = Path("uq-checkpoint/report.html").read_text()
+    for name, figures in report["models"]["fitted"]["group"].items():
+        assert f"{name}<small>{figures['nll']['rows']} rows" in page
+    assert report["models"]["temperature"]["recall"]["value"] > 0.85
+    assert not {"accuracy", "f1"} & report["differences"]["temperature"].keys()

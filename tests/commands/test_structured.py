@@ -11,6 +11,7 @@ import torch
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from tests.conftest import TAGS
 from uqtool import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
@@ -251,3 +252,22 @@ def test_fewer_labels_a_row_are_drift_though_no_row_is_strange():
     )
     by_column = [x["drift"]["value"] for x in other["models"]["fitted"]["column"].values()]
     assert value(other, "drift") > max(by_column) + 0.2
+
+
+def test_many_words_are_fitted_without_the_models_own_head(given, monkeypatch):
+    monkeypatch.setattr("uqtool.heads.core.folds.MOST_SEARCH_ROWS", 300)
+
+    report = uqtool.fit_head(given.encoder, samples.tagged(300), quiet=True)
+
+    assert report["original"] == "probe" and value(report, "accuracy") > 0.8
+
+
+def test_a_model_that_predicts_no_entity_is_scored_beside_one_that_does(tmp_path):
+    labels = {"num_labels": 5, "id2label": dict(enumerate(TAGS))}
+    network = tiny.save(tmp_path / "mute", "bert", "ForTokenClassification", **labels)
+    network.classifier.bias[0] += 9
+    network.save_pretrained(tmp_path / "mute")
+
+    report = uqtool.fit_head(tmp_path / "mute", samples.tagged(300), quiet=True)
+
+    assert report["models"]["original"]["recall"]["value"] == 0 < value(report, "recall")

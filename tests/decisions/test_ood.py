@@ -144,3 +144,12 @@ def test_classes_with_no_spread_still_have_distances():
     nearest = fit_geometry(copies, labels).distances(features[:8])[0]
 
     assert nearest[:4].max() < 1e-2 * nearest[4:].min()
+
+
+def test_the_centroids_of_narrow_rows_do_not_grow_with_their_number():
+    def count(rows):
+        x = torch.randn(rows, 2, generator=torch.Generator().manual_seed(0))
+        every = torch.arange(rows)
+        return len(Geometry.fit(x, every % 2, every, every, unit_length=False).centroids)
+
+    assert count(100_000) <= count(640) <= 128

@@ -83,3 +83,27 @@ def test_damaged_inputs_are_summed_up_without_the_clean_ones():
         report["models"][name]["corruption"] = {"typos": levels}
 
     assert "1.500 against temperature's 3.500" in verdict(report, "nll")["findings"][-1]
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "f1"])
+def test_a_significant_loss_is_in_the_headline_beside_a_gain_in_nll(metric):
+    report = report_of(fitted=1, original=3, temperature=2)
+    for name, value in (("fitted", 0.758), ("original", 0.803), ("temperature", 0.803)):
+        report["models"][name][metric] = report["models"][name]["accuracy"] | {"value": value}
+    loss = {"value": -0.045, "low": -0.07, "high": -0.02, "outcome": "worse"}
+    report["differences"]["original"][metric] = loss
+
+    found = verdict(report, "nll")
+
+    assert found["outcome"] == "mixed"
+    assert "significantly worse: 0.758, against 0.803 for the original model" in found["headline"]
+
+
+@pytest.mark.parametrize("own_split", [True, False])
+def test_rows_of_uqtools_own_random_split_are_never_said_to_differ(own_split):
+    report = report_of(fitted=1, original=3) | {"run": {"own_split": own_split}}
+    report["models"]["fitted"]["coverage"] = {"value": 0.85, "low": 0.83, "high": 0.87}
+
+    found = verdict(report | {"decisions": {"coverage": 0.9}}, "nll")
+
+    assert any("differ from the fitting rows" in each for each in found["next"]) != own_split
