@@ -1,6 +1,6 @@
 """Whole commands, each in a process of its own, against what a user would wait for anyway.
 
-OMP_NUM_THREADS=1 python -m benchmarks.commands [refusal] [few-rows] [many-rows]   # Linux only
+OMP_NUM_THREADS=1 python -m benchmarks.commands [CASE ...]   # Linux only
 """
 
 import os
@@ -84,10 +84,27 @@ def refusal() -> None:
         compare(f"fit-head {mistake}", f"-m uqtool fit-head {mistake}", TORCH, 3, code=2)
 
 
+def many_scores(rows: int = 1_000_000) -> None:
+    generator = np.random.default_rng(0)
+    is_fraud = generator.random(rows) < 0.05
+    scores = 1 / (1 + np.exp(3 - 1.3 * generator.normal(2.5 * is_fraud)))
+    logs = pd.DataFrame({"p_fraud": scores, "label": np.where(is_fraud, "fraud", "ok")})
+    logs.to_csv("new.csv", index=False)
+    fit, copy = "-m uqtool fit-head --data new.csv --probability-column p_fraud", run(COPY)
+    for options in ("", "--target-recall 0.9"):
+        used = run(f"{fit} --overwrite --quiet {options}".split())
+        print(
+            f"fit-head {options} on {rows:,} logged scores: peak {used.peak:.2f} GB "
+            f"({used.peak / copy.peak:.1f}× a copy's), {used.seconds:.0f} s",
+            flush=True,
+        )
+
+
 CASES = {
     "refusal": refusal,
     "few-rows": lambda: predict((20,), TORCH, 5),
     "many-rows": lambda: predict((1_000_000, 3_000_000), COPY, 1),
+    "many-scores": many_scores,
     "wide-categories": lambda: predict((1_000_000,), COPY, 1, categories=200),
 }
 

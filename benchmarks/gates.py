@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import torch
 
 import uqtool
-from benchmarks import promises, structured_promises
+from benchmarks import guarantees, promises, structured_promises
 from benchmarks.populations import POPULATIONS, Population
 from uqtool.decisions.conformal import ConformalScores, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
@@ -139,6 +140,7 @@ SIMULATIONS = {  # each is given --runs, which only whole fits need
     "fitted-promises": promises.through_the_commands,
     "structured": lambda _: structured_promises.main(RUNS),
     "drift": promises.drift,
+    **{name: partial(guarantees.main, name) for name in guarantees.POPULATIONS},
 }
 
 
