@@ -76,7 +76,7 @@ def split(strata: Strata, held_out: int, seed: int, relations: Relations = INDEP
     # A group far larger than the rows wanted would be all that is scored.
     order = order[np.argsort(sizes[order] > 1.5 * held_out, kind="stable")]
     count = np.abs(sizes[order].cumsum() - held_out).argmin() + 1
-    if relations.groups is not None and len(sizes) >= 5:  # one group shows nothing of their spread
+    if relations.groups is not None and len(sizes) >= 4:  # one group shows nothing of their spread
         count = max(count, 2)
     return _as_split(np.isin(groups, order[:count]))
 

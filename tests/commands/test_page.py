@@ -93,6 +93,7 @@ def test_users_text_stays_text_or_can_be_left_out(cli, given):
         "team",
         "--ood",
         f"<i>$x^={given.texts}",
+        "--examples",
     )
     cli("evaluate", "--no-examples")
 

@@ -227,3 +227,64 @@ def test_a_model_that_is_as_good_as_guessing_is_not_said_to_know_the_rows():
     report = uqtool.fit_head(network, torch.utils.data.DataLoader(rows, 100), quiet=True)
 
     assert report["original"] == "checkpoint" and "trained on them" not in str(report["warnings"])
+
+
+def test_a_person_who_is_named_is_a_group_and_no_stored_category():
+    rows = patients(8)
+    rows = rows.assign(name="Person " + rows.pop("patient_id").astype(str))
+
+    report = uqtool.fit_head(data=rows, **QUICK)
+
+    assert report["run"]["data"]["grouping"]["split_by"] == ["name"]
+    assert "Person" not in Path("uq-checkpoint/uqtool.json").read_text()
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_the_advice_for_few_groups_works_and_never_rests_on_one(cli, count):
+    fit = ("fit-head", "--data", samples.write(patients(count), "rows.csv"), "--hidden", "none")
+
+    advice = cli(*fit, code=2).err.partition("values there, pass")[2].partition(";")[0]
+
+    assert cli(*fit, *advice.split(), "--json").json["rows"] >= 100
+
+
+@pytest.mark.parametrize("first", ["float32", "float64"])
+def test_fitted_rows_are_recognised_in_another_precision(first):
+    def saved(kind):
+        return samples.table(400).astype(dict.fromkeys("abc", kind))
+
+    uqtool.fit_head(data=saved(first), **QUICK)
+
+    other = saved("float32" if first == "float64" else "float64")
+    assert uqtool.evaluate(data=other, quiet=True)["left_out"] == 320
+
+
+@pytest.mark.parametrize(
+    ("target", "rows"),
+    [
+        ({"target_error": 0.1}, samples.table(600, 1).assign(label="ant")),
+        ({"target_recall": 0.9, "positive": "ant"}, samples.table(600, 1).assign(a=0.0)),
+    ],
+)
+def test_a_target_that_the_scored_rows_miss_is_in_the_headline(target, rows):
+    fit = uqtool.fit_head(data=samples.table(900), **target, **QUICK)
+
+    found = uqtool.evaluate(data=rows, quiet=True)["verdict"]
+
+    assert found["outcome"] == "unmet" and "clearly misses --target-" in found["headline"]
+    assert "misses" not in fit["verdict"]["headline"]
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_fares_that_follow_the_categories_are_no_sign_of_copies(copies):
+    generator, count = np.random.default_rng(0), 800 // copies
+    kinds = generator.integers(3, size=(count, 3))
+    fares = kinds @ generator.normal(size=(3, 4)) + generator.normal(0, 0.1, (count, 4))
+    label = np.where(kinds[:, 0] + generator.normal(size=count) > 1, "yes", "no")
+    rows = pd.DataFrame(np.array([*"abc"])[kinds]).add_prefix("q").assign(label=label)
+    rows = pd.concat([rows] * copies, ignore_index=True)
+    rows[[*"wxyz"]] = np.tile(fares, (copies, 1)) + generator.normal(0, 1e-3, (800, 4))
+
+    report = uqtool.fit_head(data=rows, **QUICK)
+
+    assert ("near-copy" in str(report["notes"])) == (copies > 1)

@@ -33,6 +33,7 @@ _GROUP = re.compile(
     r"(patient|subject|participant|person|customer|client|user|account|speaker|author|household"
     r"|session|conversation|thread|doc|document|study|video|recording|group)"
     r"[ -]?(id|no\.?|nr\.?|num|number|#|key|code|name)?"
+    r"|((full|last|family) ?)?name|surname|e-?mail( address)?|phone( number)?|mrn|ssn"
 )
 
 

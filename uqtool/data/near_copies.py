@@ -59,6 +59,11 @@ def near_copies(
         shuffled = embed(_shuffle_columns(sample, generator))
         null = _Neighbours(shuffled, torch.arange(len(sample))[:PROBED_ROWS], largest)
         shares = {gap: s for gap, s in shares.items() if s >= 2 * null.share(gap) + EVIDENCE[gap]}
+    # So do the cells of a table's categories, where a measurement follows them, as a fare does
+    # the class of travel. Only copies also share their labels.
+    if shares and tabular and classes is not None and _are_discrete(sample).any():
+        labels = torch.from_numpy(classes[rows])
+        shares = {gap: s for gap, s in shares.items() if probe.share_labels(gap, labels)}
     if not shares or len(rows) > MOST_ROWS:
         return max(shares.values(), default=0.0), None
     return max(shares.values()), rows[_Neighbours(x, order, largest).pairs(LINK).numpy()]
@@ -85,6 +90,13 @@ class _Neighbours:
 
     def share(self, gap: Gap) -> float:
         return float((self._sizes(gap) > 0).double().mean())
+
+    def share_labels(self, gap: Gap, labels: Tensor) -> bool:
+        """Say whether a label differs half as often within a cluster as just outside it."""
+        sizes = self._sizes(gap)
+        differs = (labels[self.indices] != labels[self.queries, None])[sizes > 0]
+        outside = differs.gather(1, sizes[sizes > 0, None].clamp(max=len(self.ranks) - 1))
+        return bool(2 * differs[:, 0].sum() <= outside.sum())
 
     def pairs(self, gap: Gap) -> Tensor:  # (2, pairs)
         query, rank = (self.ranks <= self._sizes(gap)[:, None]).nonzero().T
@@ -126,10 +138,14 @@ def _shuffle_columns(x: Tensor, generator: torch.Generator) -> Tensor:
         if index == 0 or (taken & marked).any():
             order, taken = torch.randperm(len(x), generator=generator), torch.zeros_like(taken)
         shuffled[:, index], taken = x[order, index], taken | marked
-    is_discrete = x.sort(dim=0).values.diff(dim=0).count_nonzero(dim=0) < FEW_VALUES
+    is_discrete = _are_discrete(x)
     if is_discrete.any() and len(shuffled[:, is_discrete].unique(dim=0)) < 0.99 * len(x):
         shuffled[:, is_discrete] = x[:, is_discrete]
     return shuffled
+
+
+def _are_discrete(x: Tensor) -> Tensor:
+    return x.sort(dim=0).values.diff(dim=0).count_nonzero(dim=0) < FEW_VALUES
 
 
 def _are_indicators(x: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Seen:
     def of(cls, parts: Sequence[Rows], grouping: Grouping) -> "Seen":
         if not (parts := [rows for rows in parts if len(rows)]):
             return cls()
-        every = np.concatenate([rows.fingerprints() for rows in parts])
+        every = np.concatenate(list(map(_fingerprints, parts)))
         fingerprints, counts = np.unique(every, return_counts=True)
         keys = group_keys([table for rows in parts for table in rows.tables], grouping.split_by)
         found = cls(grouping.split_by, fingerprints, np.setdiff1d(keys, 0))
@@ -80,9 +80,9 @@ class Seen:
 
     def matches(self, rows: Rows) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Mark the rows that were fitted on, and the others that share a group with one."""
-        fingerprints = rows.fingerprints()
-        equal = np.isin(fingerprints, self.fingerprints)
-        equal |= np.isin(_shortened(fingerprints), self.short_hashes)
+        equal = np.zeros(len(rows), dtype=bool)
+        for each in (_fingerprints(rows), rows.fingerprints()):  # earlier releases did not round
+            equal |= np.isin(each, self.fingerprints) | np.isin(_shortened(each), self.short_hashes)
         repeated = np.zeros(len(rows), dtype=bool)
         if len(self.row_keys):
             repeated = np.isin(_row_keys(rows), self.row_keys)
@@ -126,6 +126,16 @@ class Seen:
         pooled = (equal.sum() + twins) / (rows + fitted)
         error = math.sqrt(pooled * (1 - pooled) * (1 / rows + 2 / fitted))  # twins come in pairs
         return bool(equal.sum() / rows - twins / fitted > CLEAR_EXCESS * error)
+
+
+def _fingerprints(rows: Rows) -> Positions:
+    """Return hashes that are the same whether numbers were saved in float32 or in float64."""
+    inputs = rows.inputs
+    if isinstance(inputs, Vectors) and inputs.values.dtype == np.float64 and not inputs.are_scores:
+        with np.errstate(over="ignore"):
+            values = inputs.values.astype(np.float32).astype(np.float64)
+        rows = replace(rows, inputs=replace(inputs, values=values))
+    return rows.fingerprints()
 
 
 def _shortened(fingerprints: Positions) -> Positions:

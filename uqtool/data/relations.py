@@ -78,10 +78,13 @@ def with_guessed_groups(
         elif chosen:  # a finer column keeps the closest relatives together
             note(f"Rows are not also split by {column!r}, as {obstacle} (--split-by).")
         else:
+            folds = " --folds 3" if count == 3 else ""
+            fix = (
+                f"pass --split-by {shlex.quote(column)}{folds}" if count > 2 else "add rows of more"
+            )
             undecided = undecided or (
                 f"Rows that share {column!r} may be related, but {obstacle}. If new rows will "
-                f"have other values there, pass --split-by {shlex.quote(column)}; if these same "
-                "ones, --split-by none."
+                f"have other values there, {fix}; if these same ones, pass --split-by none."
             )
     if chosen:
         note(

@@ -25,7 +25,7 @@ from uqtool.sampling import sample, split
 TEST_SHARE = 0.2
 MOST_TEST_ROWS = 50_000  # of a split that uqtool makes
 FEWEST_ROWS = 10  # to split
-FEWEST_NAMED_GROUPS = 3  # one to test on, and two to fit and validate
+FEWEST_NAMED_GROUPS, FEWEST_FOLDED_GROUPS = 4, 3  # two to test on, and two to fit and validate
 
 Strata = Callable[[Table], Any]
 
@@ -158,7 +158,7 @@ def divide(
         if grouping.undecided:
             raise InputError(grouping.undecided)
         fitting = relate(fitting, grouping)
-        _refuse_too_few(source.name, fitting)
+        _refuse_too_few(source.name, fitting, FEWEST_FOLDED_GROUPS)
         words = f"{' and '.join(names).replace(WHOLE, 'all rows')}, in {folds} folds"
         splits = Splits(fitting=fitting, test=[], origin=origin, words=words, outliers=outliers)
         if not folds:
@@ -224,17 +224,20 @@ def note_absent_classes(targets: NDArray[np.int64], classes: list[str], role: st
         )
 
 
-def _refuse_too_few(name: str, tables: list[Table]) -> None:
+def _refuse_too_few(
+    name: str, tables: list[Table], fewest_groups: int = FEWEST_NAMED_GROUPS
+) -> None:
     rows, relations = sum(map(len, tables)), relations_of(tables)
     if rows < FEWEST_ROWS:
         raise InputError(
             f"{name} has {rows} rows, too few to both fit and test on. Give at least "
             f"{FEWEST_ROWS}; a few hundred are needed for figures that mean much."
         )
-    if relations.groups is not None and (count := relations.groups.max() + 1) < FEWEST_NAMED_GROUPS:
+    if relations.groups is not None and (count := relations.groups.max() + 1) < fewest_groups:
+        fix = "Pass --folds 3, or name" if count == FEWEST_FOLDED_GROUPS else "Name"
         raise InputError(
-            f"--split-by leaves {count} groups, and fitting, validating and testing need one each. "
-            "Name a column with more values."
+            f"--split-by leaves {count} groups, and fitting and testing need two each. {fix} a "
+            "column with more values."
         )
     if relations.times is not None and np.ptp(relations.times) == 0:
         raise InputError("Every row has the same --time-column. Name another, or leave it out.")

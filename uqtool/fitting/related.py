@@ -37,7 +37,7 @@ def keep_related_together(setup: Setup) -> Setup:
     test = setup.plan.test
     count = len(test if test.relations.groups is None else np.unique(test.relations.groups))
     if count < min(FEW_TEST_GROUPS, len(test)):
-        fix = ", or pass --folds" if setup.splits.is_made else ""
+        fix = ", or pass --folds 4" if setup.splits.is_made else ""
         warn(
             f"The test rows come from only {count} of the groups of related rows, so the figures "
             f"say little of other groups. Give rows of more groups{fix}."

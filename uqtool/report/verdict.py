@@ -14,6 +14,11 @@ FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 SLIGHT_ECE = 0.005
 PERFORMANCE = ("accuracy", "f1", "rmse", "average_precision", "auroc", *OVERLAPS)
+TARGETS = {
+    "target_error": "answered_error",
+    "target_recall": "recall",
+    "target_precision": "precision",
+}
 WITH_PLATT = ("answer", "multi-label")
 WITH_ONE_HEAD = (*WITH_PLATT, "tokens")
 Report = Mapping[str, Any]
@@ -31,9 +36,12 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     outcome, comparison = _headline(report, outcomes)
     if losses := " ".join(_losses(report, compared, metric)):
         outcome, comparison = "worse" if outcome == "worse" else "mixed", f"{comparison} {losses}"
-    lead = (gates_sentence(report) + ability.ability(report)).strip()
+    missed = " ".join(_missed_targets(report))
+    lead = f"{gates_sentence(report)}{ability.ability(report)} {missed}".strip()
+    if missed or ability.unmet_target(report.get("decisions", {})):
+        outcome = "unmet"
     return {
-        "outcome": "unmet" if ability.unmet_target(report.get("decisions", {})) else outcome,
+        "outcome": outcome,
         "metric": metric,
         "against": outcomes,
         "headline": f"{lead} {comparison}".strip(),
@@ -67,6 +75,21 @@ def left_out(report: Report) -> Iterator[str]:
             f"{count:,} of the {count + report['rows']:,} rows are left out, as they were fitted "
             "on or are related to a row that was."
         )
+
+
+def _missed_targets(report: Report) -> Iterator[str]:
+    """A guarantee holds for rows like the fitting rows, and these may be others."""
+    fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
+    for name, metric in TARGETS.items():
+        target, figure = decisions.get(name), fitted.get(metric, {})
+        if target and figure.get("value") is not None:
+            is_missed = (
+                figure["low"] > target if name == "target_error" else figure["high"] < target
+            )
+            if is_missed:
+                is_dated = _data(report).get("grouping", {}).get("time_column")
+                cause = ", as the rows drift with time" if is_dated else ""
+                yield f"That clearly misses --{name.replace('_', '-')} {target:g}{cause}."
 
 
 def _baseline_names(report: Report) -> dict[str, str]:
