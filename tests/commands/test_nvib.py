@@ -62,9 +62,8 @@ def search(cli, given, monkeypatch):
         seen.update(text for (text,) in (rows.inputs[row] for row in range(len(rows))))
         return run(self, rows)
 
-    def searched(model, test_seed, cache, *options):
+    def searched(model, test_seed, *options):
         seen.clear()
-        monkeypatch.setenv("UQTOOL_CACHE", cache)  # which holds the journal of trials
         test = samples.write(samples.texts(30, test_seed), "test.csv")
         options += ("--test-data", test, "--trials", 3, "--overwrite", "--no-quantised", "--json")
         report = cli("nvib-regularise", getattr(given, model), "--data", given.texts, *options).json
@@ -76,22 +75,15 @@ def search(cli, given, monkeypatch):
 
 @pytest.mark.parametrize("model", ["bert", "encoder"])
 def test_the_search_never_sees_test_rows(search, model):
-    (first, seen), (second, _) = search(model, 1, "one"), search(model, 2, "another")
+    (first, seen), (second, _) = search(model, 1), search(model, 2)
 
     assert seen and not seen & set(samples.texts(30, 1).text)
     assert len(first["method"]["details"]["search"]["trials"]) == 4
     assert first["method"] == second["method"] and "temperature" in first["method"]["details"]
 
 
-def test_a_search_resumes_from_its_journal(search, monkeypatch):
-    first, _ = search("bert", 1, "one")
-    monkeypatch.setattr(ClassObjective, "statistics", lambda *_: pytest.fail("a trial ran again"))
-
-    assert search("bert", 2, "one")[0]["method"] == first["method"]
-
-
 def test_the_conformal_scores_come_from_rows_that_the_search_never_saw(search):
-    _, seen = search("bert", 1, "one")
+    _, seen = search("bert", 1)
 
     unseen = samples.texts()[~samples.texts().text.isin(seen)]
     predicted = np.stack(uqtool.load().predict(unseen).probabilities)

@@ -124,27 +124,6 @@ def test_a_search_ends_when_the_ladders_are_used_up():
     assert len(run(Bowl(ONE_GROUP), groups=["encoder"], trials=500).trials) == 6 * 7
 
 
-def test_an_interrupted_search_resumes(tmp_path):
-    journal = tmp_path / "journal.jsonl"
-    whole, first, second, other = (Bowl(THREE_GROUPS) for _ in range(4))
-    expected = run(whole)
-
-    def interrupted(taus, rows):
-        if len(first.calls) == 13:
-            raise KeyboardInterrupt
-        return first(taus, rows)
-
-    with pytest.raises(KeyboardInterrupt):
-        run(interrupted, journal=journal)
-    journal.write_bytes(journal.read_bytes()[:-20])  # killed in the middle of a line
-
-    assert run(second, journal=journal) == expected
-    assert second.calls == whole.calls[12:]
-    assert search(None, None, groups=GROUPS, rows=200, journal=journal) == expected
-    run(other, journal=journal, journal_key="another model")
-    assert other.calls == whole.calls
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -8,7 +8,7 @@ import torch
 
 from uqtool import distributed
 from uqtool.backbones.extractor import Extractor
-from uqtool.checkpoint import Tensors, tensors_digest
+from uqtool.checkpoint import Tensors
 from uqtool.data.overlap import Seen
 from uqtool.decisions.conformal import rows_needed
 from uqtool.errors import InputError
@@ -31,7 +31,6 @@ from uqtool.nvib import State, Taus, attach
 from uqtool.nvib.prior import to_tensors
 from uqtool.nvib.search import FEWEST_ROWS
 from uqtool.sampling import Positions, split
-from uqtool.tasks.reader import rows_digest
 
 DEFAULT_TRIALS = 20
 HELD_OUT_SHARE = 0.2
@@ -183,15 +182,7 @@ class _Regulariser:
         rows = old.rows if old else own.sample(options.prior_rows, options.seed)
         tuner.estimate_prior(rows)
         if not self.given:
-            key = (
-                self.extractor.key,
-                tensors_digest(self.nvib.prior_tensors()),
-                rows_digest(setup.task, self.pool),
-                setup.task.labels,
-                [each.tolist() for each in units_of(self.validation)],
-            )
-            everything = repr((key, self.metric, setup.generation, options.seed))
-            result = tuner.search(options.trials or DEFAULT_TRIALS, everything)
+            result = tuner.search(options.trials or DEFAULT_TRIALS)
             taus, details["search"] = result.taus, result.to_json()
         if not taus.is_identity:
             tuner.objective.check_generation(self.nvib, taus)

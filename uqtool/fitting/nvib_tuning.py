@@ -1,6 +1,5 @@
 """Attaching NVIB to a model, estimating its prior, and choosing and measuring its taus."""
 
-import hashlib
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from uqtool import distributed
-from uqtool.cache import cache_folder
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.fitting.nvib_objectives import Objective
@@ -85,8 +83,7 @@ class Tuner:
             )
         return Taus.of({g: Tau(**given.get(None, {}) | given.get(g, {})) for g in self.nvib.groups})
 
-    def search(self, trials: int, key: str) -> SearchResult:
-        """`key` stands for everything that decides a trial's scores."""
+    def search(self, trials: int) -> SearchResult:
         units = units_of(self.validation)
 
         def score(taus: Taus, indices: list[int]) -> Array:
@@ -95,11 +92,6 @@ class Tuner:
                 found = self.objective.statistics(taus, self.validation.take(rows))
             return np.stack([found[rows.searchsorted(units[i])].mean(axis=0) for i in indices])
 
-        key = hashlib.sha256(key.encode()).hexdigest()[:32]
-        # Machines need not share a cache, and processes that skip different trials would hang.
-        journal = None
-        if distributed.processes() == 1:
-            journal = cache_folder("trials", for_writing=True) / f"{key}.jsonl"
         with progress("Searching the taus", trials + 1) as advance:
             return search(
                 score,
@@ -110,8 +102,6 @@ class Tuner:
                 trials=trials,
                 reduce=self.objective.loss,
                 seed=self.seed,
-                journal=journal,
-                journal_key=key,
                 progress=lambda trial: advance(1),
             )
 

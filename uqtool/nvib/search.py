@@ -8,14 +8,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from uqtool.errors import InputError
-from uqtool.nvib.journal import Journal
 from uqtool.nvib.taus import Setting, Taus, check_groups
 
 PRIOR_MASSES = (0.0, 0.03, 0.1, 0.2, 0.3, 0.4)
@@ -82,8 +80,6 @@ def search(
     reduce: Callable[[Statistics], Any] = np.mean,
     confidence: float = 0.9,
     seed: int = 0,
-    journal: Path | None = None,
-    journal_key: str = "",
     progress: Callable[[Trial], object] | None = None,
 ) -> SearchResult:
     """Return the taus with the lowest loss, or identity unless unused rows confirm their gain.
@@ -94,9 +90,6 @@ def search(
 
     Every trial is scored on the same few lists of indices, and most keep the best trial's
     `taus.encoder`, so encoder outputs can be cached under those two.
-
-    A search with the same `journal` and `journal_key` repeats no finished work. The key must
-    change with whatever changes the scores: the model, the prior, the rows and the metric.
     """
     check_groups(groups)
     if rows < FEWEST_ROWS:
@@ -111,7 +104,7 @@ def search(
 
     row_seed, move_seed, bootstrap_seed = np.random.default_rng(seed).spawn(3)
     stages, unused = _split_rows(rows, row_seed, in_order)
-    scorer = _Scorer(score, solve, reduce, Journal(journal, f"{journal_key}/{rows}"))
+    scorer = _Scorer(score, reduce)
     identity = np.concatenate([scorer.statistics(Taus(), stage) for stage in stages])
     history: list[Trial] = []
 
@@ -127,7 +120,7 @@ def search(
     best, best_statistics = history[0], identity
     for point in itertools.islice(walk.candidates(), trials):
         settings = walk.settings(point)
-        taus = scorer.taus(settings)
+        taus = solve(settings)
         seen = scorer.race(taus, stages, best_statistics)
         if len(seen) < len(identity):
             record(settings, taus, seen, "dropped")
@@ -215,29 +208,17 @@ class _Walk:
 
 @dataclass(frozen=True)
 class _Scorer:
-    """The caller's functions behind the journal, and the comparisons made with them."""
+    """The caller's functions, and the comparisons made with them."""
 
     score: Callable[[Taus, list[int]], ArrayLike]
-    solve: Callable[[Mapping[str, Setting]], Taus]
     reduce: Callable[[Statistics], Any]
-    journal: Journal
-
-    def taus(self, settings: dict[str, Setting]) -> Taus:
-        question = {group: asdict(setting) for group, setting in settings.items()}
-        if self.journal.get(question) is None:
-            self.journal.put(question, self.solve(settings).to_json())
-        return Taus.from_json(self.journal.get(question) or {})
 
     def statistics(self, taus: Taus, rows: list[int]) -> Statistics:
-        question = [taus.to_json(), rows]
-        if (known := self.journal.get(question)) is not None:
-            return np.asarray(known, dtype=np.float64)
         statistics = np.asarray(self.score(taus, list(rows)), dtype=np.float64)
         if statistics.shape[:1] != (len(rows),):
             raise InputError(
                 f"Scoring {len(rows)} rows gave shape {statistics.shape}. Return one entry a row."
             )
-        self.journal.put(question, statistics.tolist())
         return statistics
 
     def loss(self, statistics: Statistics) -> float:
