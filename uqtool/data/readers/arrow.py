@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,21 @@ SPILL_BYTES = 2**24  # unpacked at a time
 MEDIA_FEATURES: dict[str, Modality] = {"Image": "image", "Audio": "audio"}
 
 
+def on_disk(schema: pa.Schema, parts: Iterable[pa.RecordBatch | pa.Table]) -> pa.Table:
+    """Return the parts as one table, mapped from an unnamed scratch file to spare memory."""
+    with scratch_file() as scratch:
+        with pa.ipc.new_stream(scratch, schema) as writer:
+            for part in parts:
+                writer.write(part)
+        scratch.flush()
+        return pa.ipc.open_stream(pa.py_buffer(np.memmap(scratch, mode="r"))).read_all()
+
+
 def read_parquet(paths: list[Path], **details: Any) -> Table:
-    """Unpack the files into one unnamed scratch file and map it, so images need no memory."""
     name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     try:
         schema = pq.read_schema(paths[0])
-        with scratch_file() as scratch:
-            with pa.ipc.new_stream(scratch, schema) as writer:
-                for path in paths:
-                    for batch in _batches(path, schema):
-                        writer.write_batch(batch)
-            scratch.flush()
-            arrow = pa.ipc.open_stream(pa.py_buffer(np.memmap(scratch, mode="r"))).read_all()
+        arrow = on_disk(schema, (batch for path in paths for batch in _batches(path, schema)))
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the system's fault, not the file's
             raise

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from uqtool.cache import scratch_file
+from uqtool.data.readers.arrow import on_disk
 from uqtool.data.readers.grid import could_be_summary
 from uqtool.data.readers.header import Line, find_header, read_header
 from uqtool.data.table import Table
@@ -21,28 +21,21 @@ from uqtool.data.table import Table
 BLOCK_BYTES = 2**22
 
 
-class _IrregularError(Exception):
-    pass
-
-
 def read_bulk(path: Path, sample: list[Line], separator: str, **details: Any) -> Table | None:
     """`sample` holds the first lines, as the other reader sees them."""
-    if find_header(sample) or [line.number for line in sample[:2]] != [1, 2]:
+    if [line.number for line in sample[:2]] != [1, 2] or find_header(sample):
         return None
     names = read_header(str(path), sample[0], sample[1:])
     if len(names) != len(sample[0].cells) or len(names) < 2:
         return None
     schema = pa.schema({name or f"Unnamed: {at}": pa.string() for at, name in enumerate(names)})
     try:
-        with path.open("rb") as file, scratch_file() as scratch:
+        with path.open("rb") as file:
             if b"\r" in file.readline().rstrip():
                 return None
-            with pa.ipc.new_stream(scratch, schema) as writer:
-                for block in _blocks(file):
-                    writer.write_table(_parsed(block, schema, separator, names[-1]))
-            scratch.flush()
-            arrow = pa.ipc.open_stream(pa.py_buffer(np.memmap(scratch, mode="r"))).read_all()
-    except (_IrregularError, pa.ArrowInvalid):
+            blocks = (_parsed(each, schema, separator, names[-1]) for each in _blocks(file))
+            arrow = on_disk(schema, blocks)
+    except pa.ArrowInvalid:
         return None
     last = Line(len(arrow) + 1, [column[-1].as_py() or "" for column in arrow.columns])
     has_blank_column = any(
@@ -66,7 +59,7 @@ def _parsed(block: bytes, schema: pa.Schema, separator: str, last_name: str) -> 
         cell = rf'(?:"(?:[^"\r\n]|"")*"|(?:[^ "\r\n{mark}][^"\r\n{mark}]*)?)'
         whole = pa.array([block], pa.large_binary())
         if not pc.match_substring_regex(whole, rf"^(?:{cell}(?:{mark}{cell})*\r?\n)*$")[0].as_py():
-            raise _IrregularError
+            raise pa.ArrowInvalid("irregular quotes")
     table = pyarrow.csv.read_csv(
         pa.py_buffer(block),
         pyarrow.csv.ReadOptions(
@@ -83,7 +76,7 @@ def _parsed(block: bytes, schema: pa.Schema, separator: str, last_name: str) -> 
             each.strip().lower() for each in columns[-1].drop_null().unique().to_pylist()
         )
     if len(table) != block.count(b"\n") or b"\0" in block or not np.all(filled) or repeats_header:
-        raise _IrregularError
+        raise pa.ArrowInvalid("not one plain record on each line")
     return pa.table(columns, schema=schema)
 
 
@@ -91,8 +84,6 @@ def _trimmed(cells: pa.ChunkedArray, *, is_quoted: bool) -> pa.ChunkedArray:
     """Drop the spaces that open a cell. In a block with quotes, only quoted cells can have any."""
     if pc.any(is_blank := pc.utf8_is_space(cells)).as_py():
         cells = pc.if_else(is_blank, None, cells)
-    return (
-        cells
-        if is_quoted or not pc.any(pc.starts_with(cells, " ")).as_py()
-        else pc.utf8_ltrim(cells, " ")
-    )
+    if is_quoted or not pc.any(pc.starts_with(cells, " ")).as_py():
+        return cells
+    return pc.utf8_ltrim(cells, " ")

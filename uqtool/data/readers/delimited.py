@@ -28,9 +28,10 @@ DECLARED = r'(?i)"?sep=([^"\w\n])"?.*'  # the separator, as Excel reads it
 LARGEST_CELL = 2**27  # characters
 
 
-def read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None, characters: int = -1) -> str:
     try:
-        return path.read_text(encoding or "utf-8").removeprefix("\ufeff")
+        with path.open(encoding=encoding or "utf-8") as file:
+            return file.read(characters).removeprefix("\ufeff")
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or name its "
@@ -42,7 +43,15 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
     csv.field_size_limit(LARGEST_CELL)
-    if encoding is None and (table := _in_bulk(path, **details)):
+    start, suffix = read_text(path, encoding, SAMPLE_CHARACTERS), path.suffix.lower()
+    is_conll, declared = suffix in CONLL or conll.is_conll(start), re.match(DECLARED, start)
+    start = start[declared.end() if declared else 0 :].removesuffix("\x1a")
+    samples = {each: _sample(start, each) for each in (declared[1] if declared else SEPARATORS)}
+    separator, sample = max(samples.items(), key=lambda each: _fit(each[1]))
+    layout = details | {"folder": path.parent, "separator": separator}
+    is_plain = suffix in (".csv", ".tsv") and not (encoding or declared or is_conll)
+    is_large = path.stat().st_size > SAMPLE_CHARACTERS
+    if is_plain and is_large and (table := read_bulk(path, sample, **layout)):
         return table
     text = read_text(path, encoding).removesuffix("\x1a")
     if "\0" in text:
@@ -50,36 +59,17 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
             f"{path} holds NUL bytes, so it is not UTF-8 text. If it is UTF-16, pass "
             "--encoding utf-16-le; otherwise save it again as CSV."
         )
-    if path.suffix.lower() in CONLL or conll.is_conll(text):
+    if is_conll:
         return conll.read_conll(path, text, **details)
-    if declared := re.match(DECLARED, text):
-        separator, text = declared[1], text[declared.end() :]
-    else:
-        separator = max(SEPARATORS, key=lambda each: _fit(_sample(text, each)))
-    if path.suffix.lower() == ".txt" and not _is_table(_sample(text, separator), separator):
+    text = text[declared.end() :] if declared else text
+    if suffix == ".txt" and not _is_table(sample, separator):
         return _one_text_a_line(path, text)
     lines = _tab_lines(path, text) if separator == "\t" else _quoted_lines(path, text, separator)
-    details |= {"folder": path.parent, "separator": separator}
-    return table_from_grid(str(path), lines, ragged=False, **details)
-
-
-def _in_bulk(path: Path, **details: Any) -> Table | None:
-    if path.suffix.lower() not in (".csv", ".tsv") or path.stat().st_size <= SAMPLE_CHARACTERS:
-        return None
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            start = file.read(SAMPLE_CHARACTERS)
-    except UnicodeError:
-        return None
-    if conll.is_conll(start) or re.match(DECLARED, start) or not start.strip():
-        return None
-    separator = max(SEPARATORS, key=lambda each: _fit(_sample(start, each)))
-    return read_bulk(path, _sample(start, separator), separator, folder=path.parent, **details)
+    return table_from_grid(str(path), lines, ragged=False, **layout)
 
 
 def _sample(text: str, separator: str) -> list[Line]:
-    start = io.StringIO(text[:SAMPLE_CHARACTERS])
-    reader = csv.reader(start, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     lines = (Line(reader.line_num, cells) for cells in reader)
     return list(islice((line for line in lines if line.filled), SAMPLE_ROWS))
 
