@@ -1,6 +1,8 @@
 """Recipes: YAML files whose steps are commands, and whose keys are those commands' options."""
 
 import re
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -70,50 +72,39 @@ def _read(path: Path) -> Any:
     try:
         if path.stat().st_size > LARGEST_RECIPE:
             raise InputError(f"{path} is over {LARGEST_RECIPE:,} bytes. Split the recipe.")
-        source = path.read_bytes()
-        depth = 0
-        for event in yaml.parse(source, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > DEEPEST:
-                raise InputError(f"{path} is nested over {DEEPEST} levels deep. {SHAPE}")
-        root = yaml.compose(source, yaml.BaseLoader)
+        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        return root and _value(path, root, 0, count(1))
+    except RecursionError as error:
+        raise InputError(
+            f"{path} is nested over {DEEPEST} levels deep, or its aliases expand past "
+            f"{MOST_VALUES:,} values. Write the steps out. {SHAPE}"
+        ) from error
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(f"{path} is not YAML in UTF-8, indented by spaces: {cause}") from error
-    return root and _Reader(path).value(root, 0)
 
 
-class _Reader:
-    """Keeps every scalar as text, so `no`, `007` and `1e-3` mean what their option takes."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.values = path, 0
-
-    def value(self, node: yaml.Node, depth: int) -> Any:
-        self.values += 1
-        if depth > DEEPEST or self.values > MOST_VALUES:
-            raise InputError(
-                f"{self.path}: its aliases expand past {MOST_VALUES:,} values or {DEEPEST} "
-                "levels. Write the steps out."
-            )
-        if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value in ("", "~", "null") else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(each, depth + 1) for each in node.value]
-        own: dict[str, Any] = {}
-        for key, each in node.value:
-            where = f"{self.path}, line {key.start_mark.line + 1}"
-            if not isinstance(key, yaml.ScalarNode):
-                raise InputError(f"{where}: a key must be plain text.")
-            if key.value in own:
-                raise InputError(f"{where}: {key.value!r} is given twice. Keep one, or use a list.")
-            own[key.value] = self.value(each, depth + 1)
-        merged = own.pop("<<", [])
-        for inherited in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(inherited, dict):
-                raise InputError(f"{self.path}: `<<` must name a block of `key: value` lines.")
-            own = inherited | own
-        return own
+def _value(path: Path, node: yaml.Node, depth: int, seen: Iterator[int]) -> Any:
+    """Keep every scalar as text, so `no`, `007` and `1e-3` mean what their option takes."""
+    if depth > DEEPEST or next(seen) > MOST_VALUES:
+        raise RecursionError
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value in ("", "~", "null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(path, each, depth + 1, seen) for each in node.value]
+    own: dict[str, Any] = {}
+    for key, each in node.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be plain text.")
+        if key.value in own:
+            raise InputError(f"{where}: {key.value!r} is given twice. Keep one, or use a list.")
+        own[key.value] = _value(path, each, depth + 1, seen)
+    merged = own.pop("<<", [])
+    for inherited in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(inherited, dict):
+            raise InputError(f"{path}: `<<` must name a block of `key: value` lines.")
+        own = inherited | own
+    return own
