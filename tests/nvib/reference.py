@@ -129,7 +129,7 @@ class SlowLayer:
 def slow_nvib(model, prior, state, run=None):
     """Run a model by the definition, and yield its layers by name."""
     layers = {}
-    sites = survey(model, run).sites
+    sites, _ = survey(model, run)
     with ExitStack() as hooks, torch.no_grad():
         for site in sites:
             name = f"{site.group}.{sum(x.site.group == site.group for x in layers.values())}"

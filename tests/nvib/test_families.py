@@ -83,22 +83,22 @@ def test_the_fast_form_equals_the_definition(family, prior_mass, tau_sigma, kern
 
 @every_family
 def test_tuned_numbers_and_their_gradients_equal_the_definition(family):
-    (model, dials), inputs = tiny.tuned(family), tiny.batch(family)
-    stock, nvib = tiny.build(family), dials.nvib
-    values = [each for group in dials.parameter_groups() for each in group["params"]]
+    (model, parameters), inputs = tiny.tuned(family), tiny.batch(family)
+    stock, nvib = tiny.build(family), parameters.nvib
+    values = [each for group in parameters.parameter_groups() for each in group["params"]]
     direction = [torch.randn_like(each) for each in values]
 
     @torch.no_grad()
     def moved(step):
         torch._foreach_add_(values, direction, alpha=step)
-        nvib.taus = dials.settings()
+        nvib.taus = parameters.settings()
         torch._foreach_add_(values, direction, alpha=-step)
         with by_definition(family, stock, nvib):
             return tiny.logits(stock, inputs)
 
     slope = (moved(1e-3).sin().sum() - moved(-1e-3).sin().sum()) / 2e-3
     assert_close(moved(0), tiny.logits(model, inputs), **tolerance(family))
-    nvib.taus = dials.settings()
+    nvib.taus = parameters.settings()
     gradients = torch.autograd.grad(tiny.logits.__wrapped__(model, inputs).sin().sum(), values)
     found = sum(a @ b for a, b in zip(gradients, direction, strict=True))
     assert_close(found, slope, rtol=0.01, atol=0.01)

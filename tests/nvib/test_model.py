@@ -16,7 +16,7 @@ from transformers.models.bert import modeling_bert
 from tests.nvib import tiny
 from uqtool.errors import InputError
 from uqtool.nvib import Setting, Tau, Taus, attach
-from uqtool.nvib.prior import PriorEstimator
+from uqtool.nvib.state import PriorEstimator
 
 
 def test_unsupported_models_are_refused_by_name():
@@ -185,7 +185,7 @@ def test_solving_reaches_the_wanted_mass(family):
         taus = nvib.solve(settings, lambda: model(**inputs), passes=passes)
         with nvib.using(taus), nvib.measure() as mass:
             model(**inputs)
-        assert mass.by_group() == pytest.approx(wanted, abs=error)
+        assert tiny.by_group(mass) == pytest.approx(wanted, abs=error)
 
 
 @pytest.mark.parametrize("family", ["bart", "t5"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from tests.nvib import tiny
 from uqtool.nvib import Setting, attach
 
 pytestmark = pytest.mark.hub
@@ -30,7 +31,7 @@ def regularise(model, run):
     nvib.taus = nvib.solve(dict.fromkeys(nvib.groups, Setting(0.1, 0.5)), run, passes=3)
     with nvib.measure() as mass:
         run()
-    assert mass.by_group() == pytest.approx(dict.fromkeys(nvib.groups, 0.1), abs=0.03)
+    assert tiny.by_group(mass) == pytest.approx(dict.fromkeys(nvib.groups, 0.1), abs=0.03)
 
 
 @torch.no_grad()

@@ -1,12 +1,13 @@
 """A tiny random model of every family, and batches for it."""
 
+import pandas as pd
 import timm
 import torch
 import transformers
 from transformers import AutoConfig
 
 from uqtool.nvib import Setting, attach
-from uqtool.nvib.dials import Dials
+from uqtool.nvib.parameters import NvibParameters
 
 VOCABULARY, PAD, END = 40, 1, 2
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": END}
@@ -138,6 +139,12 @@ def logits(model, inputs):
     return output[real_tokens(inputs, "decoder")] if output.ndim == 3 else output
 
 
+def by_group(mass):
+    """Return the mean prior mass of each group's layers."""
+    masses = pd.Series(mass.by_layer())
+    return masses.groupby(lambda layer: layer.partition(".")[0]).mean().to_dict()
+
+
 def generate(model, inputs, **options):
     prompt = {name: inputs[name] for name in ("input_ids", "attention_mask")}
     return model.generate(
@@ -157,13 +164,13 @@ def regularised(family, prior_mass=0.2, tau_sigma=0.6, **options):
 
 
 def tuned(family):
-    """Return a model with every number of the gradient fit moved at random, and its dials."""
+    """Return a model with every number of the gradient fit moved at random, and its parameters."""
     model, nvib = regularised(family)
-    dials = Dials(nvib)
-    dials.level(lambda: model(**batch(family)))
+    parameters = NvibParameters(nvib)
+    parameters.level(lambda: model(**batch(family)))
     with torch.no_grad():
-        for group in dials.parameter_groups():
+        for group in parameters.parameter_groups():
             for values in group["params"]:
                 values.normal_(0, 0.5)
-        nvib.taus = dials.settings()
-    return model, dials
+        nvib.taus = parameters.settings()
+    return model, parameters

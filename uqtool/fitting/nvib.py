@@ -28,8 +28,8 @@ from uqtool.models.manifest import Decisions, Method, NvibRecord
 from uqtool.models.stored import TUNED
 from uqtool.models.text import token_temperature
 from uqtool.nvib import State, Taus, attach
-from uqtool.nvib.prior import to_tensors
-from uqtool.nvib.search import FEWEST_ROWS
+from uqtool.nvib.pattern_search import FEWEST_ROWS
+from uqtool.nvib.state import to_tensors
 from uqtool.sampling import Positions, split
 
 DEFAULT_TRIALS = 20

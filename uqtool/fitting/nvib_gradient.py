@@ -18,8 +18,8 @@ from uqtool.messages import status
 from uqtool.metrics.estimates import Array
 from uqtool.models.temperature import best_temperature
 from uqtool.nvib import Nvib
-from uqtool.nvib.dials import Dials
-from uqtool.nvib.prior import Tuned
+from uqtool.nvib.parameters import NvibParameters
+from uqtool.nvib.state import Tuned
 from uqtool.retries import BackOff
 from uqtool.sampling import Positions
 
@@ -56,15 +56,20 @@ def fit_by_gradient(
     with status("Estimating the prior"):
         with nvib.estimate_prior(sharded=True):
             start = best_temperature(original := curves(learner, some))
-        dials, few = Dials(nvib), some.sample(LEVELLING_STEPS * learner.step_rows, seed)
-        dials.level(
+        parameters, few = (
+            NvibParameters(nvib),
+            some.sample(LEVELLING_STEPS * learner.step_rows, seed),
+        )
+        parameters.level(
             lambda: [BackOff()(partial(run, each), len(each)) for each in learner.batches(few)]
         )
-        dials.start = distributed.shared_out(1, lambda _: [dials.start])[0]  # to the last bit
-    steps, first_sights = Descent(learner, dials, start, seed).run(rows, anchors)
+        parameters.start = distributed.shared_out(1, lambda _: [parameters.start])[
+            0
+        ]  # to the last bit
+    steps, first_sights = Descent(learner, parameters, start, seed).run(rows, anchors)
 
     with status("Checking the gain on held-out rows"), torch.no_grad():
-        before, tuned = curves(learner, held_out), dials.settings()
+        before, tuned = curves(learner, held_out), parameters.settings()
         with nvib.using(tuned):
             after = curves(learner, held_out)
     pairs = [paired_losses(before, after, units_of(held_out))]

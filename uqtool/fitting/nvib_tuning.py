@@ -14,7 +14,8 @@ from uqtool.fitting.nvib_objectives import Objective
 from uqtool.messages import listing, note, progress, status
 from uqtool.metrics.estimates import Array
 from uqtool.metrics.ood import auroc
-from uqtool.nvib import GROUPS, Nvib, SearchResult, Setting, State, Tau, Taus, search
+from uqtool.nvib import GROUPS, Nvib, Setting, State, Tau, Taus, search
+from uqtool.nvib.pattern_search import SearchResult
 from uqtool.options.commands import NvibOptions
 from uqtool.sampling import numbered
 

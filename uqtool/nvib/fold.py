@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from uqtool.nvib.prior import Prior, Tuned
-from uqtool.nvib.sites import Site
-from uqtool.nvib.sources import Projection, Source
-from uqtool.nvib.taus import Tau
+from uqtool.nvib.sites import Projection, Site, Source
+from uqtool.nvib.state import Prior, Tau, Tuned
 
 
 @dataclass(frozen=True)

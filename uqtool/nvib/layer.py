@@ -7,26 +7,32 @@ is redirected to the folded form.
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from uqtool.errors import InputError
 from uqtool.nvib.attention import Call, attend
-from uqtool.nvib.cache import Slot, cached_key_bias
 from uqtool.nvib.fold import Folded, fold
-from uqtool.nvib.prior import Prior, Tuned
 from uqtool.nvib.redirect import KernelCall, override, redirect
-from uqtool.nvib.sites import Site
-from uqtool.nvib.sources import Projection
-from uqtool.nvib.taus import Tau
+from uqtool.nvib.sites import Projection, Site
+from uqtool.nvib.state import Prior, Tau, Tuned
+from uqtool.versions import private
 
 LAYER_ATTRIBUTE = "_nvib_layer"
 
 # Sees each call, with the vectors (rows, new keys, width) that were projected for it, if any.
 Observer = Callable[["Layer", Call, Tensor | None], None]
+
+
+class Slot(NamedTuple):
+    """An attention layer's place in its group."""
+
+    group: str
+    number: int
+    places: tuple[int, ...]  # of the group's layers in the cache; a hybrid has others between
 
 
 class Layer:
@@ -169,3 +175,35 @@ class Layer:
             inputs = None if self._inputs is None else self._inputs.reshape(rows, -1, self.width)
             self.observer(self, call, inputs)
         return attend(call, self.folded)
+
+
+class _Biases(DynamicLayer):
+    """Key biases, at the end of the KV cache, where they are reordered and cropped with keys."""
+
+
+def cached_key_bias(
+    cache: Cache,
+    new: Tensor | None,  # (rows, new keys); none when the keys all came from the cache
+    keys: int,
+    slot: Slot,
+) -> Tensor:  # (rows, 1, 1, keys)
+    """Store the new keys' bias, and return that of all the keys the layer now reads."""
+    if isinstance(cache, EncoderDecoderCache):
+        cache = cache.cross_attention_cache if slot.group == "cross" else cache.self_attention_cache
+    own = cache.layers[slot.places[slot.number]]
+    if not isinstance(own, DynamicLayer) or private(own, "is_compileable"):
+        raise InputError(
+            f"NVIB cannot keep its key bias beside a {type(own).__name__}. "
+            "Generate with cache_implementation='dynamic'."
+        )
+    if not isinstance(cache.layers[-1], _Biases):
+        cache.layers += [DynamicLayer() for _ in range(len(cache.layers), max(slot.places) + 1)]
+        cache.layers += [_Biases() for _ in slot.places]
+    biases: Any = cache.layers[slot.number - len(slot.places)]
+    if new is not None:
+        column = new[:, None, :, None]
+        biases.update(column, column[..., :0])
+    if biases.get_seq_length() != own.get_seq_length():
+        raise InputError("The KV cache was filled under other taus. Start with an empty cache.")
+    # A sliding window reads only the latest keys.
+    return biases.keys[:, :, -keys:].mT

@@ -12,21 +12,24 @@ from torch import Tensor, nn
 
 from uqtool.errors import InputError
 from uqtool.nvib.attention import Call, prior_log_odds
-from uqtool.nvib.cache import Slot
 from uqtool.nvib.fold import natural_bias
-from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer
-from uqtool.nvib.mass import PriorMass
-from uqtool.nvib.padding import RealTokens
-from uqtool.nvib.prior import (
+from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer, Slot
+from uqtool.nvib.observers import PriorMass, RealTokens
+from uqtool.nvib.sites import survey
+from uqtool.nvib.state import (
+    GROUPS,
     Prior,
     PriorEstimator,
+    Setting,
+    State,
+    Tau,
+    Taus,
     Tuned,
+    check_groups,
     from_tensors,
     merge_processes,
     to_tensors,
 )
-from uqtool.nvib.sites import survey
-from uqtool.nvib.taus import GROUPS, Setting, Tau, Taus, check_groups
 from uqtool.retries import once_it_succeeds
 
 
@@ -37,9 +40,6 @@ class IdentityCheck:
     largest_difference: float
 
 
-State = Taus | Mapping[str, Tuned]  # the paper's two numbers a group, or a fit's for each layer
-
-
 def attach(model: nn.Module, run: Callable[[], object] | None = None) -> "Nvib":
     """Give the attention layers that `run` reaches an NVIB form, at identity.
 
@@ -48,15 +48,15 @@ def attach(model: nn.Module, run: Callable[[], object] | None = None) -> "Nvib":
     """
     if any(hasattr(module, LAYER_ATTRIBUTE) for module in model.modules()):
         raise InputError(f"NVIB is already attached to this {type(model).__name__}. Detach it.")
-    found, layers = survey(model, run), []
+    (found, passed_over), layers = survey(model, run), []
     for group in GROUPS:
-        sites = [site for site in found.sites if site.group == group]
+        sites = [site for site in found if site.group == group]
         named = [getattr(site.module, "layer_idx", None) for site in sites]
         places = tuple(number if own is None else own for number, own in enumerate(named))
         for number, site in enumerate(sites):
             layers.append(Layer(site, Slot(group, number, places)))
             setattr(site.module, LAYER_ATTRIBUTE, layers[-1])
-    return Nvib(model, layers, found.passed_over)
+    return Nvib(model, layers, passed_over)
 
 
 class Nvib:

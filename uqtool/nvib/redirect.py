@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
@@ -29,6 +30,11 @@ class KernelCall(NamedTuple):
 
 
 Handler = Callable[[KernelCall], Tensor]  # returns (rows, queries, heads, head_dim)
+
+
+def allowed(mask: Tensor) -> Tensor:
+    """Return where a boolean or additive mask lets a query attend."""
+    return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
 
 
 def uses_interface(module: nn.Module) -> bool:

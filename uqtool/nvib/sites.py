@@ -7,22 +7,81 @@ the kernel, keys may be normalised and rotated.
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.pytorch_utils import Conv1D
 
 from uqtool.errors import InputError
-from uqtool.nvib.padding import allowed
-from uqtool.nvib.redirect import KernelCall, may_call_kernel, override, redirect, uses_interface
-from uqtool.nvib.sources import Obstacle, Projection, Source, Traced, Tracer
+from uqtool.nvib.redirect import (
+    KernelCall,
+    allowed,
+    may_call_kernel,
+    override,
+    redirect,
+    uses_interface,
+)
 from uqtool.versions import private
 
 UNSUPPORTED_OPTIONS = {"softcap": "caps its scores", "s_aux": "has attention sinks"}
 PROBE_TOKENS = 5
+
+
+class Obstacle(Exception):
+    """Why a module cannot be rewritten, in words that follow its name."""
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # (outputs, width)
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, linear: Any) -> "Projection":
+        """GPT-2's Conv1D holds its weight transposed."""
+        return cls(linear.weight.T if isinstance(linear, Conv1D) else linear.weight, linear.bias)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Some outputs of a linear layer, and the norm that they then pass, if any.
+
+    A fused layer's outputs come in equal blocks (one in all, or one for each key head), and these
+    are the same `columns` of each block.
+    """
+
+    linear: Any
+    blocks: int
+    columns: range
+    norm: Any = None
+    heads_first: bool = False  # the norm reads (rows, heads, tokens, head_dim)
+    norm_width: int = 0  # its last axis: one head, or them all
+
+    def select(self, tensor: Tensor, axis: int) -> Tensor:
+        axis %= tensor.ndim
+        blocks = tensor.unflatten(axis, (self.blocks, -1))
+        picked = blocks.narrow(axis + 1, self.columns.start, len(self.columns))
+        return picked.flatten(axis, axis + 1)
+
+    def projection(self) -> Projection:
+        weight, bias = Projection.of(self.linear)
+        return Projection(self.select(weight, 0), None if bias is None else self.select(bias, 0))
+
+    def as_heads(self, output: Tensor, like: Tensor) -> Tensor:  # (rows, heads, tokens, head_dim)
+        """Arrange an output of the norm, or else of the linear layer, as the kernel takes it."""
+        if self.heads_first:
+            return output.reshape(like.shape)
+        output = output if self.norm is not None else self.select(output, -1)
+        return output.reshape(like.transpose(1, 2).shape).transpose(1, 2)
+
+    def normalised(self, vector: Tensor) -> Tensor:  # (heads, head_dim), both
+        by_head = (1, -1, 1) if self.heads_first else (1, 1, -1)
+        shape = by_head if self.norm_width == vector.shape[1] else (1, 1)
+        inputs = vector.to(self.linear.weight.dtype).reshape(*shape, self.norm_width)
+        return self.norm.forward(inputs).reshape(vector.shape).to(vector.dtype)
 
 
 @dataclass(frozen=True)
@@ -40,14 +99,13 @@ class Site:
     scaling: float  # of the product of a query and a key, as their sources give them
 
 
-@dataclass(frozen=True)
-class Survey:
-    sites: list[Site]
-    passed_over: list[str]  # classes that ran and look like attention, but call no kernel
+def survey(
+    model: nn.Module, run: Callable[[], object] | None = None
+) -> tuple[list[Site], list[str]]:
+    """Return the sites, and the classes that ran and look like attention but call no kernel.
 
-
-def survey(model: nn.Module, run: Callable[[], object] | None = None) -> Survey:
-    """`run` calls the model on any input. Attention that it does not reach is not found."""
+    `run` calls the model on any input. Attention that it does not reach is not found.
+    """
     surveyor, name = _Surveyor(model), type(model).__name__
     try:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
@@ -64,7 +122,96 @@ def survey(model: nn.Module, run: Callable[[], object] | None = None) -> Survey:
         if surveyor.others:
             cause = f"its {next(iter(surveyor.others))} computes attention in its own way"
         raise InputError(f"NVIB cannot rewrite {name}: {cause}. Use fit-head on it.")
-    return Survey(sites, list(surveyor.others))
+    return sites, list(surveyor.others)
+
+
+class _Step(NamedTuple):
+    layer: nn.Module
+    inputs: Tensor
+    leaf: Tensor  # the output, cut from all before it
+    handed_on: Tensor  # its copy, which the module may write to
+
+
+class Traced(NamedTuple):
+    source: Source
+    inputs: Tensor  # of the linear layer
+    made: Tensor  # what the source gave, arranged as the kernel takes it
+
+
+class Tracer:
+    """Cuts autograd's graph at each linear layer and norm, so a gradient finds the nearest ones."""
+
+    def __init__(self, module: nn.Module, hooks: ExitStack) -> None:
+        self.steps: list[_Step] = []
+        for layer in module.modules():
+            if _is_linear(layer) or "Norm" in type(layer).__name__:
+                hooks.enter_context(layer.register_forward_hook(self._cut))
+
+    def trace(self, tensor: Tensor, what: str) -> Traced:
+        """`tensor` is (rows, heads, tokens, head_dim), and `what` names it."""
+        step, used = self._nearest(tensor, what)
+        last, normed = step, None
+        if not _is_linear(step.layer):
+            normed = step.inputs
+            step, used = self._nearest(normed, what)
+        if not _is_linear(step.layer) or used.sum() * step.leaf[..., 0].numel() != tensor.numel():
+            raise Obstacle(f"does not make its {what} from its inputs one for one")
+        if sum(each.layer is step.layer for each in self.steps) > 1:
+            raise Obstacle(f"uses the layer that makes its {what} twice")
+        source = Source(step.layer, *_blocks(used, what))
+        if normed is not None:
+            projected = source.as_heads(step.leaf, tensor)
+            in_order = torch.equal(normed.flatten(), projected.transpose(1, 2).flatten())
+            if not in_order and not torch.equal(normed, projected):
+                raise Obstacle(f"changes its {what} before it normalises them")
+            source = replace(
+                source, norm=last.layer, heads_first=not in_order, norm_width=normed.shape[-1]
+            )
+        made = source.as_heads(last.leaf, tensor)
+        if not torch.equal(made, source.as_heads(last.handed_on, tensor)):
+            raise Obstacle(f"overwrites its {what}")
+        return Traced(source, step.inputs.detach(), made.detach())
+
+    def _cut(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not (args and torch.is_tensor(output)):
+            return None
+        leaf = output.detach().requires_grad_()
+        self.steps.append(_Step(layer, args[0], leaf, leaf.clone()))
+        return self.steps[-1].handed_on
+
+    def _nearest(self, tensor: Tensor, what: str) -> tuple[_Step, Tensor]:
+        """Return the one step that the tensor was made from, and which of its outputs."""
+        found = []
+        if tensor.requires_grad and self.steps:
+            noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+            leaves = [step.leaf for step in self.steps]
+            gradients = torch.autograd.grad(
+                tensor, leaves, noise.to(tensor), retain_graph=True, allow_unused=True
+            )
+            found = [
+                (step, each.flatten(0, -2).ne(0).any(dim=0).cpu())
+                for step, each in zip(self.steps, gradients, strict=True)
+                if each is not None and each.any()
+            ]
+        if len(found) != 1:
+            raise Obstacle(
+                f"does not take its {what} from one plain linear layer. If it is quantised or has "
+                "an adapter, load the plain weights and merge the adapter"
+            )
+        return found[0]
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+
+
+def _blocks(used: Tensor, what: str) -> tuple[int, range]:
+    """Describe a mask of outputs as one run of columns in each of some equal blocks."""
+    starts = (used & ~torch.cat([used.new_zeros(1), used[:-1]])).nonzero()[:, 0]
+    blocks, start = len(starts), int(starts[0])
+    if len(used) % blocks or not (used.view(blocks, -1) == used[: len(used) // blocks]).all():
+        raise Obstacle(f"scatters its {what} over a layer's outputs")
+    return blocks, range(start, start + int(used.sum()) // blocks)
 
 
 class _Surveyor:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from uqtool.errors import InputError
-from uqtool.nvib.taus import Setting, Taus, check_groups
+from uqtool.nvib.state import Setting, Taus, check_groups
 
 PRIOR_MASSES = (0.0, 0.03, 0.1, 0.2, 0.3, 0.4)
 TAU_SIGMAS = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)

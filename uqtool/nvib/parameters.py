@@ -17,7 +17,7 @@ from torch import Tensor
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.layer import Layer
 from uqtool.nvib.model import Nvib
-from uqtool.nvib.prior import Tuned
+from uqtool.nvib.state import Tuned
 from uqtool.retries import once_it_succeeds
 
 START_SIGMA, START_MASS = 0.5, 0.02
@@ -33,7 +33,7 @@ RATES = {  # Adam's
 _UNATTENDED = 1e4  # off the bias; float32 still keeps three decimals of the log-odds
 
 
-class Dials:
+class NvibParameters:
     def __init__(self, nvib: Nvib) -> None:
         self.nvib = nvib
         self.values: dict[str, dict[str, Tensor]] = {name: {} for name in RATES}

@@ -1,17 +1,66 @@
-"""The share of attention, A_0, that the prior gets from real query tokens."""
+"""What is read from forward passes: which tokens are real, and the prior's share of attention."""
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from uqtool.errors import InputError
+from uqtool.nvib.attention import Call
+from uqtool.nvib.redirect import allowed
 
+IGNORED_LABEL = -100
 # A batch's log-odds are kept as this many evenly spaced ranks, so memory does not grow with its
 # tokens and heads. A solved mass is then off by at most half of 1 / _RANKS.
 _RANKS = 1024
+
+
+class RealTokens:
+    """Tells real tokens from padding by each layer's mask. It returns masks of (rows, tokens)."""
+
+    def __init__(self) -> None:
+        self._targets: Tensor | None = None
+        self._decoder_queries: Tensor | None = None
+
+    def before_seq2seq(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note padding that a causal decoder has no need to mask, since it comes last."""
+        labels = kwargs.get("labels")
+        if labels is not None and labels.ndim == 2:
+            self._targets = labels != IGNORED_LABEL
+        elif all(kwargs.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")):
+            # With no targets, BART's decoder reads the encoder's input.
+            mask = kwargs.get("attention_mask")
+            self._targets = None if mask is None else mask.bool()
+
+    def after_seq2seq(self, *_: Any) -> None:
+        self._targets = None
+
+    def queries(self, group: str, call: Call) -> Tensor:
+        if group == "cross" and self._decoder_queries is not None:
+            return self._decoder_queries
+        rows, _, queries, _ = call.query.shape
+        if call.mask is None or (group == "encoder" and queries != call.key.shape[2]):
+            real = torch.ones(rows, queries, dtype=torch.bool, device=call.query.device)
+        else:
+            # A real token may attend to itself, whatever else is masked.
+            cached = call.key.shape[2] - queries
+            mask = call.mask.expand(rows, -1, queries, -1)
+            real = allowed(mask[:, 0].diagonal(cached, dim1=1, dim2=2))
+        if group == "decoder":
+            if self._targets is not None and self._targets.shape == real.shape:
+                real = real & self._targets.to(real.device)
+            self._decoder_queries = real
+        return real
+
+    def new_keys(self, group: str, call: Call) -> Tensor:
+        if group != "cross" and (group == "decoder" or call.query.shape[2] == call.key.shape[2]):
+            return self.queries(group, call)
+        rows, _, keys, _ = call.key.shape
+        if call.mask is None:
+            return torch.ones(rows, keys, dtype=torch.bool, device=call.key.device)
+        return allowed(call.mask[:, 0, 0]).expand(rows, -1)
 
 
 class _Batch(NamedTuple):
@@ -21,7 +70,7 @@ class _Batch(NamedTuple):
 
 
 class PriorMass:
-    """What `Nvib.measure` records. Means are over heads and real queries, then over layers."""
+    """A_0 from `Nvib.measure`. Means are over heads and real queries, then over layers."""
 
     def __init__(self) -> None:
         self._batches: dict[str, list[_Batch]] = defaultdict(list)
@@ -48,12 +97,6 @@ class PriorMass:
         """Return each layer's mean, under names such as `encoder.0`."""
         totals = {layer: self._totals(layer) for layer in self._layers()}
         return {layer: float(mass.sum() / count.sum()) for layer, (mass, count) in totals.items()}
-
-    def by_group(self) -> dict[str, float]:
-        masses = defaultdict(list)
-        for layer, mass in self.by_layer().items():
-            masses[layer.partition(".")[0]].append(mass)
-        return {group: sum(each) / len(each) for group, each in masses.items()}
 
     def row_counts(self, group: str | None = None) -> set[int]:
         return {len(self._totals(layer)[0]) for layer in self._layers(group)}

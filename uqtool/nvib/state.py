@@ -1,6 +1,8 @@
-"""A layer's empirical prior, the numbers that a fit tunes, and their form as flat tensors."""
+"""What sets NVIB in a model, and its stored forms: the taus or tuned numbers, and the prior."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +11,97 @@ from torch import Tensor
 from uqtool import distributed
 from uqtool.errors import InputError
 
+GROUPS = ("encoder", "cross", "decoder")
 # Vectors of one length, as after a layer norm with no gain, have no spread in ‖z‖².
 # tau_alpha acts through that spread, so it must stay above zero.
 SMALLEST_EPS = 1e-9
+
+
+@dataclass(frozen=True)
+class Tau:
+    """One group's taus. The defaults are the identity."""
+
+    alpha: float = math.inf  # lower gives the prior more attention; infinity gives it none
+    sigma: float = 0.0  # a token's standard deviation, as a fraction of the prior's
+
+    def __post_init__(self) -> None:
+        if not self.alpha > -math.inf:
+            raise InputError(
+                f"tau_alpha is {self.alpha}. Give a number, or inf for no attention to the prior."
+            )
+        if not 0 <= self.sigma < math.inf:
+            raise InputError(f"tau_sigma is {self.sigma}. Give a finite number, 0 or more.")
+
+    @property
+    def is_identity(self) -> bool:
+        return self.alpha == math.inf and self.sigma == 0
+
+
+@dataclass(frozen=True)
+class Taus:
+    """The taus of every group. A model ignores those of a group that it lacks."""
+
+    encoder: Tau = Tau()
+    cross: Tau = Tau()
+    decoder: Tau = Tau()
+
+    @classmethod
+    def of(cls, by_group: Mapping[str, Tau]) -> "Taus":
+        """Return the given groups' taus, with the other groups at identity."""
+        check_groups(by_group)
+        return cls(**by_group)
+
+    def __getitem__(self, group: str) -> Tau:
+        return getattr(self, group)
+
+    @property
+    def is_identity(self) -> bool:
+        return all(self[group].is_identity for group in GROUPS)
+
+    def to_json(self) -> dict[str, dict[str, float | None]]:
+        """Return plain data for strict JSON, where an infinite tau_alpha is null."""
+        return {
+            group: {
+                "tau_alpha": None if self[group].alpha == math.inf else self[group].alpha,
+                "tau_sigma": self[group].sigma,
+            }
+            for group in GROUPS
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Taus":
+        by_group = {}
+        for group, entry in data.items():
+            match entry:
+                case {
+                    "tau_alpha": int() | float() | None as alpha,
+                    "tau_sigma": int() | float() as sigma,
+                } if len(entry) == 2:
+                    by_group[group] = Tau(math.inf if alpha is None else alpha, sigma)
+                case _:
+                    raise InputError(
+                        f"The taus of {group!r} are {entry!r}. "
+                        "Give tau_alpha (a number or null) and tau_sigma (a number)."
+                    )
+        return cls.of(by_group)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One group's regularisation in terms that mean the same on every model."""
+
+    prior_mass: float = 0.0  # the mean share of attention that the prior should get
+    tau_sigma: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.prior_mass < 1:
+            raise InputError(f"The prior mass is {self.prior_mass}. Give 0 or more, below 1.")
+
+
+def check_groups(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in GROUPS:
+            raise InputError(f"There is no attention group {name!r}. Use {', '.join(GROUPS)}.")
 
 
 class Prior(NamedTuple):
@@ -29,6 +119,9 @@ class Tuned(NamedTuple):
     token_var: Tensor  # (width,)
     mean: Tensor  # (width,) the prior's, in its key and its value
     bias: Tensor  # (heads,) c_0
+
+
+State = Taus | Mapping[str, Tuned]  # the paper's two numbers a group, or a fit's for each layer
 
 
 class PriorEstimator:
