@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,12 +20,11 @@ SPARE_FILES = ("*.py", "data_config.json", "train*_config.json")
 
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     """Return the folder of one commit, which holds every file that matches a pattern."""
-    is_here = any(_cached(model, f"{x}config.json", revision) for x in ("", "adapter_"))
-    silence = is_here and not hub.utils.are_progress_bars_disabled()
-    if silence:
-        hub.utils.disable_progress_bars()
+    is_here = cached_folder(model, revision) is not None
+    seconds = CACHED_SECONDS if is_here else UNCACHED_SECONDS
     try:
-        return _snapshot(model, revision, patterns, CACHED_SECONDS if is_here else UNCACHED_SECONDS)
+        with hub.utils.disable_progress_bars() if is_here else nullcontext():
+            return _snapshot(model, revision, patterns, seconds)
     except InputError:
         raise
     except Exception as error:  # the client has a different type for each way a request can fail
@@ -37,9 +36,12 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
             f"{model} is no folder here, and could not be fetched from the Hub "
             f"({cause_of(error)}). {fix}"
         ) from error
-    finally:
-        if silence:
-            hub.utils.enable_progress_bars()
+
+
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    """Return the folder of an earlier download, which may hold only some of the files."""
+    files = (_cached(model, name, revision) for name in ("config.json", "adapter_config.json"))
+    return next((file.parent for file in files if file), None)
 
 
 def _snapshot(model: str, revision: str | None, patterns: list[str], seconds: float) -> Path:
@@ -59,7 +61,7 @@ def _snapshot(model: str, revision: str | None, patterns: list[str], seconds: fl
             )
         raise
     listed = [each.rfilename for each in info.siblings or ()]
-    wanted = [name for name in listed if _matches(name, patterns)]
+    wanted = [name for name in listed if matches(name, patterns)]
     first = min(
         wanted, key=lambda name: (name != "config.json", "/" in name), default="config.json"
     )
@@ -73,7 +75,7 @@ def _snapshot(model: str, revision: str | None, patterns: list[str], seconds: fl
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             served = list(pool.map(lambda name: _is_fetched(model, name, folder.name), names))
         absent = [name for name, is_served in zip(names, served, strict=True) if not is_served]
-        if needed := [name for name in absent if not _matches(name, SPARE_FILES)]:
+        if needed := [name for name in absent if not matches(name, SPARE_FILES)]:
             raise InputError(
                 f"The Hub lists {listing(needed)} for {model} but does not serve it, and the model "
                 "would not be the same without it. Set HF_ENDPOINT to a complete mirror, or give a "
@@ -87,7 +89,7 @@ def _cached(model: str, name: str, revision: str | None) -> Path | None:
     return Path(file) if isinstance(file, str) else None
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
+def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(name, each) for each in patterns)
 
 

@@ -5,11 +5,10 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
-from uqtool.backbones.loading.hub import download
+from uqtool.backbones.loading.hub import cached_folder, download, matches
 from uqtool.backbones.loading.names import find_model
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.cache import cache_folder
@@ -122,17 +121,11 @@ def locate(spec: BackboneSpec, runtime: Runtime) -> Located:
 
 def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
     """Return a pinned Hub model without the network, if all of its files have been fetched."""
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("config.json", "adapter_config.json") if spec.weights_hash else ():
-        if isinstance(
-            file := try_to_load_from_cache(spec.model, name, revision=spec.revision), str
-        ):
-            # Another library may have fetched only some of the files.
-            with suppress(InputError):
-                located = _describe(Path(file).parent, spec, runtime)
-                if located.hashes() == (spec.weights_hash, spec.settings_hash):
-                    return located
+    if spec.weights_hash and (folder := cached_folder(spec.model, spec.revision)):
+        with suppress(InputError):  # another library may have fetched only some of the files
+            located = _describe(folder, spec, runtime)
+            if located.hashes() == (spec.weights_hash, spec.settings_hash):
+                return located
     return None
 
 
@@ -238,7 +231,7 @@ def _everywhere(*patterns: str) -> list[str]:
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     files = sorted([*folder.glob("*"), *folder.glob(f"{MODULE_FOLDERS}/*")])
-    return [f for f in files if f.is_file() and any(fnmatch(f.name, each) for each in patterns)]
+    return [f for f in files if f.is_file() and matches(f.name, patterns)]
 
 
 def _modality(folder: Path) -> Modality:

@@ -64,7 +64,7 @@ class SentencePooling(nn.Module):
     def __str__(self) -> str:
         steps = [type(step).__name__.lower() for step in self.steps]
         first = f"{' and '.join(self.modes)} pooling" if self.modes else self.path[0]
-        return ", ".join([first, *steps, *[f"cut to {self.width}"] * bool(self.width)])
+        return ", ".join([first, *steps]) + (f", cut to {self.width}" if self.width else "")
 
 
 def prompt(located: Located) -> str:
@@ -105,10 +105,8 @@ def _output_path(located: Located) -> list[Any]:
 def _as_chat(preprocessor: TextPreprocessor, form: str | None, texts: Sequence[str]) -> str:
     """The prompt is a system message, and a pair is a query and a document."""
     roles = ["user"] if len(texts) == 1 else ["query", "document"]
-    said = [
-        *[("system", preprocessor.prefix)] * bool(preprocessor.prefix),
-        *zip(roles, texts, strict=True),
-    ]
+    system = [("system", preprocessor.prefix)] if preprocessor.prefix else []
+    said = [*system, *zip(roles, texts, strict=True)]
     return render(preprocessor.tokenizer, said, in_parts=form == "structured")
 
 

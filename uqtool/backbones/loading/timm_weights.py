@@ -43,14 +43,14 @@ def build(spec: BackboneSpec, at_size: Callable[[Callable[..., Any], int | None]
     if convs and (first := f"{convs[0]}.weight") in state and state[first].dim() == 4:
         channels = channels * state[first].shape[1] // shapes[first][1]
 
-    stored = _preprocessing(saved.settings, channels) if spec.loader > 1 else {}
+    settings = saved.settings if spec.loader > 1 else {}
+    stored = _preprocessing(settings, channels)
     size = list(stored.get("input_size", (channels, *size))[1:])
     overlay: dict[str, Any] = {"num_classes": classes, "custom_load": False, "label_offset": 0}
     overlay |= {"input_size": (channels, *known["input_size"][1:])}
-    arguments = dict(saved.settings.get("model_kwargs") or {}) if spec.loader > 1 else {}
-    if spec.loader > 1 and saved.settings.get("gp"):
-        arguments["global_pool"] = saved.settings["gp"]
-
+    arguments = dict(settings.get("model_kwargs") or {})
+    if settings.get("gp"):
+        arguments["global_pool"] = settings["gp"]
     arguments |= {"num_classes": classes, "in_chans": channels}
 
     def create(**more: Any) -> Any:
