@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from scipy.stats import norm
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+from sklearn.metrics import auc, average_precision_score, roc_auc_score, roc_curve
 
 from uqtool.metrics import ood
 
@@ -24,6 +24,16 @@ def test_detection_agrees_with_scikit_learn_on_large_and_tied_scores(decimals):
             "fpr95": accepted[np.argmax(kept >= 0.95)],
         }
     )
+
+
+def test_the_area_under_the_drawn_curve_is_the_auroc():
+    generator = np.random.default_rng(0)
+    known, outliers = generator.normal(0, 1, 900).round(2), generator.normal(1, 1, 300).round(2)
+
+    alarms, caught = ood.roc(known, outliers)
+
+    assert (alarms[0], caught[0], alarms[-1], caught[-1]) == (0, 0, 1, 1)
+    assert auc(alarms, caught) == pytest.approx(ood.auroc(known, outliers)["value"], abs=1e-3)
 
 
 def test_the_interval_holds_the_true_auroc():

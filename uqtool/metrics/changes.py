@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from uqtool.metrics.estimates import Estimate, Frame, Statistics, Z, bootstrap
-from uqtool.metrics.ood import placement_error, placements
+from uqtool.metrics.ood import placement_error
+from uqtool.metrics.ranking import placements
 from uqtool.metrics.table import METRICS, loss_sign
 
 

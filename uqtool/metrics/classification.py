@@ -28,8 +28,7 @@ from uqtool.metrics.estimates import (
     share,
     some,
 )
-
-CURVE_POINTS = 200
+from uqtool.metrics.ranking import CURVE_POINTS, thresholds
 
 
 def row_scores(
@@ -77,9 +76,10 @@ def reliability_curve(frame: Frame, groups: Groups) -> dict[str, list[float]]:
 
 
 def risk_curve(frame: Frame) -> dict[str, Array]:
-    answered, risk, _ = risk_coverage(frame["confidence"], frame["correct"])
-    kept = np.unique(np.linspace(0, len(risk) - 1, CURVE_POINTS).astype(int))
-    return {"x": answered[kept] / answered[-1], "y": risk[kept]}
+    """Return the share answered and its error rate. Tied rows are answered together."""
+    _, answered, wrong = thresholds(frame["confidence"], ~frame["correct"])
+    kept = np.unique(np.linspace(0, len(wrong) - 1, CURVE_POINTS).astype(int))
+    return {"x": answered[kept] / answered[-1], "y": (wrong / answered)[kept]}
 
 
 def binned_risk_curve(sums: Array) -> dict[str, Array]:
@@ -89,20 +89,10 @@ def binned_risk_curve(sums: Array) -> dict[str, Array]:
     return {"x": answered / answered.max(initial=1), "y": 1 - filled[:, HITS] / answered}
 
 
-def risk_coverage(confidence: Array, correct: Array) -> tuple[Array, Array, Array]:
-    """Return the rows answered and their error rate at each threshold, and each row's threshold.
-
-    Thresholds fall from the highest confidence. Tied rows are answered together.
-    """
-    _, level, sizes = np.unique(-confidence, return_inverse=True, return_counts=True)
-    answered = sizes.cumsum()
-    return answered, np.bincount(level, ~correct).cumsum() / answered, level
-
-
 def aurc(confidence: Array, correct: Array) -> Statistic:
     """Return the area under the risk-coverage curve, as the mean of each row's influence on it."""
-    answered, risk, level = risk_coverage(confidence, correct)
-    weight = np.diff(answered, prepend=0) / answered
+    level, answered, wrong = thresholds(confidence, ~correct)
+    risk, weight = wrong / answered, np.diff(answered, prepend=0) / answered
     below, expected = (np.cumsum(each[::-1])[::-1][level] for each in (weight, weight * risk))
     influence = risk[level] + ~correct * below - expected
     # With hardly a mistake, a resample of influences can fall below zero.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate
+from uqtool.metrics.estimates import Array, Estimate, Groups, Z, effective_rows, estimate, wilson
 
 FALSE_ALARMS = 0.05
 SCORE_LEVELS = (0.25, 0.5, 0.8, 0.9, 0.95, 0.98)
@@ -35,10 +35,8 @@ class Shares:
 
     def reach(self, z: float) -> tuple[Array, Array]:
         """Return the distances to the two ends of Wilson's interval."""
-        p, n = self.below, self.rows
-        centre = (p * n + z**2 / 2) / (n + z**2)
-        half = z * np.sqrt((p * (1 - p)).clip(min=0) * n + z**2 / 4) / (n + z**2)
-        return p - centre + half, centre + half - p
+        low, high = wilson(self.below, self.rows, z)
+        return self.below - low, high - self.below
 
 
 @dataclass(frozen=True)
@@ -47,16 +45,6 @@ class Check:
     batch: Shares
     slack: float = 0.0  # a rise of the batch's shares that does not count
     fall_slack: float = 0.0
-
-
-def effective_rows(weights: Array, groups: Groups) -> float:
-    """Kish's count, with a group's rows taken to be wholly alike."""
-    totals = (
-        weights
-        if groups is None
-        else np.bincount(np.unique(groups, return_inverse=True)[1], weights)
-    )
-    return float(totals.sum() ** 2 / np.square(totals).sum())
 
 
 def score_check(

@@ -38,10 +38,15 @@ def proportion(hits: float, rows: int, if_empty: str = NO_ROWS, inflation: float
     """Return the share with Wilson's interval, which does not shrink to a point at 0 or 1."""
     if not rows:
         return undefined(if_empty)
-    value, size = hits / rows, rows / inflation
-    centre = (value * size + Z**2 / 2) / (size + Z**2)
-    half = Z * math.sqrt(value * (1 - value) * size + Z**2 / 4) / (size + Z**2)
-    return estimate(value, max(centre - half, 0), min(centre + half, 1), rows)
+    low, high = wilson(hits / rows, rows / inflation)
+    return estimate(hits / rows, max(low, 0), min(high, 1), rows)
+
+
+def wilson(value: Any, size: float, z: float = Z) -> tuple[Any, Any]:
+    """Return the ends of Wilson's interval, for one share or an array of them."""
+    centre = (value * size + z**2 / 2) / (size + z**2)
+    half = z * np.sqrt(np.maximum(value * (1 - value), 0) * size + z**2 / 4) / (size + z**2)
+    return centre - half, centre + half
 
 
 def share(hits: Array, groups: Groups = None, if_empty: str = NO_ROWS) -> Estimate:
@@ -72,10 +77,16 @@ def group_codes(groups: Groups) -> Groups:
     return codes if 1 < len(distinct) < len(groups) else None
 
 
+def effective_rows(weights: Array, groups: Groups = None) -> float:
+    """Return Kish's count, with a group's rows taken to be wholly alike."""
+    if groups is not None:
+        weights = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+    return float(weights.sum() ** 2 / np.square(weights).sum())
+
+
 def _few_groups(sizes: Array) -> float:
     """Return the widening for a spread that is itself measured on so few groups."""
-    # Kish's effective count: unequal groups tell as much as fewer equal ones.
-    count = max(2.0, float(sizes.sum() ** 2 / np.square(sizes).sum()))
+    count = max(2.0, effective_rows(sizes))  # unequal groups tell as much as fewer equal ones
     return math.sqrt(count / (count - 1)) * float(stdtrit(count - 1, 0.975)) / Z
 
 

@@ -5,17 +5,11 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
-from uqtool.metrics import ranking
-from uqtool.metrics.calibration import (
-    BINS,
-    bin_sums,
-    confidence_gap,
-    ece,
-    ece_from_sums,
-    equal_width_bins,
-)
-from uqtool.metrics.classification import aurc
+from uqtool.metrics import classification, ranking
+from uqtool.metrics.calibration import BINS, bin_sums, ece_from_sums, equal_width_bins
 from uqtool.metrics.estimates import Array, Frame, Statistic
+
+ANSWER_METRICS = ("accuracy", "nll", "brier", "ece", "confidence_gap", "auroc", "aurc")
 
 
 def losses(logits: Array, truth: Array) -> Frame:  # (rows, labels) each
@@ -29,15 +23,8 @@ def answer_statistics(frame: Frame) -> dict[str, Statistic]:
     confidence, correct = frame["confidence"], frame["correct"]
     fewest = min(correct.sum(), (~correct).sum())
     auroc = ranking.auroc(confidence, correct) if fewest else ranking.unmeasured(len(correct))
-    return {
-        "accuracy": Statistic.share(correct),
-        "nll": Statistic.mean(frame["nll"]),
-        "brier": Statistic.mean(frame["brier"]),
-        "ece": ece(confidence, correct, equal_width_bins(confidence)),
-        "confidence_gap": confidence_gap(confidence, correct),
-        "auroc": ranking.statistic(auroc, len(correct)),
-        "aurc": aurc(confidence, correct),
-    }
+    found = classification.statistics(frame) | {"auroc": ranking.statistic(auroc, len(correct))}
+    return {name: found[name] for name in ANSWER_METRICS}
 
 
 def label_statistics(frame: Frame) -> dict[str, Statistic]:

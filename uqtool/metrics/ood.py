@@ -19,6 +19,7 @@ from uqtool.metrics.estimates import (
     share,
     undefined,
 )
+from uqtool.metrics.ranking import curves, placements
 
 KNOWN_KEPT = 0.95
 DETECTION = ("auroc", "aupr", "fpr95")
@@ -26,20 +27,6 @@ HISTOGRAM_BINS = 40
 
 SetGroups = tuple[Groups, Groups]  # of the known rows, and of the outliers
 UNGROUPED = (None, None)
-
-
-def placements(known: Array, outliers: Array) -> tuple[Array, Array]:
-    """Return the share of the other set that each row is rightly ranked against; ties count half.
-
-    Either array's mean is the AUROC, and their spread gives DeLong's variance.
-    """
-
-    def below(values: Array, others: Array) -> Array:
-        ordered = np.sort(others)
-        ranks = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
-        return ranks / (2 * len(others))
-
-    return 1 - below(known, outliers), below(outliers, known)
 
 
 def placement_error(placed: tuple[Array, Array], groups: SetGroups = UNGROUPED) -> float:
@@ -102,19 +89,16 @@ def detection(
     accepted = from_draws(fpr, draws[1], min(sizes))
     # Wilson's is the wider interval where none or all got through.
     wilson = share(np.arange(len(outliers)) < round(fpr * len(outliers)), codes[1])
-    accepted |= {"low": min(accepted["low"], wilson["low"])}
-    accepted |= {"high": max(accepted["high"], wilson["high"])}
+    accepted["low"] = min(accepted["low"], wilson["low"])
+    accepted["high"] = max(accepted["high"], wilson["high"])
     return {"auroc": area, "aupr": from_draws(aupr, draws[0], min(sizes)), "fpr95": accepted}
 
 
-def roc(known: Array, outliers: Array, points: int = 200) -> tuple[Array, Array]:
+def roc(known: Array, outliers: Array) -> tuple[Array, Array]:
     """Return the shares of known rows and of outliers flagged, as the threshold falls."""
-    thresholds = np.quantile(np.concatenate([known, outliers]), np.linspace(1, 0, points))
-    alarms, caught = (
-        np.append(0, 1 - np.sort(each).searchsorted(thresholds) / len(each))
-        for each in (known, outliers)
-    )
-    return alarms, caught
+    scores = np.concatenate([known, outliers])
+    points = curves(scores, np.arange(len(scores)) >= len(known))["roc"]
+    return points["x"], points["y"]
 
 
 def histograms(known: Array, outliers: Array) -> dict[str, Array]:

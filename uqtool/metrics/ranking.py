@@ -9,7 +9,6 @@ from collections.abc import Callable
 import numpy as np
 
 from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, proportion, undefined
-from uqtool.metrics.ood import placements
 
 CURVE_POINTS = 200
 Linearised = tuple[float, Array]  # a value, and each row's influence on it
@@ -46,6 +45,20 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
     return found
 
 
+def placements(known: Array, outliers: Array) -> tuple[Array, Array]:
+    """Return the share of the other set that each row is rightly ranked against; ties count half.
+
+    Either array's mean is the AUROC, and their spread gives DeLong's variance.
+    """
+
+    def below(values: Array, others: Array) -> Array:
+        ordered = np.sort(others)
+        ranks = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
+        return ranks / (2 * len(others))
+
+    return 1 - below(known, outliers), below(outliers, known)
+
+
 def auroc(scores: Array, positive: Array) -> Linearised:
     placed, share = np.empty(len(scores)), positive.mean()
     placed[~positive], placed[positive] = placements(scores[~positive], scores[positive])
@@ -54,7 +67,7 @@ def auroc(scores: Array, positive: Array) -> Linearised:
 
 
 def average_precision(scores: Array, positive: Array) -> Linearised:
-    level, called, found = _thresholds(scores, positive)
+    level, called, found = thresholds(scores, positive)
     precision, new = found / called, np.diff(found, prepend=0)
     value = float(new @ precision / found[-1])
     # A row is counted in the precision at each positive that it outranks.
@@ -84,7 +97,7 @@ def f1(labels: Array, predicted: Array, only: int | None = None) -> Linearised:
 
 
 def curves(scores: Array, positive: Array) -> dict[str, dict[str, Array]]:
-    _, called, found = _thresholds(scores, positive)
+    _, called, found = thresholds(scores, positive)
     recall, alarms = found / found[-1], (called - found) / (called - found)[-1]
     progress = recall + alarms  # evenly along the ROC curve
     kept = np.unique(progress.searchsorted(np.linspace(0, progress[-1], CURVE_POINTS)))
@@ -95,7 +108,7 @@ def curves(scores: Array, positive: Array) -> dict[str, dict[str, Array]]:
     }
 
 
-def _thresholds(scores: Array, positive: Array) -> tuple[Array, Array, Array]:
+def thresholds(scores: Array, positive: Array) -> tuple[Array, Array, Array]:
     """Return each row's place among the falling scores, and the rows and positives at or above."""
     _, level, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
     return level, sizes.cumsum(), np.bincount(level, positive).cumsum()
