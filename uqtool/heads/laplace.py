@@ -5,7 +5,6 @@ a block of its own. For numbers it is exact. The prior is N(0, I/δ).
 """
 
 import math
-from dataclasses import dataclass
 
 import scipy
 import torch
@@ -110,14 +109,6 @@ def evidence_precision(eigenvalues: Tensor, mode_square: Tensor) -> float:
     return math.exp(scipy.optimize.brentq(slope, low, high, xtol=1e-4))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Candidate:
-    tightening: float
-    calibration: Calibration
-    held_out: ClassPrediction
-    nll: float
-
-
 def fit_laplace_classifier(data: FitData) -> Fit:
     """Start at the evidence's prior, and tighten it while held-out rows gain by that."""
     check_linear_fit(data)
@@ -137,36 +128,32 @@ def fit_laplace_classifier(data: FitData) -> Fit:
     rows = held_out_rows(folds)
     labels, means = data.targets[rows], torch.cat([each.mode(x) for each, _, x in fitted])
 
-    def score(tightening: float) -> _Candidate:
+    best = None
+    for tightening in TIGHTENINGS[:1] if fixed else TIGHTENINGS:
         variance = torch.cat([each.variance(delta * tightening)(x) for each, delta, x in fitted])
         logits = probit(means, variance)
         calibration = _calibrate(data, logits, labels)
-        return _Candidate(
-            tightening=tightening,
-            calibration=calibration,
-            held_out=ClassPrediction.split(calibration(logits), softening(variance)),
-            nll=calibration.nll(logits, labels),
-        )
-
-    best = score(TIGHTENINGS[0])
-    for candidate in map(score, () if fixed else TIGHTENINGS[1:]):
-        if candidate.nll < best.nll - WORTHWHILE_GAIN:
-            best = candidate
+        nll = calibration.nll(logits, labels)
+        if best is None or nll < best[0] - WORTHWHILE_GAIN:
+            held_out = ClassPrediction.split(calibration(logits), softening(variance))
+            best = nll, tightening, calibration, held_out
+    assert best is not None
+    _, tightening, calibration, held_out = best
 
     data.progress("curvature on all rows")
     all_rows = torch.arange(len(data.targets), device=rows.device)
     curvature = Curvature(data.features, all_rows, point.layer, columns)
-    precision = fixed or curvature.evidence_precision() * best.tightening
+    precision = fixed or curvature.evidence_precision() * tightening
     return Fit(
         head=LaplaceHead(
-            mode=point.layer, variance=curvature.variance(precision), calibration=best.calibration
+            mode=point.layer, variance=curvature.variance(precision), calibration=calibration
         ),
         held_out_rows=rows,
-        held_out=best.held_out,
+        held_out=held_out,
         details={
             "mode": "probe" if data.own_head is None else "checkpoint",
             "prior_precision": precision,
-            "temperature": 1 / float(best.calibration.inverse_temperature),
+            "temperature": 1 / float(calibration.inverse_temperature),
         },
     )
 

@@ -135,8 +135,8 @@ def _fit_amounts(data: FitData, fit: Callable[[FitData], Fit]) -> Fit:
         layered_size=_if_kind(size, LayeredRegressionHead),
         noise=noise,
     )
-    family = ("gamma" if noise.is_gamma else "lognormal") + " counts" * bool(noise.is_count)
-    details = {"hidden": size.details["hidden"], "noise": family + ", or zero" * bool(hurdle)}
+    family = ("gamma" if noise.is_gamma else "lognormal") + (" counts" if noise.is_count else "")
+    details = {"hidden": size.details["hidden"], "noise": family + (", or zero" if hurdle else "")}
     return Fit(head=head, held_out_rows=rows, held_out=noise(*held_out), details=details)
 
 

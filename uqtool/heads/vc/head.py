@@ -4,8 +4,6 @@ A trained projection t of the features meets a Gaussian prior for each class, an
 the output layer. Discriminators estimate each class's KL from its prior, which training lowers.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -57,14 +55,6 @@ def _predict(
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Stop:
-    step: int
-    head: VcHead
-    held_out: ClassPrediction
-    nll: float
-
-
 def fit_vc(data: FitData) -> Fit:
     """Train from the generative head, and keep the step at which the held-out NLL is lowest."""
     check_linear_fit(data)
@@ -79,35 +69,24 @@ def fit_vc(data: FitData) -> Fit:
     trainer = Trainer(data, x, training_masks(folds, rows), starts, generative.calibration)
 
     steps = step_limit(data, STEPS)
-    best = min(
-        (
-            _stop(trainer, folds, generative.scaler, step)
-            for step in descent(trainer.loss, trainer.rates(), steps, "vc head", data.progress)
-            if step % CHECK_EVERY == 0 or step == steps
-        ),
-        key=lambda stop: stop.nll,
+    stops = (
+        _stop(trainer, folds, generative.scaler, step)
+        for step in descent(trainer.loss, trainer.rates(), steps, "vc head", data.progress)
+        if step % CHECK_EVERY == 0 or step == steps
     )
-    return Fit(
-        head=best.head,
-        held_out_rows=held_out_rows(folds),
-        held_out=best.held_out,
-        details={
-            "objective": data.settings.vc_objective,
-            "latent_width": latent_width(data),
-            "steps": best.step,
-            "temperature": 1 / float(best.head.calibration.inverse_temperature),
-        },
-    )
+    return min(stops, key=lambda stop: stop[0])[1]
 
 
-def _stop(trainer: Trainer, folds: list[Fold], scaler: Scaler, step: int) -> _Stop:
+def _stop(trainer: Trainer, folds: list[Fold], scaler: Scaler, step: int) -> tuple[float, Fit]:
+    """Return the held-out NLL and the fit, if training ended at this step."""
+    data, rows = trainer.data, held_out_rows(folds)
     *models, (encoder, priors) = trainer.snapshot()
     densities, offsets = [], []
     for fold, (fold_encoder, fold_priors) in zip(folds, models, strict=True):
         densities.append(fold_priors(fold_encoder(trainer.x[fold.held_out])))
         offsets.append(fold_priors.offsets.expand_as(densities[-1]))
     density, offset = torch.cat(densities), torch.cat(offsets)
-    labels, counts = trainer.data.targets[held_out_rows(folds)], trainer.data.class_counts()
+    labels, counts = data.targets[rows], data.class_counts()
     calibration = fit_calibration(density + offset, labels, counts)
     log_frequencies = (counts.double() + 0.5).log().log_softmax(dim=0)
     head = VcHead(
@@ -119,6 +98,11 @@ def _stop(trainer: Trainer, folds: list[Fold], scaler: Scaler, step: int) -> _St
     )
     own = calibration.own_count(labels, counts)
     held_out = _predict(density, offset - own, log_frequencies, calibration)
-    return _Stop(
-        step=step, head=head, held_out=held_out, nll=calibration.nll(density + offset, labels)
-    )
+    details = {
+        "objective": data.settings.vc_objective,
+        "latent_width": latent_width(data),
+        "steps": step,
+        "temperature": 1 / float(calibration.inverse_temperature),
+    }
+    fit = Fit(head=head, held_out_rows=rows, held_out=held_out, details=details)
+    return calibration.nll(density + offset, labels), fit
