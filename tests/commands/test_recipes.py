@@ -65,6 +65,7 @@ ALIASES = "x-0: &a0 [x]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n"
         (CLEAN.replace("      ", "    "), "indented further"),
         (CLEAN.replace("      ", "\t"), "indented by spaces"),
         ("", "has no steps"),
+        ("[" * 22 + "]" * 22, "nested over 20"),
         pytest.param("[" * 5000, "nested over 20", id="deep"),
         pytest.param("#" * 2**21, "Split the recipe", id="large"),
         pytest.param(ALIASES + CLEAN, "aliases expand", id="aliases"),
