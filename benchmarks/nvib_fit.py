@@ -22,16 +22,14 @@ import peft
 import torch
 
 from uqtool.data.rows import Rows
-from uqtool.fitting.nvib import HELD_OUT_SHARE, regularise
-from uqtool.fitting.nvib_descent import Descent, curves
-from uqtool.fitting.nvib_gradient import PRIOR_STEPS, fit_by_gradient
-from uqtool.fitting.nvib_learners import ClassLearner, Learner, TextLearner
-from uqtool.fitting.nvib_old_domain import read_old_domain
-from uqtool.fitting.setup import open_inputs, text_predictor
+from uqtool.fitting.nvib.gradient import PRIOR_STEPS, Descent, fit_by_gradient
+from uqtool.fitting.nvib.models import Classifier, Model, TextGenerator
+from uqtool.fitting.nvib.regularise import HELD_OUT_SHARE, read_old_domain, regularise
+from uqtool.fitting.setup import open_inputs
 from uqtool.messages import recording
 from uqtool.metrics import generation
 from uqtool.models.temperature import best_temperature
-from uqtool.models.text import in_batches, texts_of
+from uqtool.models.text import open_generator
 from uqtool.nvib import Taus, attach
 from uqtool.options.parse import parse_options
 from uqtool.sampling import split
@@ -104,60 +102,60 @@ class Case:
         self.rows, self.held_out = map(pool.take, parts)
         old = read_old_domain(setup, must_measure=True)
         assert old is not None and old.unseen is not None
-        self.anchors = old.rows
+        self.replay_rows = old.rows
         self.old = old.unseen.sample(OLD_ROWS["text" if setup.generation else "classes"], 0)
 
-    def learner(self) -> Learner:
+    def load(self) -> Model:
         """Load the model afresh."""
         if self.setup.generation is not None:
-            return TextLearner(text_predictor(self.setup, {"fitted": self.extractor}).generator())
-        return ClassLearner(self.extractor.changed(None), copy.deepcopy(self.setup.own_head))
+            return TextGenerator(open_generator(self.extractor, self.setup.generation))
+        fresh = self.extractor.changed(None)
+        return Classifier(fresh.backbone, fresh.runtime, copy.deepcopy(self.setup.own_head))
 
-    def fit(self, method: str, kept: ExitStack) -> tuple[Learner, float, float]:
+    def fit(self, method: str, kept: ExitStack) -> tuple[Model, float, float]:
         """Return the model, its temperature and the CPU seconds."""
-        anchors = self.anchors if method.endswith("+old") else None
+        replay_rows = self.replay_rows if method.endswith("+old") else None
         if method.startswith("lora"):
-            rates = [self.lora_rate] if anchors and self.lora_rate else LORA_RATES
-            runs = (self._lora(rate, anchors) for rate in rates)
-            _, self.lora_rate, learner, lora, *rest = min(runs, key=lambda run: run[0])
+            rates = [self.lora_rate] if replay_rows and self.lora_rate else LORA_RATES
+            runs = (self._lora(rate, replay_rows) for rate in rates)
+            _, self.lora_rate, model, lora, *rest = min(runs, key=lambda run: run[0])
             kept.enter_context(lora.applied())
-            return learner, *rest
-        learner, start = self.learner(), time.process_time()
+            return model, *rest
+        model, start = self.load(), time.process_time()
         if method == "original":
-            return learner, 1.0, 0.0
+            return model, 1.0, 0.0
         if method != "temperature":
-            holder = getattr(learner, "generator", None) or learner.backbone
-            nvib = attach(learner.network, holder.probe)
+            nvib = attach(model.reader.network, model.reader.probe)
         if method == "search":
             found = regularise(self.setup, self.extractor)
             nvib.load_prior(found.tensors)
             nvib.taus = Taus.from_json(found.record.taus)
         elif method != "temperature":
-            fit = fit_by_gradient(learner, nvib, self.rows, self.held_out, anchors, self.seed)
+            fit = fit_by_gradient(model, nvib, self.rows, self.held_out, replay_rows, self.seed)
             if fit.tuned is not None:
                 nvib.taus = fit.tuned
-                return learner, fit.temperature, time.process_time() - start
-        temperature = best_temperature(curves(learner, self.setup.fitting))
-        return learner, temperature, time.process_time() - start
+                return model, fit.temperature, time.process_time() - start
+        temperature = best_temperature(model.scores(self.setup.fitting))
+        return model, temperature, time.process_time() - start
 
-    def _lora(self, rate: float, anchors: Rows | None) -> tuple[Any, ...]:
-        learner = self.learner()
+    def _lora(self, rate: float, replay_rows: Rows | None) -> tuple[Any, ...]:
+        model = self.load()
         torch.manual_seed(self.seed)
-        some = self.rows.sample(PRIOR_STEPS * learner.step_rows, self.seed)
-        first = best_temperature(curves(learner, some))  # not charged to LoRA, unlike to NVIB
-        start, lora = time.process_time(), Lora(learner.network, rate)
-        Descent(learner, lora, first, self.seed).run(self.rows, anchors)
+        some = self.rows.sample(PRIOR_STEPS * model.step_rows, self.seed)
+        first = best_temperature(model.scores(some))  # not charged to LoRA, unlike to NVIB
+        start, lora = time.process_time(), Lora(model.reader.network, rate)
+        Descent(model, lora, first, self.seed).run(self.rows, replay_rows)
         with lora.applied():
-            found = curves(learner, self.held_out)
+            found = model.scores(self.held_out)
         seconds = time.process_time() - start
-        return found.sum(axis=0)[:-1].min(), rate, learner, lora, best_temperature(found), seconds
+        return found.sum(axis=0)[:-1].min(), rate, model, lora, best_temperature(found), seconds
 
 
 @torch.no_grad()
-def scores(learner: Learner, rows: Rows, temperature: float) -> dict[str, np.ndarray]:
+def scores(model: Model, rows: Rows, temperature: float) -> dict[str, np.ndarray]:
     found = {}
-    for batch in learner.batches(rows):
-        logits, labels, counts = learner.outputs(rows.take(batch))
+    for batch in model.batches(rows):
+        logits, labels, counts = model.logits(rows.take(batch))
         log_probs = (logits.float() / temperature).log_softmax(dim=1)
         top, predicted = log_probs.max(dim=1)
         parts = -log_probs.gather(1, labels[:, None])[:, 0], top.exp(), predicted == labels
@@ -168,19 +166,15 @@ def scores(learner: Learner, rows: Rows, temperature: float) -> dict[str, np.nda
 
 def measure(case: Case, method: str) -> dict[str, Any]:
     with ExitStack() as kept:
-        learner, temperature, seconds = case.fit(method, kept)
+        model, temperature, seconds = case.fit(method, kept)
         test = case.setup.plan.test
         found: dict[str, Any] = {"seconds": seconds}
         for name, rows in (("new", test), ("old", case.old)):
-            statistics = generation.statistics(scores(learner, rows, temperature))
+            statistics = generation.statistics(scores(model, rows, temperature))
             found[name] = statistics["nll"].columns
             found.setdefault("ece", statistics["ece"].reduce(statistics["ece"].columns.mean(0)))
         if case.setup.task.name == "summarisation" and method != "original":
-            writer, texts = learner.generator, texts_of(test.inputs)
-            written = in_batches(
-                writer, texts, lambda at: writer.generate([texts[i] for i in at]), generating=True
-            )
-            overlaps = generation.rouge_l(written, test.targets.tolist())
+            overlaps = generation.rouge_l(model.generate(test), test.targets.tolist())
             found["rouge"] = np.column_stack([overlaps, np.ones(len(test))])
     return found
 
@@ -214,7 +208,7 @@ def main() -> None:
                     paired(ours[key], means["temperature"][key]) if key in ours else ""
                     for key in ("new", "rouge", "old")
                 )
-                rates = f" at {[x.lora_rate for x in cases]}" * method.startswith("lora")
+                rates = f" at {[x.lora_rate for x in cases]}" if method.startswith("lora") else ""
                 print(
                     f"| {name} | {method}{rates} | {new} | {ours['ece']:.3f} | {rouge} | {old} "
                     f"| {ours['seconds']:.0f} |",

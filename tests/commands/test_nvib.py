@@ -11,7 +11,7 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from uqtool import checkpoint
-from uqtool.fitting.nvib_objectives import ClassObjective
+from uqtool.fitting.nvib.models import Classifier
 
 pytestmark = pytest.mark.usefixtures("no_page")
 ACTIVE = ["--tau-alpha", "-1", "--tau-sigma", "0.5"]
@@ -56,7 +56,7 @@ def test_a_head_can_sit_on_the_result(cli, given):
 @pytest.fixture
 def search(cli, given, monkeypatch):
     """Return a search's report, and the texts that its trials and its prior ran on."""
-    seen, run = set(), ClassObjective._batches
+    seen, run = set(), Classifier.logits
 
     def recorded(self, rows):
         seen.update(text for (text,) in (rows.inputs[row] for row in range(len(rows))))
@@ -69,7 +69,7 @@ def search(cli, given, monkeypatch):
         report = cli("nvib-regularise", getattr(given, model), "--data", given.texts, *options).json
         return report, set(seen)
 
-    monkeypatch.setattr(ClassObjective, "_batches", recorded)
+    monkeypatch.setattr(Classifier, "logits", recorded)
     return searched
 
 

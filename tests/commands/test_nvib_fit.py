@@ -13,8 +13,8 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from uqtool import checkpoint
-from uqtool.fitting import nvib_descent
-from uqtool.fitting.nvib_gradient import confirm, paired_losses
+from uqtool.fitting.nvib import gradient
+from uqtool.fitting.nvib.gradient import confirm, paired_losses
 from uqtool.models.temperature import INVERSE_TEMPERATURES, best_temperature, nll_curve
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -36,17 +36,17 @@ def phrases(words, rows, seed):
 @pytest.fixture
 def trained_on(monkeypatch):
     """Collects the texts that any step took a gradient on."""
-    seen, gradient = set(), nvib_descent.Descent._gradient
+    seen, step = set(), gradient.Descent._gradient
 
     def recorded(self, rows, loss):
         seen.update(rows.inputs[row][0] for row in range(len(rows)))
-        return gradient(self, rows, loss)
+        return step(self, rows, loss)
 
-    monkeypatch.setattr(nvib_descent.Descent, "_gradient", recorded)
+    monkeypatch.setattr(gradient.Descent, "_gradient", recorded)
     return seen
 
 
-def test_a_writer_learns_and_its_checkpoint_keeps_what_it_learnt(cli, given):
+def test_a_generator_learns_and_its_checkpoint_keeps_what_it_learnt(cli, given):
     report = uqtool.nvib_regularise(given.t5, given.pairs, max_new_tokens=5, **BRIEF)
 
     assert report["nvib"]["tuned"] and report["method"]["settings"]["way"] == "gradient"
@@ -77,7 +77,7 @@ def test_the_loaded_model_gives_the_reports_nll_with_unchanged_weights(cli, give
 def test_a_classifiers_sets_come_from_rows_that_no_step_saw(
     cli, given, trained_on, monkeypatch, model
 ):
-    monkeypatch.setattr("uqtool.fitting.nvib_gradient.CONFIDENCE", 1e-9)  # keep any fit
+    monkeypatch.setattr(gradient, "CONFIDENCE", 1e-9)  # keep any fit
     test = samples.texts(30, 1)
     report = uqtool.nvib_regularise(getattr(given, model), given.texts, test_data=test, **BRIEF)
 
@@ -114,7 +114,7 @@ def test_prior_data_holds_the_model_and_both_domains_are_scored(
     new, old = phrases(tiny.WORDS[:3], 60, 0), phrases(tiny.WORDS[3:], 40, 1)
 
     held = uqtool.nvib_regularise(given.gpt2, new, prior_data=old, **BRIEF)
-    monkeypatch.setattr(nvib_descent, "ANCHOR_WEIGHT", 0)
+    monkeypatch.setattr(gradient, "REPLAY_WEIGHT", 0)
     free = uqtool.nvib_regularise(given.gpt2, new, prior_data=old, **BRIEF)
 
     drifts = [each["method"]["details"]["old_domain"] for each in (held, free)]
@@ -135,7 +135,7 @@ def test_prior_data_without_labels_is_measured_by_its_predictions(cli, given):
     assert any("predictions changed, on 10 unseen" in x for x in report["verdict"]["findings"])
 
 
-def test_a_plain_writers_temperature_never_sees_the_row_that_it_scores(cli, given):
+def test_a_plain_generators_temperature_never_sees_the_row_that_it_scores(cli, given):
     rows = phrases(tiny.WORDS, 2, 0)
     network = transformers.AutoModelForCausalLM.from_pretrained(given.gpt2)
     tokens = tiny.tokenizer()(rows["text"], return_tensors="pt")["input_ids"]
@@ -180,8 +180,8 @@ def test_the_confirmation_is_a_paired_t_test():
 
 def test_a_row_confirms_the_gain_only_from_before_its_first_step(cli, given, monkeypatch):
     """A fit that memorises random labels in its first steps must not be kept."""
-    monkeypatch.setattr(nvib_descent, "WANTED_STEPS", 400)
-    monkeypatch.setattr(nvib_descent, "MOST_EPOCHS", 30)
+    monkeypatch.setattr(gradient, "WANTED_STEPS", 400)
+    monkeypatch.setattr(gradient, "MOST_EPOCHS", 30)
     rows = samples.texts(60)
     rows["label"] = np.random.default_rng(1).permutation(rows.label)
 

@@ -11,8 +11,8 @@ from uqtool.data.splits import first_table
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.heads import fit_heads
-from uqtool.fitting.nvib import regularise
-from uqtool.fitting.nvib_tuning import given_taus
+from uqtool.fitting.nvib.regularise import regularise
+from uqtool.fitting.nvib.search import given_taus
 from uqtool.fitting.promises import with_promises
 from uqtool.fitting.setup import Opened, Setup, open_inputs, set_up, text_predictor
 from uqtool.heads.base import Linear

@@ -1,0 +1,1 @@
+"""NVIB's step in a fit: by gradient, by a search, or from given taus."""
