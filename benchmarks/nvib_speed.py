@@ -125,7 +125,7 @@ def compare(name: str, device: torch.device, options: argparse.Namespace) -> Ite
     regularised = copy.deepcopy(stock, {id(each): each for each in weights})
     batch = make_batch(stock, options.rows, options.tokens)
 
-    nvib = attach(regularised)
+    nvib = attach(regularised, lambda: regularised(**batch))
     with nvib.estimate_prior():
         regularised(**batch)
     prior = nvib.prior_tensors()
@@ -137,7 +137,7 @@ def compare(name: str, device: torch.device, options: argparse.Namespace) -> Ite
         at_identity = identity(run, stock, regularised, nvib)
         # Attaching afresh makes the next run pay for NVIB's constants.
         nvib.detach()
-        nvib = attach(regularised)
+        nvib = attach(regularised, lambda: regularised(**batch))
         nvib.load_prior(prior)
         nvib.taus = taus
         gc.collect()
@@ -149,7 +149,8 @@ def compare(name: str, device: torch.device, options: argparse.Namespace) -> Ite
         low, ratio, high = statistics.quantiles([b / a for a, b in pairs], method="inclusive")
         memory = (weight_bytes + nvib_bytes) / (weight_bytes + stock_bytes)
         time_limit = 1.10 if workload == "forward" and device.type == "cpu" else 1.25
-        misses = ["time"] * (ratio > time_limit) + ["memory"] * (memory > MEMORY_LIMIT)
+        misses = ["time"] if ratio > time_limit else []
+        misses += ["memory"] if memory > MEMORY_LIMIT else []
         yield (
             f"| {name} | {workload} | {1000 * statistics.median(a for a, _ in pairs):.0f} "
             f"| {ratio:.2f} ({low:.2f} to {high:.2f}) | {memory:.2f} "

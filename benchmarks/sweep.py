@@ -93,7 +93,7 @@ def try_depths(model: Extractor, rows: list[Any]) -> str:
 def try_nvib(model: Extractor, rows: list[Any]) -> str:
     nvib = attach(model.backbone.network, model.backbone.probe)
     stock = read(model, rows)
-    check = nvib.check_identity(lambda: read(model, rows))
+    nvib.check_identity(lambda: read(model, rows))
     with nvib.estimate_prior():
         read(model, rows)
     nvib.taus = nvib.solve(dict.fromkeys(nvib.groups, Setting(0.2, 0.5)), lambda: read(model, rows))
@@ -101,7 +101,7 @@ def try_nvib(model: Extractor, rows: list[Any]) -> str:
     assert not torch.allclose(together, stock, atol=1e-6), "active taus changed nothing"
     require_close(together, torch.cat([read(model, [row]) for row in rows]))
     require_the_definition(model, nvib, rows[1])
-    return f"{check.layers_run} layers"
+    return f"{len(nvib.layers)} layers"
 
 
 @torch.no_grad()

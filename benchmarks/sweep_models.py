@@ -80,7 +80,7 @@ def _save_timm_family(family: str, folder: Path) -> Saved:
     member, parameters = _smallest_member(family)
     known = timm.models.get_pretrained_cfg(member)
     small = {"input_size": max(SMALL_IMAGES, (known and known.min_input_size) or ())}
-    for options in [{"depth": 2}] * (parameters > MANY_PARAMETERS) + [{}]:
+    for options in [{"depth": 2}, {}] if parameters > MANY_PARAMETERS else [{}]:
         with contextlib.suppress(RuntimeError, AssertionError, ValueError, TypeError):
             return _save_timm(member, folder, pretrained_cfg_overlay=small, **options)
     return _save_timm(member, folder)  # it runs only at its own size

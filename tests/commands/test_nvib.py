@@ -159,6 +159,7 @@ def test_perplexity_is_the_libraries_own(cli, given):
         *ACTIVE,
         "--max-new-tokens",
         4,
+        "--no-quantised",
         "--json",
     ]
     network = transformers.AutoModelForCausalLM.from_pretrained(given.gpt2)

@@ -172,10 +172,10 @@ def test_the_confirmation_is_a_paired_t_test():
     before, after = np.random.default_rng(0).exponential(size=(2, 12))
     curves = (np.column_stack([each + 1, each, np.ones(12)]) for each in (before, after))
 
-    found = confirm(*paired_losses(*curves, list(np.arange(12)[:, None])))
+    found = confirm(12, *paired_losses(*curves, list(np.arange(12)[:, None])))
 
     expected = stats.ttest_rel(before, after, alternative="greater").confidence_interval(0.9)
-    assert found["gain_at_least"] == pytest.approx(expected.low)
+    assert found.gain_at_least == pytest.approx(expected.low)
 
 
 def test_a_row_confirms_the_gain_only_from_before_its_first_step(cli, given, monkeypatch):
@@ -194,7 +194,7 @@ def test_a_row_confirms_the_gain_only_from_before_its_first_step(cli, given, mon
 def test_a_cache_that_changes_the_text_is_refused(cli, given, monkeypatch):
     monkeypatch.setattr(
         "uqtool.nvib.layer.cached_key_bias",
-        lambda cache, new, keys, slot: 9 * torch.arange(keys, dtype=new.dtype).view(1, 1, 1, -1),
+        lambda cache, new, keys, layer: 9 * torch.arange(keys, dtype=new.dtype).view(1, 1, 1, -1),
     )
 
     failed = cli("nvib-regularise", given.gpt2, "--data", given.texts, "--tau-sigma", 1, code=2)

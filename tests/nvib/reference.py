@@ -126,7 +126,7 @@ class SlowLayer:
 
 
 @contextmanager
-def slow_nvib(model, prior, state, run=None):
+def slow_nvib(model, prior, state, run):
     """Run a model by the definition, and yield its layers by name."""
     layers = {}
     sites, _ = survey(model, run)

@@ -1,5 +1,7 @@
 """The promises that hold for every family."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -35,16 +37,19 @@ def test_identity_changes_nothing(family, kernel):
     stock = tiny.logits(model, inputs)
 
     nvib = attach(model, lambda: model(**inputs))
-    check = nvib.check_identity(lambda: tiny.logits(model, inputs))
+    difference = nvib.check_identity(lambda: tiny.logits(model, inputs))
 
     assert torch.equal(tiny.logits(model, inputs), stock)
-    assert check.largest_difference <= tolerance(family)["atol"]
+    assert difference <= tolerance(family)["atol"]
     expected = {"decoder" if family in tiny.GENERATORS else "encoder": 1 + (family != "albert")}
     if "labels" in inputs:
         encoder, decoder = (3, 2) if family.endswith("t5") else (2, 3)
         expected = {"encoder": encoder, "cross": decoder, "decoder": decoder}
     assert nvib.layer_counts == expected
-    assert check.layers_run == check.layers_rewritten == sum(expected.values())
+    ran = set()
+    with nvib.observing(lambda layer, *_: ran.add(layer.name)):
+        tiny.logits(model, inputs)
+    assert len(ran) == len(nvib.layers) == sum(expected.values())
 
 
 @every_family
@@ -62,21 +67,28 @@ def test_the_weights_stay_and_detaching_restores_the_model(family):
         assert len(module._forward_pre_hooks) == len(original._forward_pre_hooks)
 
 
+@cache
+def defined(family, prior_mass, tau_sigma):
+    """Return inputs, their logits and each layer's mass by the definition, for either kernel."""
+    stock, found = tiny.build(family), []
+    with by_definition(family, stock, tiny.regularised(family, prior_mass, tau_sigma)[1]) as slow:
+        for inputs in (tiny.batch(family), tiny.batch(family, rows=(0, 0))):  # padded, then not
+            logits = tiny.logits(stock, inputs)
+            masses = {
+                name: each.mass.mean(dim=1)[tiny.real_tokens(inputs, each.site.group)].mean().item()
+                for name, each in slow.items()
+            }
+            found.append((inputs, logits, masses))
+    return found
+
+
 @every_family
 @pytest.mark.parametrize(("prior_mass", "tau_sigma"), [(0.2, 0.6), (0.0, 0.8), (0.3, 0.0)])
 def test_the_fast_form_equals_the_definition(family, prior_mass, tau_sigma, kernel):
     model, nvib = tiny.regularised(family, prior_mass, tau_sigma)
-    stock = tiny.build(family)
-    for inputs in (tiny.batch(family), tiny.batch(family, rows=(0, 0))):  # padded, then not
-        with by_definition(family, stock, nvib) as slow:
-            expected = tiny.logits(stock, inputs)
+    for inputs, expected, masses in defined(family, prior_mass, tau_sigma):
         with nvib.measure() as mass:
             assert_close(tiny.logits(model, inputs), expected, **tolerance(family))
-
-        masses = {
-            name: each.mass.mean(dim=1)[tiny.real_tokens(inputs, each.site.group)].mean().item()
-            for name, each in slow.items()
-        }
         if family != "albert":  # whose one layer runs twice
             assert mass.by_layer() == pytest.approx(masses, abs=1e-5)
 
@@ -135,6 +147,7 @@ def test_a_row_does_not_depend_on_its_batch_or_padding(family, kernel):
 
     assert_close(batched, torch.cat(singly), **tolerance(family))
     if family != "albert":
+        assert len(together.by_row()) == 3
         assert_close(together.by_row(), alone.by_row(), **tolerance(family))
 
 
@@ -168,16 +181,21 @@ def test_rewritten_attention_at_identity_generates_the_same_tokens(family):
     assert torch.equal(rewritten.sequences, stock.sequences)
 
 
+def rounding_error(model, family, dtype):
+    inputs = tiny.batch(family)
+    exact = tiny.logits(model, inputs)
+    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+    half = tiny.logits(model.to(dtype), inputs)
+    assert half.dtype == dtype
+    return (half - exact).norm() / exact.norm()
+
+
+@cache
+def allowed_error(family, dtype):
+    return 3 * rounding_error(tiny.build(family), family, dtype) + 2 * torch.finfo(dtype).eps
+
+
 @every_family
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_about_as_close_as_the_stock_model(family, dtype, kernel):
-    def error(model):
-        inputs = tiny.batch(family)
-        exact = tiny.logits(model, inputs)
-        inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-        half = tiny.logits(model.to(dtype), inputs)
-        assert half.dtype == dtype
-        return (half - exact).norm() / exact.norm()
-
-    allowed = 3 * error(tiny.build(family)) + 2 * torch.finfo(dtype).eps
-    assert error(tiny.regularised(family)[0]) < allowed
+    assert rounding_error(tiny.regularised(family)[0], family, dtype) < allowed_error(family, dtype)

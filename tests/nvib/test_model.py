@@ -16,7 +16,7 @@ from transformers.models.bert import modeling_bert
 from tests.nvib import tiny
 from uqtool.errors import InputError
 from uqtool.nvib import Setting, Tau, Taus, attach
-from uqtool.nvib.state import PriorEstimator
+from uqtool.nvib.state import Moments
 
 
 def test_unsupported_models_are_refused_by_name():
@@ -25,8 +25,9 @@ def test_unsupported_models_are_refused_by_name():
     )
     with pytest.raises(InputError, match=r"MPNetModel.*MPNetSelfAttention"):
         attach(transformers.MPNetModel(config))
+    resnet = timm.create_model("test_resnet").eval()
     with pytest.raises(InputError, match=r"ResNet.*no known attention"):
-        attach(timm.create_model("test_resnet"))
+        attach(resnet, lambda: resnet(torch.zeros(1, 3, 32, 32)))
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 9}
     capped = transformers.Gemma2Config(**sizes, attn_implementation="eager")
     with pytest.raises(InputError, match=r"Gemma2Attention\) caps its scores"):
@@ -142,10 +143,10 @@ def test_a_foreign_or_damaged_prior_is_refused():
 
 def test_the_prior_is_exact_when_the_mean_dwarfs_the_spread():
     z = 1e8 + torch.randn(50, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    estimator = PriorEstimator(width=4, scaling=1.0)
+    moments = Moments()
     for part in z.split([1, 0, 30, 19]):
-        estimator.update(part)
-    assert_close(estimator.result("encoder.0").var, z.var(dim=0), rtol=1e-6, atol=0)
+        moments.merge(Moments.of(part, scaling=1.0))
+    assert_close(moments.prior("encoder.0").var, z.var(dim=0), rtol=1e-6, atol=0)
 
 
 def test_decoder_padding_is_told_by_its_mask_or_by_the_labels():
@@ -175,7 +176,7 @@ def test_a_decoder_that_reads_the_input_shares_its_padding():
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "llama"])
-def test_solving_reaches_the_wanted_mass(family):
+def test_solving_reaches_the_wanted_mass(family, kernel):
     model, nvib = tiny.regularised(family)
     inputs = tiny.batch(family, rows=(0, 1, 2) * 20)  # more queries than the ranks that are kept
     wanted = dict(zip(nvib.groups, (0.3, 0.0, 0.1), strict=False))

@@ -25,7 +25,7 @@ def load(name, auto, side="right"):
 
 def regularise(model, run):
     nvib = attach(model)
-    assert nvib.check_identity(run).largest_difference < 1e-3
+    assert nvib.check_identity(run) < 1e-3
     with nvib.estimate_prior():
         run()
     nvib.taus = nvib.solve(dict.fromkeys(nvib.groups, Setting(0.1, 0.5)), run, passes=3)

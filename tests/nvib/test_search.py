@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from uqtool.errors import InputError
-from uqtool.nvib import GROUPS, Setting, Tau, Taus, search
+from uqtool.fitting.nvib.search import search
+from uqtool.nvib import GROUPS, Setting, Tau, Taus
 
 
 def solve(settings):

@@ -1,5 +1,8 @@
 """A tiny random model of every family, and batches for it."""
 
+import copy
+from functools import cache
+
 import pandas as pd
 import timm
 import torch
@@ -77,6 +80,14 @@ LENGTHS, TARGET_LENGTHS = (9, 4, 6), (3, 6, 1)
 
 
 def build(family, task=None, **options):
+    """Return a fresh copy of the family's model. Copying costs less than building."""
+    model = copy.deepcopy(_built(family, task, **options))
+    torch.manual_seed(0)
+    return model
+
+
+@cache
+def _built(family, task, **options):
     torch.manual_seed(0)
     if family == "timm":
         size = {"img_size": 16, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4}
@@ -154,19 +165,32 @@ def generate(model, inputs, **options):
 
 
 def regularised(family, prior_mass=0.2, tau_sigma=0.6, **options):
+    model, nvib = copy.deepcopy(_at_identity(family, **options))
+    nvib.taus = _taus(family, Setting(prior_mass, tau_sigma), **options)
+    return model, nvib
+
+
+@cache
+def _at_identity(family, **options):
+    """Return an attached model with its prior. At identity it has no hooks, so copies are apart."""
     model, inputs = build(family, **options), batch(family)
     nvib = attach(model, lambda: model(**inputs))
     with nvib.estimate_prior():
         model(**inputs)
-    settings = dict.fromkeys(nvib.groups, Setting(prior_mass, tau_sigma))
-    nvib.taus = nvib.solve(settings, lambda: model(**inputs))
     return model, nvib
+
+
+@cache
+def _taus(family, setting, **options):
+    model, nvib = _at_identity(family, **options)
+    return nvib.solve(dict.fromkeys(nvib.groups, setting), lambda: model(**batch(family)))
 
 
 def tuned(family):
     """Return a model with every number of the gradient fit moved at random, and its parameters."""
     model, nvib = regularised(family)
     parameters = NvibParameters(nvib)
+    torch.manual_seed(0)
     parameters.level(lambda: model(**batch(family)))
     with torch.no_grad():
         for group in parameters.parameter_groups():

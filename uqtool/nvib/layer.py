@@ -7,7 +7,7 @@ is redirected to the folded form.
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,20 +27,13 @@ LAYER_ATTRIBUTE = "_nvib_layer"
 Observer = Callable[["Layer", Call, Tensor | None], None]
 
 
-class Slot(NamedTuple):
-    """An attention layer's place in its group."""
-
-    group: str
-    number: int
-    places: tuple[int, ...]  # of the group's layers in the cache; a hybrid has others between
-
-
 class Layer:
     """One attention module's NVIB state. It is no nn.Module, so the state dict never sees it."""
 
-    def __init__(self, site: Site, slot: Slot) -> None:
-        self.site, self.slot, self.group = site, slot, site.group
-        self.name = f"{site.group}.{slot.number}"
+    def __init__(self, site: Site, number: int, places: tuple[int, ...]) -> None:
+        self.site, self.group, self.name = site, site.group, f"{site.group}.{number}"
+        self.number = number  # in its group
+        self.places = places  # of the group's layers in the KV cache; a hybrid has others between
         self.width = Projection.of(site.key.linear).weight.shape[1]
         self.prior: Prior | None = None
         self.setting: Tau | Tuned = Tau()
@@ -154,7 +147,7 @@ class Layer:
         rows, _, queries, head_dim = given.query.shape
         key_bias = None if self._key_bias is None else self._key_bias.reshape(rows, -1)
         if self.folded.blur is not None and self._cache is not None:
-            key_bias = cached_key_bias(self._cache, key_bias, given.key.shape[2], self.slot)
+            key_bias = cached_key_bias(self._cache, key_bias, given.key.shape[2], self)
         elif key_bias is not None:
             key_bias = key_bias[:, None, None, :]
         unrotated = given.query
@@ -185,21 +178,23 @@ def cached_key_bias(
     cache: Cache,
     new: Tensor | None,  # (rows, new keys); none when the keys all came from the cache
     keys: int,
-    slot: Slot,
+    layer: Layer,
 ) -> Tensor:  # (rows, 1, 1, keys)
     """Store the new keys' bias, and return that of all the keys the layer now reads."""
     if isinstance(cache, EncoderDecoderCache):
-        cache = cache.cross_attention_cache if slot.group == "cross" else cache.self_attention_cache
-    own = cache.layers[slot.places[slot.number]]
+        cache = (
+            cache.cross_attention_cache if layer.group == "cross" else cache.self_attention_cache
+        )
+    own = cache.layers[layer.places[layer.number]]
     if not isinstance(own, DynamicLayer) or private(own, "is_compileable"):
         raise InputError(
             f"NVIB cannot keep its key bias beside a {type(own).__name__}. "
             "Generate with cache_implementation='dynamic'."
         )
     if not isinstance(cache.layers[-1], _Biases):
-        cache.layers += [DynamicLayer() for _ in range(len(cache.layers), max(slot.places) + 1)]
-        cache.layers += [_Biases() for _ in slot.places]
-    biases: Any = cache.layers[slot.number - len(slot.places)]
+        cache.layers += [DynamicLayer() for _ in range(len(cache.layers), max(layer.places) + 1)]
+        cache.layers += [_Biases() for _ in layer.places]
+    biases: Any = cache.layers[layer.number - len(layer.places)]
     if new is not None:
         column = new[:, None, :, None]
         biases.update(column, column[..., :0])

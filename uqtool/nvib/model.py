@@ -1,60 +1,54 @@
 """Attaching NVIB to a whole model."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from uqtool import distributed
 from uqtool.errors import InputError
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.fold import natural_bias
-from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer, Slot
+from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer
 from uqtool.nvib.observers import PriorMass, RealTokens
 from uqtool.nvib.sites import survey
 from uqtool.nvib.state import (
     GROUPS,
+    Moments,
     Prior,
-    PriorEstimator,
     Setting,
     State,
     Tau,
     Taus,
     Tuned,
-    check_groups,
     from_tensors,
-    merge_processes,
     to_tensors,
 )
 from uqtool.retries import once_it_succeeds
 
 
-@dataclass(frozen=True)
-class IdentityCheck:
-    layers_rewritten: int
-    layers_run: int
-    largest_difference: float
-
-
-def attach(model: nn.Module, run: Callable[[], object] | None = None) -> "Nvib":
+def attach(model: Any, run: Callable[[], object] | None = None) -> "Nvib":
     """Give the attention layers that `run` reaches an NVIB form, at identity.
 
-    `run` calls the model on any input; text and image models need none. The model is changed in
-    place and called as before. Its state dict stays the same.
+    `run` calls the model on any input; a text model on the CPU needs none. The model is changed
+    in place and called as before. Its state dict stays the same.
     """
     if any(hasattr(module, LAYER_ATTRIBUTE) for module in model.modules()):
         raise InputError(f"NVIB is already attached to this {type(model).__name__}. Detach it.")
-    (found, passed_over), layers = survey(model, run), []
+    found, passed_over = survey(model, run or (lambda: model(**model.dummy_inputs)))
+    layers = []
     for group in GROUPS:
         sites = [site for site in found if site.group == group]
         named = [getattr(site.module, "layer_idx", None) for site in sites]
         places = tuple(number if own is None else own for number, own in enumerate(named))
         for number, site in enumerate(sites):
-            layers.append(Layer(site, Slot(group, number, places)))
+            layers.append(Layer(site, number, places))
             setattr(site.module, LAYER_ATTRIBUTE, layers[-1])
     return Nvib(model, layers, passed_over)
 
@@ -106,8 +100,8 @@ class Nvib:
         self.layers = []
 
     @torch.no_grad()
-    def check_identity(self, run: Callable[[], Tensor]) -> IdentityCheck:
-        """Refuse the model unless every rewritten layer runs and, at identity, changes nothing.
+    def check_identity(self, run: Callable[[], Tensor]) -> float:
+        """Return the largest change at identity. Refuse more than rounding, or an idle layer.
 
         `run` calls the model on a real batch and returns its logits or features.
         """
@@ -129,7 +123,7 @@ class Nvib:
                 f"With NVIB at identity, the output of {model} moved by {difference:.3g}. "
                 "Call model.eval(); if it still moves, this variant's attention is not supported."
             )
-        return IdentityCheck(len(self.layers), len(ran), difference)
+        return difference
 
     @contextmanager
     def estimate_prior(self, *, sharded: bool = False) -> Iterator[None]:
@@ -137,22 +131,20 @@ class Nvib:
 
         With `sharded`, each process runs its own rows, or none, and all get the prior of them all.
         """
-        estimators = {
-            each.name: PriorEstimator(each.width, each.site.scaling) for each in self.layers
-        }
-        with self.using(Taus()), self.real_tokens() as real, torch.no_grad():
+        moments = {layer.name: Moments() for layer in self.layers}
 
-            def observe(layer: Layer, call: Call, inputs: Tensor | None) -> None:
-                if inputs is not None:
-                    part = PriorEstimator(layer.width, layer.site.scaling)
-                    part.update(inputs[real.new_keys(layer.group, call)])
-                    once_it_succeeds(partial(estimators[layer.name].merge, part))
+        def observe(layer: Layer, call: Call, inputs: Tensor | None) -> None:
+            if inputs is not None:
+                part = Moments.of(inputs[real.new_keys(layer.group, call)], layer.site.scaling)
+                once_it_succeeds(partial(moments[layer.name].merge, part))
 
-            with self.observing(observe):
-                yield
-        if sharded:
-            estimators = merge_processes(estimators)
-        self._priors = {name: each.result(name) for name, each in estimators.items()}
+        with self.using(Taus()), self.observing(observe) as real:
+            yield
+        if sharded:  # merged in the order of the ranks, so that all agree to the last bit
+            moments, *others = distributed.shared_out(distributed.processes(), lambda _: [moments])
+            for other, name in itertools.product(others, moments):
+                moments[name].merge(other[name])
+        self._priors = {name: each.prior(name) for name, each in moments.items()}
         self._configure()
 
     def prior_tensors(self) -> dict[str, Tensor]:
@@ -172,22 +164,15 @@ class Nvib:
         """Record the prior mass of the forward passes in the `with` block, at the current taus."""
         self._require_prior()
         mass = PriorMass()
-        with self.real_tokens() as real, torch.no_grad():
 
-            def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
-                assert layer.prior is not None and layer.folded.prior is not None
-                record = partial(
-                    mass.record,
-                    layer.name,
-                    prior_log_odds(call, layer.folded.prior),
-                    real.queries(layer.group, call),
-                    eps=float(layer.prior.eps),
-                    offset=layer.folded.prior.offset,
-                )
-                once_it_succeeds(record)
+        def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
+            prior, key = layer.prior, layer.folded.prior
+            assert prior is not None and key is not None
+            seen = prior_log_odds(call, key), real.queries(layer.group, call)
+            once_it_succeeds(partial(mass.record, layer.name, *seen, float(prior.eps), key.offset))
 
-            with self.observing(observe):
-                yield mass
+        with self.observing(observe) as real:
+            yield mass
 
     def solve(
         self, settings: Mapping[str, Setting], run: Callable[[], object], *, passes: int = 1
@@ -197,7 +182,6 @@ class Nvib:
         Attention to the prior changes what later layers read, so one pass lands near the wanted
         mass and each further pass nearer. With no mass wanted, `run` is not called.
         """
-        check_groups(settings)
         taus = Taus.of({group: Tau(math.inf, each.tau_sigma) for group, each in settings.items()})
         for _ in range(passes if any(each.prior_mass for each in settings.values()) else 0):
             with self.using(taus), self.measure() as mass:
@@ -238,21 +222,15 @@ class Nvib:
             layer.configure(self._priors.get(layer.name), setting, self._observer)
 
     @contextmanager
-    def observing(self, observer: Observer) -> Iterator[None]:
+    def observing(self, observer: Observer) -> Iterator[RealTokens]:
+        """Yield what tells real tokens from padding, while `observer` sees each layer's calls."""
         if self._observer is not None:
             raise InputError("NVIB is already measuring. End that `with` block first.")
-        self._observer = observer
-        try:
+        real, model, self._observer = RealTokens(), self._model, observer
+        with ExitStack() as hooks, torch.no_grad():
+            hooks.callback(self._configure)
+            hooks.callback(setattr, self, "_observer", None)
             self._configure()
-            yield
-        finally:
-            self._observer = None
-            self._configure()
-
-    @contextmanager
-    def real_tokens(self) -> Iterator[RealTokens]:
-        real, model = RealTokens(), self._model
-        with ExitStack() as hooks:
             if "cross" in self.groups:
                 before = model.register_forward_pre_hook(real.before_seq2seq, with_kwargs=True)
                 hooks.enter_context(before)

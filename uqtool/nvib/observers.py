@@ -81,7 +81,6 @@ class PriorMass:
         layer: str,
         log_odds: Tensor,  # (rows, queries, heads) at tau_alpha = 0
         real: Tensor,  # (rows, queries)
-        *,
         eps: float,
         offset: float,  # eps · tau_alpha
     ) -> None:
@@ -98,18 +97,13 @@ class PriorMass:
         totals = {layer: self._totals(layer) for layer in self._layers()}
         return {layer: float(mass.sum() / count.sum()) for layer, (mass, count) in totals.items()}
 
-    def row_counts(self, group: str | None = None) -> set[int]:
-        return {len(self._totals(layer)[0]) for layer in self._layers(group)}
+    def by_row(self, group: str | None = None) -> Tensor | None:  # (rows,)
+        """Return each row's mean over one group's layers or all, in the order the rows ran.
 
-    def by_row(self, group: str | None = None) -> Tensor:  # (rows,)
-        """Return each row's mean over one group's layers or all, in the order the rows ran."""
+        There is none if the layers saw different numbers of rows, as they do in generation.
+        """
         means = [mass / count for mass, count in map(self._totals, self._layers(group))]
-        if len(self.row_counts(group)) > 1:
-            raise InputError(
-                "The layers saw different numbers of rows, as they do in generation. "
-                "Measure plain forward passes of the whole model."
-            )
-        return torch.stack(means).mean(dim=0)
+        return torch.stack(means).mean(dim=0) if len(set(map(len, means))) == 1 else None
 
     def tau_alpha_for(self, group: str, mass: float) -> float:
         """Return the tau_alpha that gives the group this mean, were its inputs to stay as seen."""
@@ -122,20 +116,10 @@ class PriorMass:
             for _, queries, ranks in self._batches[layer]:
                 if len(ranks):
                     weight = int(queries.sum()) / total / len(ranks)
-                    constants = (
-                        torch.full_like(ranks, each) for each in (self._eps[layer], weight)
-                    )
-                    parts.append(torch.stack([ranks, *constants]))
-        log_odds, eps, weights = torch.cat(parts, dim=1)
-
-        # Each query alone reaches the mass at one tau_alpha; the answer lies among those.
-        alone = (log_odds - math.log(mass / (1 - mass))) / eps
-        low, high = float(alone.min()), float(alone.max())
-        for _ in range(80):
-            middle = (low + high) / 2
-            too_much = weights @ (log_odds - eps * middle).sigmoid() > mass
-            low, high = (middle, high) if too_much else (low, middle)
-        return (low + high) / 2
+                    constants = ranks.new_tensor([self._eps[layer], weight])
+                    parts.append(torch.column_stack([ranks, constants.expand(len(ranks), 2)]))
+        log_odds, eps, weights = torch.cat(parts).split(1, dim=1)
+        return -float(shift_for(log_odds, mass, eps, weights))
 
     def _layers(self, group: str | None = None) -> list[str]:
         layers = [name for name in self._batches if group in (None, name.partition(".")[0])]
@@ -149,3 +133,22 @@ class PriorMass:
     def _totals(self, layer: str) -> tuple[Tensor, Tensor]:
         masses, queries, _ = zip(*self._batches[layer], strict=True)
         return torch.cat(masses), torch.cat(queries)
+
+
+def shift_for(
+    log_odds: Tensor,  # (queries, heads)
+    mass: float,
+    scale: Tensor | float = 1.0,  # (queries, 1)
+    weights: Tensor | None = None,  # (queries, 1), adding up to one; else equal
+    steps: int = 80,
+) -> Tensor:  # (heads,)
+    """Return the x that gives sigmoid(log_odds + scale · x) the mean `mass`, by bisection."""
+    # Each query alone reaches the mass at one x; the answer lies among those.
+    alone = (math.log(mass / (1 - mass)) - log_odds) / scale
+    low, high = alone.amin(dim=0), alone.amax(dim=0)
+    for _ in range(steps):
+        middle = (low + high) / 2
+        masses = (log_odds + scale * middle).sigmoid()
+        too_much = (masses.mean(dim=0) if weights is None else (weights * masses).sum(dim=0)) > mass
+        low, high = low.where(too_much, middle), middle.where(too_much, high)
+    return (low + high) / 2

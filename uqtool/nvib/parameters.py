@@ -4,7 +4,6 @@ A layer's variance and its prior's bias are sums over group, layer and dimension
 what many of them have in common is learnt in few steps.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,6 +16,7 @@ from torch import Tensor
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.layer import Layer
 from uqtool.nvib.model import Nvib
+from uqtool.nvib.observers import shift_for
 from uqtool.nvib.state import Tuned
 from uqtool.retries import once_it_succeeds
 
@@ -61,17 +61,16 @@ class NvibParameters:
         log_odds: dict[str, list[Tensor]] = defaultdict(list)
         for start in self.start.values():
             start.fill_(-_UNATTENDED)
-        with self.applied(), self.nvib.real_tokens() as real:
 
-            def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
-                assert layer.folded.prior is not None
-                odds = prior_log_odds(call, layer.folded.prior)[real.queries(layer.group, call)]
-                once_it_succeeds(partial(log_odds[layer.name].append, odds.cpu().double()))
+        def observe(layer: Layer, call: Call, _: Tensor | None) -> None:
+            assert layer.folded.prior is not None
+            odds = prior_log_odds(call, layer.folded.prior)[real.queries(layer.group, call)]
+            once_it_succeeds(partial(log_odds[layer.name].append, odds.cpu().double()))
 
-            with self.nvib.observing(observe):
-                run()
+        with self.applied(), self.nvib.observing(observe) as real:
+            run()
         for name, start in self.start.items():
-            start += _shift_for(torch.cat(log_odds[name]), START_MASS)
+            start += shift_for(torch.cat(log_odds[name]), START_MASS, steps=30)
 
     def _setting(self, layer: Layer) -> Tuned:
         def total(kind: str) -> Any:
@@ -91,14 +90,3 @@ class NvibParameters:
             mean=prior.mu + prior.var.sqrt() * total("mean"),
             bias=usual + self.start[layer.name] + total("bias"),
         )
-
-
-def _shift_for(log_odds: Tensor, mass: float) -> Tensor:  # (queries, heads) -> (heads,)
-    """Return what to add to each head's log-odds for this mean mass, by bisection."""
-    alone = math.log(mass / (1 - mass)) - log_odds
-    low, high = alone.amin(dim=0), alone.amax(dim=0)
-    for _ in range(30):
-        middle = (low + high) / 2
-        too_much = (log_odds + middle).sigmoid().mean(dim=0) > mass
-        low, high = low.where(too_much, middle), middle.where(too_much, high)
-    return (low + high) / 2

@@ -42,7 +42,7 @@ def uses_interface(module: nn.Module) -> bool:
 
 
 def may_call_kernel(module: nn.Module) -> bool:
-    """Only a run can tell whether it does, and with what."""
+    """Return whether its code names a kernel. Only a run can tell whether it calls it."""
     return uses_interface(module) or "scaled_dot_product_attention" in _names_in_forward(module)
 
 

@@ -28,7 +28,6 @@ from uqtool.nvib.redirect import (
 from uqtool.versions import private
 
 UNSUPPORTED_OPTIONS = {"softcap": "caps its scores", "s_aux": "has attention sinks"}
-PROBE_TOKENS = 5
 
 
 class Obstacle(Exception):
@@ -41,7 +40,7 @@ class Projection(NamedTuple):
 
     @classmethod
     def of(cls, linear: Any) -> "Projection":
-        """GPT-2's Conv1D holds its weight transposed."""
+        """Return a layer's weight and bias. GPT-2's Conv1D holds its weight transposed."""
         return cls(linear.weight.T if isinstance(linear, Conv1D) else linear.weight, linear.bias)
 
 
@@ -99,9 +98,7 @@ class Site:
     scaling: float  # of the product of a query and a key, as their sources give them
 
 
-def survey(
-    model: nn.Module, run: Callable[[], object] | None = None
-) -> tuple[list[Site], list[str]]:
+def survey(model: nn.Module, run: Callable[[], object]) -> tuple[list[Site], list[str]]:
     """Return the sites, and the classes that ran and look like attention but call no kernel.
 
     `run` calls the model on any input. Attention that it does not reach is not found.
@@ -110,7 +107,7 @@ def survey(
     try:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
             surveyor.watch(hooks)
-            (run or partial(_run_on_made_up_input, model))()
+            run()
     except Obstacle as obstacle:
         path, module = surveyor.current
         raise InputError(
@@ -148,7 +145,7 @@ class Tracer:
                 hooks.enter_context(layer.register_forward_hook(self._cut))
 
     def trace(self, tensor: Tensor, what: str) -> Traced:
-        """`tensor` is (rows, heads, tokens, head_dim), and `what` names it."""
+        """Return the source of a (rows, heads, tokens, head_dim) tensor, which `what` names."""
         step, used = self._nearest(tensor, what)
         last, normed = step, None
         if not _is_linear(step.layer):
@@ -335,22 +332,6 @@ def _is_causal(call: KernelCall, module: nn.Module, kernel: str) -> bool:
 
 
 def _is_other_attention(module: nn.Module) -> bool:
-    """Some families wrap the layer that does the work in others with a like name."""
+    """Return whether it is an innermost `Attention` with no kernel. Some families nest them."""
     named = ["Attention" in type(each).__name__ for each in module.modules()]
     return named[0] and sum(named) == 1 and not any(map(may_call_kernel, module.modules()))
-
-
-def _run_on_made_up_input(model: Any) -> None:
-    weight = next(model.parameters())
-    if getattr(model, "main_input_name", None) == "input_ids":
-        tokens = torch.arange(3, 3 + PROBE_TOKENS, device=weight.device)[None]
-        has_decoder = getattr(model.config, "is_encoder_decoder", False)
-        model(tokens, **({"decoder_input_ids": tokens} if has_decoder else {}))
-        return
-    if hasattr(model, "config"):
-        channels, size = model.config.num_channels, (model.config.image_size,) * 2
-    else:
-        channels = getattr(model, "in_chans", 3)
-        size = getattr(getattr(model, "patch_embed", None), "img_size", None) or (224, 224)
-    noise = torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0))
-    model(noise.to(weight))

@@ -1,14 +1,13 @@
 """What sets NVIB in a model, and its stored forms: the taus or tuned numbers, and the prior."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from uqtool import distributed
 from uqtool.errors import InputError
 
 GROUPS = ("encoder", "cross", "decoder")
@@ -48,7 +47,8 @@ class Taus:
     @classmethod
     def of(cls, by_group: Mapping[str, Tau]) -> "Taus":
         """Return the given groups' taus, with the other groups at identity."""
-        check_groups(by_group)
+        if odd := [name for name in by_group if name not in GROUPS]:
+            raise InputError(f"There is no attention group {odd[0]!r}. Use {', '.join(GROUPS)}.")
         return cls(**by_group)
 
     def __getitem__(self, group: str) -> Tau:
@@ -98,12 +98,6 @@ class Setting:
             raise InputError(f"The prior mass is {self.prior_mass}. Give 0 or more, below 1.")
 
 
-def check_groups(names: Iterable[str]) -> None:
-    for name in names:
-        if name not in GROUPS:
-            raise InputError(f"There is no attention group {name!r}. Use {', '.join(GROUPS)}.")
-
-
 class Prior(NamedTuple):
     """Statistics, in float64 on the CPU, of the vectors z that a layer's keys and values read."""
 
@@ -124,37 +118,31 @@ class Tuned(NamedTuple):
 State = Taus | Mapping[str, Tuned]  # the paper's two numbers a group, or a fit's for each layer
 
 
-class PriorEstimator:
-    """Streaming moments that stay exact when the mean dwarfs the spread."""
+@dataclass
+class Moments:
+    """Streaming moments of z and, last, ‖z‖² / 2s, exact even when the mean dwarfs the spread."""
 
-    def __init__(self, width: int, scaling: float) -> None:
-        self.scaling = scaling
-        self.count = 0
-        # The last column is ‖z‖² / 2s.
-        self.mean = torch.zeros(width + 1, dtype=torch.float64)
-        self.squared_deviations = torch.zeros_like(self.mean)
+    count: int = 0
+    mean: Any = 0.0  # (width + 1,) in float64, once there are vectors
+    squared_deviations: Any = 0.0
 
-    def update(self, vectors: Tensor) -> None:  # (tokens, width)
-        if not len(vectors):
-            return
+    @classmethod
+    def of(cls, vectors: Tensor, scaling: float) -> "Moments":  # (tokens, width)
         z = vectors.detach().cpu().double()
-        columns = torch.cat([z, z.square().sum(dim=1, keepdim=True) * self.scaling / 2], dim=1)
+        columns = torch.cat([z, z.square().sum(dim=1, keepdim=True) * scaling / 2], dim=1)
         mean = columns.mean(dim=0)
-        self._add(len(z), mean, (columns - mean).square().sum(dim=0))
+        return cls(len(z), mean, (columns - mean).square().sum(dim=0))
 
-    def merge(self, other: "PriorEstimator") -> None:
+    def merge(self, other: "Moments") -> None:
         """Count the vectors that `other` saw as well."""
         if other.count:
-            self._add(other.count, other.mean, other.squared_deviations)
+            shift, share = other.mean - self.mean, other.count / (self.count + other.count)
+            between = shift.square() * self.count * share
+            self.squared_deviations = self.squared_deviations + other.squared_deviations + between
+            self.mean = self.mean + shift * share
+            self.count += other.count
 
-    def _add(self, count: int, mean: Tensor, squared_deviations: Tensor) -> None:
-        shift, share = mean - self.mean, count / (self.count + count)
-        between = shift.square() * self.count * share
-        self.squared_deviations = self.squared_deviations + squared_deviations + between
-        self.mean = self.mean + shift * share
-        self.count += count
-
-    def result(self, layer: str) -> Prior:
+    def prior(self, layer: str) -> Prior:
         if self.count < 2:
             raise InputError(
                 f"Attention layer {layer} saw {self.count} real tokens; its prior needs two. "
@@ -167,17 +155,6 @@ class PriorEstimator:
                 "Run the model in bfloat16 or float32."
             )
         return Prior(self.mean[:-1], var[:-1], self.mean[-1], var[-1].sqrt().clamp(SMALLEST_EPS))
-
-
-def merge_processes(mine: dict[str, PriorEstimator]) -> dict[str, PriorEstimator]:
-    """Return each layer's moments over all processes, the same to the last bit in each."""
-    shares = list(distributed.from_others(lambda: mine))
-    shares.insert(distributed.rank(), mine)
-    total, *rest = shares
-    for share in rest:
-        for layer, estimator in share.items():
-            total[layer].merge(estimator)
-    return total
 
 
 def to_tensors(layers: Mapping[str, Prior] | Mapping[str, Tuned]) -> dict[str, Tensor]:

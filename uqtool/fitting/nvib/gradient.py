@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from uqtool import distributed
 from uqtool.data.rows import Rows
 from uqtool.fitting.nvib.models import Classifier, Model, Outputs, in_row_order, units_of
+from uqtool.fitting.nvib.search import Confirmation, finite_or_none
 from uqtool.messages import progress, status
 from uqtool.metrics.estimates import Array
 from uqtool.models.temperature import best_temperature, nll_curve
@@ -72,11 +73,10 @@ def fit_by_gradient(
     if is_progressive:
         on_the_way = np.array([prequential_losses[row] for row in later])
         pairs.append(paired_losses(original, on_the_way, units_of(some)))
-    check = {"rows": len(held_out) + (len(later) if is_progressive else 0)}
-    check |= confirm(*np.hstack(pairs))
+    check = confirm(len(held_out) + (len(later) if is_progressive else 0), *np.hstack(pairs))
     numbers = sum(each.numel() for layer in tuned.values() for each in layer)
-    details = {"rows": len(rows), "steps": steps, "numbers": numbers, "confirmation": check}
-    kept = tuned if check["confirmed"] else None
+    details = {"rows": len(rows), "steps": steps, "numbers": numbers, "confirmation": asdict(check)}
+    kept = tuned if check.confirmed else None
     return GradientFit(kept, best_temperature(after), start, len(some), details)
 
 
@@ -166,25 +166,17 @@ def paired_losses(before: Array, after: Array, units: list[Positions]) -> Array:
     return np.array([[each[unit].sum() for unit in units] for each in (*best, before[:, -1])])
 
 
-def confirm(identity: Array, fitted: Array, counts: Array) -> dict[str, Any]:
-    """Test the gain in NLL for one label, by a paired t-test over the units."""
+def confirm(rows: int, identity: Array, fitted: Array, counts: Array) -> Confirmation:
+    """Return the gain in NLL for one label, and its bound by a paired t-test over the units."""
     total = max(counts.sum(), 1)
     gain = float((identity - fitted).sum() / total)
     bound = math.nan
     if len(counts) > 1:
         error = np.std(identity - fitted - gain * counts, ddof=1) * math.sqrt(len(counts)) / total
         bound = float(gain - stats.t.ppf(CONFIDENCE, len(counts) - 1) * error)
-    figures = {
-        "identity_loss": identity.sum() / total,
-        "loss": fitted.sum() / total,
-        "gain": gain,
-        "gain_at_least": bound,
-    }
-    return {
-        **{name: float(x) if math.isfinite(x) else None for name, x in figures.items()},
-        "confidence": CONFIDENCE,
-        "confirmed": bound > 0,
-    }
+    figures = float(identity.sum() / total), float(fitted.sum() / total), gain, bound
+    before, after, gained, at_least = map(finite_or_none, figures)
+    return Confirmation(rows, before, after, gained, at_least, CONFIDENCE, bound > 0)
 
 
 def drift(model: Model, nvib: Nvib, fit: GradientFit, rows: Rows) -> dict[str, Any]:

@@ -177,7 +177,7 @@ def units_of(rows: Rows) -> list[Array]:
 def _with_little_padding(
     batches: list[Positions], lengths: Positions | None, device: str
 ) -> list[Positions]:
-    """Cut each batch, which has its longest row first, wherever that saves enough padding."""
+    """Return the batches, cut wherever that saves enough padding. Each starts with its longest."""
     parts = []
     for batch in batches:
         if lengths is not None and device == "cpu":

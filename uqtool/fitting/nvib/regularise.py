@@ -22,7 +22,7 @@ from uqtool.errors import InputError
 from uqtool.fitting.heads import fit_data, refuse_constant_targets
 from uqtool.fitting.nvib.gradient import drift, fit_by_gradient
 from uqtool.fitting.nvib.models import Classifier, Model, TextGenerator, in_row_order, units_of
-from uqtool.fitting.nvib.search import given_taus, search_taus, solve, taus_for
+from uqtool.fitting.nvib.search import FEWEST_ROWS, given_taus, search_taus, solve_once, taus_for
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter, Linear
@@ -35,7 +35,6 @@ from uqtool.models.manifest import Decisions, Method, NvibRecord
 from uqtool.models.stored import TUNED
 from uqtool.models.text import open_generator, token_temperature
 from uqtool.nvib import GROUPS, Setting, State, Taus, attach
-from uqtool.nvib.pattern_search import FEWEST_ROWS
 from uqtool.nvib.state import to_tensors
 from uqtool.sampling import Positions, split
 
@@ -72,6 +71,7 @@ class Regularised:
 
 
 def regularise(setup: Setup, extractor: Extractor) -> Regularised:
+    """Return NVIB's prior and state for the model, and what the rest of the fit needs."""
     return _Regulariser(setup, extractor).run()
 
 
@@ -169,8 +169,8 @@ class _Regulariser:
             return model.logits(some).logits[:, :CHECKED_LOGITS].clone()
 
         moved = nvib.check_identity(
-            lambda: model.over_batches(few, kept, shared=False)[0][1]
-        ).largest_difference
+            lambda: torch.cat([x for _, x in model.over_batches(few, kept, shared=False)])
+        )
         counts = ", ".join(f"{count} {group}" for group, count in nvib.layer_counts.items())
         note(
             f"Rewrote {len(nvib.layers)} attention layers ({counts}). At identity the output "
@@ -204,19 +204,17 @@ class _Regulariser:
 
     def _choose_taus(self, old: OldDomain | None) -> Choice:
         setup, model, nvib, seed = self.setup, self.model, self.nvib, self.options.seed
-        taus, own = (
-            taus_for(self.given, nvib.groups),
-            replace(setup.fitting, name=setup.opened.data.name),
-        )
+        taus = taus_for(self.given, nvib.groups)
+        own = replace(setup.fitting, name=setup.opened.data.name)
         rows = model.with_references(old.rows if old else own.sample(self.options.prior_rows, seed))
+        mine = rows.take(distributed.my_share(len(rows)))
         with (
-            progress("Estimating the prior", len(rows)) as advance,
+            progress("Estimating the prior", len(mine)) as advance,
             nvib.estimate_prior(sharded=True),
         ):
-            processes = distributed.processes()
-            model.over_batches(
-                rows, lambda some: advance(len(model.logits(some).counts) * processes)
-            )
+            for batch in model.batches(mine) if len(mine) else ():
+                model.run(mine.take(batch))
+                advance(len(batch))
         if self.given:
             return Choice(taus, (rows.name, len(rows)), {}, "original")
         result = search_taus(
@@ -245,14 +243,15 @@ class _Regulariser:
     def _mass_as_outlier_score(self, known: Rows, others: dict[str, Rows]) -> dict[str, Any]:
         """Return how well a row's prior mass, in the first group, tells each set from `known`."""
         model, nvib, group = self.model, self.nvib, self.nvib.groups[0]
-        taus = solve(model, nvib, self.measured, {group: Setting(PROBING_MASS)})
+        taus = solve_once(model, nvib, self.measured, {group: Setting(PROBING_MASS)})
 
         def masses(rows: Rows) -> Array | None:
             rows = rows.sample(3 * model.measured_rows, self.options.seed)
             with nvib.using(taus), nvib.measure() as mass:
                 model.run(rows)
             # Windows, and layers that run more than once, have rows of their own.
-            return mass.by_row(group).numpy() if mass.row_counts(group) == {len(rows)} else None
+            found = mass.by_row(group)
+            return found.numpy() if found is not None and len(found) == len(rows) else None
 
         with status("Trying prior mass as an outlier score"):
             reference, found = masses(known), {name: masses(x) for name, x in others.items()}
@@ -281,7 +280,7 @@ class _Regulariser:
         return rows_needed(Decisions().overridden(self.options).coverage)
 
     def _with_roles(self, setup: Setup, wanted: int) -> Setup:
-        """Sample the rows to use. A searched classifier keeps a third back for its sets."""
+        """Return the set-up on a sample. A searched classifier keeps a third back for its sets."""
         options, least = self.options, self._conformal_rows
         calibrates = self.fit_method == "search" and self.classifies
         if options.prior_data is None and self.fit_method != "gradient":
@@ -338,7 +337,7 @@ def read_old_domain(setup: Setup, *, must_measure: bool) -> OldDomain | None:
 
 
 def _scaled(layer: Linear, held_out: Positions, data: FitData) -> Fit:
-    """The temperature and the sets may use only rows that NVIB was not fitted on."""
+    """Return the layer with a temperature and sets from rows that NVIB was not fitted on."""
     rows = torch.as_tensor(held_out, device=data.targets.device)
     point = PointEstimate(layer=layer, held_out_rows=rows, held_out=layer(data.features[rows]))
     return fit_baselines(data, point)[1]
