@@ -48,7 +48,7 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
     start = start[declared.end() if declared else 0 :].removesuffix("\x1a")
     samples = {each: _sample(start, each) for each in (declared[1] if declared else SEPARATORS)}
     separator, sample = max(samples.items(), key=lambda each: _fit(each[1]))
-    layout = details | {"folder": path.parent, "separator": separator}
+    layout: dict[str, Any] = details | {"folder": path.parent, "separator": separator}
     is_plain = suffix in (".csv", ".tsv") and not (encoding or declared or is_conll)
     is_large = path.stat().st_size > SAMPLE_CHARACTERS
     if is_plain and is_large and (table := read_bulk(path, sample, **layout)):
