@@ -123,9 +123,9 @@ def compare(name: str, device: torch.device, options: argparse.Namespace) -> Ite
     weights = list(stock.parameters())
     weight_bytes = sum(each.nbytes for each in weights)
     regularised = copy.deepcopy(stock, {id(each): each for each in weights})
-    batch = make_batch(stock, options.rows, options.tokens)
+    batch, probe = make_batch(stock, options.rows, options.tokens), make_batch(stock, 1, 5)
 
-    nvib = attach(regularised, lambda: regularised(**batch))
+    nvib = attach(regularised, lambda: regularised(**probe))
     with nvib.estimate_prior():
         regularised(**batch)
     prior = nvib.prior_tensors()
@@ -137,7 +137,7 @@ def compare(name: str, device: torch.device, options: argparse.Namespace) -> Ite
         at_identity = identity(run, stock, regularised, nvib)
         # Attaching afresh makes the next run pay for NVIB's constants.
         nvib.detach()
-        nvib = attach(regularised, lambda: regularised(**batch))
+        nvib = attach(regularised, lambda: regularised(**probe))
         nvib.load_prior(prior)
         nvib.taus = taus
         gc.collect()

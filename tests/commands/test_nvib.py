@@ -17,6 +17,12 @@ pytestmark = pytest.mark.usefixtures("no_page")
 ACTIVE = ["--tau-alpha", "-1", "--tau-sigma", "0.5"]
 
 
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    """No test here asserts the width of an interval."""
+    monkeypatch.setattr("uqtool.metrics.estimates.RESAMPLES", 100)
+
+
 def test_given_taus_skip_the_search_and_add_no_temperature(cli, given):
     report = cli("nvib-regularise", given.bert, "--data", given.texts, *ACTIVE, "--json").json
 

@@ -124,8 +124,9 @@ def test_prior_data_holds_the_model_and_both_domains_are_scored(
     assert "It is worse than before on" in free["verdict"]["headline"]
 
 
-def test_prior_data_without_labels_is_measured_by_its_predictions(cli, given):
+def test_prior_data_without_labels_is_measured_by_its_predictions(cli, given, monkeypatch):
     old = samples.write(samples.texts(20, 3)[["text"]], "old.csv")
+    monkeypatch.setattr(gradient, "WANTED_STEPS", 1)  # two epochs are enough for a gain
 
     report = uqtool.nvib_regularise(
         given.t5, given.pairs, prior_data=old, max_new_tokens=4, **BRIEF

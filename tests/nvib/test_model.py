@@ -37,8 +37,10 @@ def test_unsupported_models_are_refused_by_name():
     )
     with pytest.raises(InputError, match="DeepseekV3Attention"):
         attach(transformers.DeepseekV3Model(latent).eval())
+    flex = tiny.build("llama", attn_implementation="flex_attention")
+    mask = torch.zeros(1, 1, 3, 3)  # given, as compiling flex's own takes seconds
     with pytest.raises(InputError, match="attn_implementation='sdpa'"):
-        attach(tiny.build("llama", attn_implementation="flex_attention"))
+        attach(flex, lambda: flex(torch.tensor([[3, 4, 5]]), attention_mask=mask))
 
 
 @pytest.mark.parametrize(
