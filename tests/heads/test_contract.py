@@ -28,6 +28,12 @@ VARIANTS = {
 HEADS = {name: (QUICK, tasks) for name, tasks in METHODS.items()} | VARIANTS
 CASES = [(name, task) for name, (_, tasks) in HEADS.items() for task in tasks]
 every_head = pytest.mark.parametrize(("name", "task"), CASES)
+# These build on heads that face the same checks, so their further fits wait for `-m slow`.
+COMPOSITE = {"auto", *VARIANTS}
+every_head_refitted = pytest.mark.parametrize(
+    ("name", "task"),
+    [pytest.param(n, t, marks=pytest.mark.slow if n in COMPOSITE else ()) for n, t in CASES],
+)
 every_classifier = pytest.mark.parametrize("name", [n for n, t in CASES if t == "classification"])
 
 
@@ -49,6 +55,11 @@ def wide(task, rows, seed=0):
 @cache
 def fitted_on_few(name, task):
     return fit_head(name, wide(task, 100))
+
+
+@cache
+def scaled_probe(task):
+    return fit_baselines(problem(task, 240))[1].head
 
 
 def nll(head, data):
@@ -73,15 +84,14 @@ def test_the_option_offers_exactly_the_heads_in_the_table():
 @every_head
 def test_is_about_as_good_as_a_scaled_probe_on_new_rows(name, task):
     new = problem(task, 2000, seed=1)
-    baseline = fit_baselines(problem(task, 240))[1].head
 
-    assert nll(fitted(name, task).head, new) < nll(baseline, new) + allowance(name)
+    assert nll(fitted(name, task).head, new) < nll(scaled_probe(task), new) + allowance(name)
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
 @pytest.mark.parametrize("sharpening", [0.5, 1.4])
 def test_that_allowance_is_too_small_for_a_miscalibrated_head(task, sharpening):
-    new, baseline = problem(task, 2000, seed=1), fit_baselines(problem(task, 240))[1].head
+    new, baseline = problem(task, 2000, seed=1), scaled_probe(task)
 
     def miscalibrated(features):
         found = baseline(features)
@@ -104,7 +114,7 @@ def test_held_out_predictions_foretell_the_nll_on_new_rows(name, task):
     assert optimism > 0.2 and abs(held_out - on_new) < 0.4 * optimism
 
 
-@every_head
+@every_head_refitted
 def test_copies_of_the_rows_make_it_no_surer(name, task):
     source, new = np.tile(np.arange(100), 4), wide(task, 2000, seed=1)
     data = replace(wide(task, 100).take(source), relations=Relations(groups=source))
@@ -191,18 +201,24 @@ def test_more_rows_leave_less_epistemic_uncertainty(name, task):
     assert many.mean() < few.mean()
 
 
-@every_head
-def test_a_singular_design_gives_finite_predictions(name, task):
-    data = problem(task, 20, width=64)
-    data.features[:, 0] = 5
-    data = replace(data, features=data.features.repeat(2, 1), targets=torch.cat([data.targets] * 2))
+@every_head_refitted
+def test_a_singular_design_predicts_as_its_distinct_rows_do(name, task):
+    distinct, new = problem(task, 20, width=64), problem(task, 500, width=64, seed=1)
+    distinct.features[:, 0] = 5
+    source = np.tile(np.arange(20), 2)
+    repeated = distinct.take(source)
 
-    head = fit_head(name, data).head
+    unrelated = fit_head(name, repeated).head
+    related = fit_head(name, replace(repeated, relations=Relations(groups=source))).head
 
-    assert outputs(head(problem(task, 8, width=64, seed=1).features)).isfinite().all()
+    assert all(outputs(head(new.features)).isfinite().all() for head in (unrelated, related))
+    # Unless it is told which rows are copies, a regression head can lose 7 or far more.
+    new.features[:, 0] = 5
+    margin = 0.1 if name in METHODS else 0.7
+    assert nll(related, new) < nll(fit_head(name, distinct).head, new) + margin
 
 
-@every_head
+@every_head_refitted
 def test_a_table_gives_the_same_answer_in_any_units(name, task):
     data, new = replace(problem(task, 120), tabular=True), problem(task, 200, seed=1)
     units = torch.logspace(-4, 6, data.features.shape[1], dtype=torch.float64)
