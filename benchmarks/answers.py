@@ -19,7 +19,7 @@ import uqtool
 from benchmarks.promises import quiet_folder
 from benchmarks.timing import seconds_in_turns
 from uqtool.data.sources import Reader
-from uqtool.metrics.grading import is_right
+from uqtool.tasks.answers.grading import is_right
 
 CASES: dict[str, dict[str, Any]] = {
     "xquad": {"model": "google/flan-t5-small", "max_new_tokens": 16},
@@ -41,10 +41,11 @@ class Case:
         table = Reader().open(f"{name}:test").scored_table()
         self.table = table.take(np.sort(np.random.default_rng(0).permutation(len(table))[:rows]))
         self.predictor, manifest = self.model._model, self.model._manifest
-        self.inputs, self.answerer = (
-            manifest.inputs.read(self.table),
-            self.predictor.source.answerer,
+        self.inputs, self.reader = (
+            manifest.read_inputs(self.table),
+            self.predictor.members["fitted"].source,
         )
+        self.answerer = self.reader.answerer
         self.references = self.predictor.task.read_targets(self.table, manifest.targets.columns, {})
         tokenizer = self.answerer.tokenizer
         breaks = [at for at in range(len(tokenizer)) if "\n" in tokenizer.decode([at])]
@@ -53,7 +54,7 @@ class Case:
     def generate(self, rows: int, **sampling: Any) -> list[list[str]]:
         answerer, found = self.answerer, {}
         prompts = [answerer.prompter(self.inputs[row], "") for row in range(rows)]
-        for batch in self.predictor.source.batches(prompts):
+        for batch in self.reader.batches(prompts):
             inputs = answerer.generator.pad([prompts[at].tokens for at in batch], generating=True)
             tokens = answerer.network.generate(
                 **inputs,

@@ -15,19 +15,17 @@ import torch
 
 import uqtool
 from benchmarks.promises import quiet_folder
-from uqtool.backbones.sources import Precomputed
-from uqtool.backbones.spec import Features
+from uqtool.backbones.features import Features, Precomputed
 from uqtool.data.corruptions import CORRUPTIONS, corrupted
 from uqtool.data.inputs import Vectors
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows
 from uqtool.evaluation.batch import assess_batch
 from uqtool.messages import recording
-from uqtool.models.heads import Member, adapted
-from uqtool.models.stored import Stored
 from uqtool.options.parse import parse_options
-from uqtool.tasks.plan import Plan
-from uqtool.tasks.reader import RowReader
+from uqtool.predictor.predictor import Member
+from uqtool.predictor.stored import Stored
+from uqtool.tasks.plan import Plan, RowReader
 
 CASES = {
     "cifar10": ({"model": "timm/resnet18.a1_in1k", "image_size": 128}, ["svhn", "cifar100"]),
@@ -96,7 +94,7 @@ class Case:
 
     def adapt(self, batch: Batch) -> dict[str, float]:
         inputs, labels, found = Vectors(batch[0]), batch[1], {}
-        changed = adapted(self.model, inputs, "the batch")
+        changed = self.model.adapted(inputs, "the batch")
         for name, model in (("plain", self.model), ("adapted", changed)):
             columns = next(model.predictions(inputs, "the batch"))
             found[name] = -np.log(columns["probabilities"][np.arange(len(labels)), labels]).mean()
@@ -135,7 +133,7 @@ class _Joined(Precomputed):
         super().__init__()
         self.widths = widths
 
-    def unpack(self, rows: torch.Tensor) -> Features:
+    def forward(self, rows: Any, batch: Any) -> Features:
         parts = dict(zip(self.widths, rows.split([*self.widths.values()], dim=1), strict=True))
         return Features(parts.pop("last"), parts)
 

@@ -28,15 +28,14 @@ from benchmarks.depths_cases import (
     tapped,
     test_rows,
 )
-from benchmarks.heads_runs import timed
+from benchmarks.heads_runs import out_of_fold, timed
 from benchmarks.peers import bayesian_ridge, probe_with_temperature
-from uqtool.backbones.spec import Features
-from uqtool.decisions.conformal import ConformalScores, prediction_sets
+from uqtool.backbones.features import Features
+from uqtool.decisions.held_out import prediction_sets
 from uqtool.decisions.ood import fit_detector, head_scores
-from uqtool.fitting.depths import fit_tapped, read_depths
+from uqtool.fitting.taps import fit_tapped, read_depths
 from uqtool.heads.base import Fit, FitData
-from uqtool.heads.baselines import fit_temperature
-from uqtool.heads.probe import point_estimate
+from uqtool.heads.baselines import fit_temperature, point_estimate
 from uqtool.heads.vbll.fit import fit_vbll
 
 METHODS = ("probe", "joined probe", "last layer", "default")
@@ -127,7 +126,7 @@ def _ece(log_probs: Tensor, labels: Tensor) -> Tensor:
 
 
 def _coverage(data: FitData, fit: Fit, prediction: Any, wanted: Tensor) -> Tensor:
-    quantile = ConformalScores.out_of_fold(data, fit).quantile(COVERAGE)
+    quantile = out_of_fold(data, fit).quantile(COVERAGE)
     if not data.classifies:
         return (prediction.nonconformity(wanted) <= quantile).double().mean()
     return prediction_sets(prediction, quantile).gather(1, wanted[:, None]).double().mean()

@@ -14,10 +14,10 @@ from benchmarks.features import IMAGE_MODEL, TEXT_MODEL
 from benchmarks.heads_cases import balanced_order
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.loading.load import choose_device
+from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
-from uqtool.data.columns import guess_input_columns
 from uqtool.data.corruptions import CORRUPTIONS, SEVERITIES, corrupted
+from uqtool.data.guessing import guess_input_columns
 from uqtool.data.inputs import Items
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader
@@ -82,7 +82,7 @@ def tapped(model: str) -> Extractor:
     runtime = Runtime(device=choose_device("auto"))
     spec = MODELS[model].model_copy(update={"loader": LOADER})
     extractor = Extractor(*pinned(spec, runtime), runtime)
-    extractor.tap(plan_taps(extractor.card.trunk, extractor.located.modality))
+    extractor.tap(plan_taps(extractor.info.stages, extractor.located.modality))
     return extractor
 
 

@@ -24,14 +24,14 @@ from torch import Tensor
 from benchmarks.timing import seconds_in_turns
 from uqtool.backbones.batching import IMAGES
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.loading.load import choose_device
+from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
-from uqtool.cache import cache_folder
-from uqtool.data.columns import guess_input_columns
+from uqtool.data.guessing import guess_input_columns
 from uqtool.data.inputs import Items
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader
+from uqtool.storage.cache_folder import cache_folder
 
 RESNET, MINILM = "timm/resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
 TARGETS = {"image": 0.85, "text": 1.5}
@@ -76,7 +76,7 @@ def bare_backbone(case: Case, model: Extractor, items: Items) -> Callable[[], Te
 
 def plain_loop(case: Case, model: Extractor, items: Items) -> Callable[[], Tensor]:
     """Batches of 32 in file order, each padded to its longest, then the model's own pooling."""
-    device, limit = model.runtime.device, model.card.preprocessing["max_length"]
+    device, limit = model.runtime.device, model.info.preprocessing["max_length"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(case.model)
     network = transformers.AutoModel.from_pretrained(case.model).to(device).eval()
     texts = [items[row][0] for row in range(len(items))]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.loading.load import choose_device
-from uqtool.backbones.spec import BackboneSpec, Features, Runtime
-from uqtool.data.columns import guess_input_columns
+from uqtool.backbones.features import Features
+from uqtool.backbones.loading.entry import choose_device
+from uqtool.backbones.spec import BackboneSpec, Runtime
+from uqtool.data.guessing import guess_input_columns
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader
 

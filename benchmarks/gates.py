@@ -12,12 +12,11 @@ import torch
 import uqtool
 from benchmarks import guarantees, promises, structured_promises
 from benchmarks.populations import POPULATIONS, Population
-from uqtool.decisions.conformal import ConformalScores, prediction_sets
+from uqtool.decisions.held_out import HeldOut, prediction_sets
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.metrics.changes import paired_changes, unpaired_change
 from uqtool.metrics.classification import row_scores, statistics
 from uqtool.metrics.estimates import Frame
-from uqtool.metrics.summary import summarise
+from uqtool.metrics.summary import paired_changes, summarise, unpaired_change
 from uqtool.report.gates import Requirement, regression_gates
 
 RUNS = 400
@@ -72,7 +71,7 @@ def coverage(held_out: int, runs: int) -> float:
     covered = 0.0
     for seed in range(runs):
         known, new = World(held_out, seed), World(500, runs + seed)
-        quantile = ConformalScores.of(
+        quantile = HeldOut.of_rows(
             ClassPrediction.from_logits(2 * known.logits()), known.labels
         ).quantile(0.9)
         sets = prediction_sets(ClassPrediction.from_logits(2 * new.logits()), quantile)

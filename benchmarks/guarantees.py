@@ -18,10 +18,10 @@ import uqtool
 from benchmarks.promises import quiet_folder
 from uqtool.data.sources import Reader
 from uqtool.messages import recording
-from uqtool.metrics.grading import is_right
-from uqtool.models.output import prediction_batches
-from uqtool.models.stored import Stored
 from uqtool.options.parse import parse_options
+from uqtool.predictor.output import prediction_batches
+from uqtool.predictor.stored import Stored
+from uqtool.tasks.answers.grading import is_right
 
 OUTLIER_SHARES = (0, 0.05, 0.15)
 BATCH_ROWS, NEW_ROWS = 600, 20_000
@@ -126,7 +126,7 @@ def _predicted(checkpoint: Path, rows: pd.DataFrame, **decisions: float) -> pd.D
     """As `predict` does, but with the features cached from run to run."""
     with recording(quiet=True, silent=True):
         manifest, model = Stored.read(checkpoint).open(parse_options("load", decisions))
-        inputs = manifest.inputs.read(Reader().open(rows).scored_table(), (), ["label"])
+        inputs = manifest.read_inputs(Reader().open(rows).scored_table())
         batches = prediction_batches(model, inputs, "new rows", np.arange(len(rows)))
         return pd.concat([each.to_pandas() for each in batches], ignore_index=True)
 

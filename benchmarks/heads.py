@@ -22,7 +22,7 @@ from benchmarks.heads_runs import Result, Store, score, timed
 from benchmarks.heads_tables import Results, print_tables
 from benchmarks.peers import PEERS
 from uqtool.heads import auto
-from uqtool.heads.table import find_fitter
+from uqtool.heads.registry import find_fitter
 from uqtool.options.heads import HeadSettings
 
 QUICKER = {

@@ -13,13 +13,12 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torch.nn.functional import pad
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core.descent import Draws, descend
+from uqtool.heads.core.solvers import Draws, descend
 from uqtool.heads.diffusion.regression import Regressions, Start, fit_diffusion_regression
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.hidden.readout import evidence
-from uqtool.heads.vbll.hidden.variational import VariationalTrainer
-from uqtool.heads.vc.head import VcHead, fit_vc
-from uqtool.heads.vc.training import Discriminators
+from uqtool.heads.vbll.hidden.trained import VariationalTrainer
+from uqtool.heads.vc import Discriminators, VcHead, fit_vc
 from uqtool.options.heads import HeadSettings, VcObjective
 
 CPU = torch.device("cpu")

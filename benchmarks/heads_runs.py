@@ -12,6 +12,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from benchmarks.heads_cases import Case
+from uqtool.decisions.held_out import HeldOut, with_lone_rows
+from uqtool.heads.base import Fit, FitData
 from uqtool.heads.predictions import ClassPrediction, entropy
 
 ECE_BINS = 15
@@ -78,3 +80,9 @@ class Store:
 
     def _path(self, case: Case, method: str) -> Path:
         return self.folder / case.task / str(case.repeat) / f"{method.replace(' ', '_')}.json"
+
+
+def out_of_fold(data: FitData, fit: Fit) -> HeldOut:
+    rows, prediction = with_lone_rows(data, fit)
+    groups = None if data.relations.groups is None else data.groups()[rows]
+    return HeldOut.of_rows(prediction, data.targets[rows], groups=groups)

@@ -17,17 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uqtool.backbones.batching import allocate
 from uqtool.backbones.depths import NARROWEST
-from uqtool.backbones.results import allocate
-from uqtool.fitting.depths import MOST_COPIES
+from uqtool.fitting.taps import MOST_COPIES
 from uqtool.heads.base import FitData, Head
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.core.memory import linear_fit_bytes
+from uqtool.heads.core.footprint import linear_fit_bytes
+from uqtool.heads.depth.candidates import Depths, Extra
 from uqtool.heads.depth.fit import fit_with_depths
-from uqtool.heads.depth.head import Layout
-from uqtool.heads.depth.inputs import Depths, Extra
+from uqtool.heads.depth.head import BlockWidths
 from uqtool.heads.vbll.fit import fit_vbll
 
 TEST_ROWS = 5_000
@@ -61,7 +61,9 @@ def write_features(path: Path, rows: int, width: int, classes: int, seed: int) -
 
 def fit_depths(data: FitData) -> Head:
     """The depths are a second view of each row, as wide as at ImageNet's size."""
-    layout = Layout(widths=torch.tensor([NARROWEST // 16] * 16), gauged=torch.ones(16).bool())
+    layout = BlockWidths(
+        widths=torch.tensor([NARROWEST // 16] * 16), has_distance=torch.ones(16).bool()
+    )
     rows = held_out_rows(make_folds(data))[:MOST_COPIES]
     clean = data.features[rows], data.layers["depths"][rows]
     copies = Extra(*(each + torch.randn_like(each) for each in clean), rows)

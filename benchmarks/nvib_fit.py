@@ -21,6 +21,8 @@ import numpy as np
 import peft
 import torch
 
+from uqtool.backbones.token_scores import best_temperature, open_generator
+from uqtool.commands.nvib_regularise import set_up_for_nvib
 from uqtool.data.rows import Rows
 from uqtool.fitting.nvib.gradient import PRIOR_STEPS, Descent, fit_by_gradient
 from uqtool.fitting.nvib.models import Classifier, Model, TextGenerator
@@ -28,12 +30,9 @@ from uqtool.fitting.nvib.regularise import HELD_OUT_SHARE, read_old_domain, regu
 from uqtool.fitting.setup import open_inputs
 from uqtool.messages import recording
 from uqtool.metrics import generation
-from uqtool.models.temperature import best_temperature
-from uqtool.models.text import open_generator
 from uqtool.nvib import Taus, attach
 from uqtool.options.parse import parse_options
 from uqtool.sampling import split
-from uqtool.workflows.nvib_regularise import set_up_for_nvib
 
 CASES: dict[str, dict[str, Any]] = {
     "t5": {
@@ -95,7 +94,7 @@ class Case:
         options = parse_options("nvib-regularise", CASES[name] | {"seed": seed, "metric": "nll"})
         opened = open_inputs(options.model, options)
         assert opened.extractor is not None
-        setup, self.extractor = set_up_for_nvib(opened, opened.extractor), opened.extractor
+        setup, self.extractor = set_up_for_nvib(opened), opened.extractor
         pool = setup.fitting.sample(rows, seed)
         self.setup, self.seed, self.lora_rate = replace(setup, fitting=pool), seed, None
         parts = split(pool.strata(), round(HELD_OUT_SHARE * len(pool)), seed)
@@ -103,12 +102,12 @@ class Case:
         old = read_old_domain(setup, must_measure=True)
         assert old is not None and old.unseen is not None
         self.replay_rows = old.rows
-        self.old = old.unseen.sample(OLD_ROWS["text" if setup.generation else "classes"], 0)
+        self.old = old.unseen.sample(OLD_ROWS["text" if setup.roles.generation else "classes"], 0)
 
     def load(self) -> Model:
         """Load the model afresh."""
-        if self.setup.generation is not None:
-            return TextGenerator(open_generator(self.extractor, self.setup.generation))
+        if self.setup.roles.generation is not None:
+            return TextGenerator(open_generator(self.extractor, self.setup.roles.generation))
         fresh = self.extractor.changed(None)
         return Classifier(fresh.backbone, fresh.runtime, copy.deepcopy(self.setup.own_head))
 

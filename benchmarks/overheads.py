@@ -29,7 +29,7 @@ from uqtool.metrics import classification
 from uqtool.metrics.calibration import classwise_ece, classwise_sums
 from uqtool.metrics.classification import per_class, row_scores
 from uqtool.metrics.summary import summarise
-from uqtool.models.heads import ROWS_AT_ONCE
+from uqtool.predictor.predictor import ROWS_AT_ONCE
 
 MODEL = IMAGE_MODEL.model
 FIT = {"model": MODEL, "data": "digits", "image_size": 128, "overwrite": True, "quiet": True}
@@ -79,7 +79,7 @@ def predict_images(name: str, size: int, rows: int) -> None:
         plain = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=10).eval()
     else:
         plain = AutoModel.from_pretrained(name)
-    images = model._manifest.inputs.read(Reader().open("digits:test").scored_table())
+    images = model._manifest.read_inputs(Reader().open("digits:test").scored_table())
     pictures, pixels = [images[row] for row in range(64)], torch.randn(64, 3, size, size)
     used = report["method"]["details"]["depths"]["used"]
     print(f"{name} at {size} pixels, reading {len(used)} blocks of features")

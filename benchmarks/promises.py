@@ -18,8 +18,8 @@ from scipy.special import expit, ndtr, softmax
 from sklearn.dummy import DummyClassifier
 
 import uqtool
-from uqtool.decisions.conformal import ConformalScores
-from uqtool.decisions.selection import Ranking, highest_safe_score
+from uqtool.decisions.held_out import HeldOut
+from uqtool.decisions.selection import RiskController, highest_safe_score
 from uqtool.heads.predictions import ClassPrediction
 
 SHARE, SEPARATION = 0.05, 2.5  # of the positive class, whose feature is N(SEPARATION, 1)
@@ -72,7 +72,7 @@ def thresholds(runs: int, rows: int = 4000) -> None:
         found["recall: MAPIE's threshold is the same, or one row lower"].append(
             (apart == 0, apart == 1)
         )
-        cuts = {"uqtool": Ranking(scores, ~labels, 1 - p).lowest_safe_score(1 - PRECISION)}
+        cuts = {"uqtool": RiskController(scores, ~labels, 1 - p).lowest_safe_score(1 - PRECISION)}
         theirs = mapie_threshold(p, labels, "precision", PRECISION, np.linspace(0, 0.99, 100))
         with np.errstate(divide="ignore"):
             logits = np.nan_to_num(np.log(theirs / (1 - theirs)), nan=np.inf)
@@ -97,7 +97,7 @@ def abstention(runs: int, rows: int = 2000) -> None:
         p, labels = ten_classes(rows, np.random.default_rng(seed))
         confidence, correct = p.max(axis=1), p.argmax(axis=1) == labels
         cuts = {
-            "uqtool": Ranking(confidence, ~correct, 1 - confidence).lowest_safe_score(ERROR),
+            "uqtool": RiskController(confidence, ~correct, 1 - confidence).lowest_safe_score(ERROR),
         }
         theirs = mapie_threshold(
             confidence, correct, "precision", 1 - ERROR, np.linspace(0, 0.99, 100)
@@ -154,10 +154,10 @@ def by_class(runs: int) -> None:
     for seed in range(runs):
         generator = np.random.default_rng(seed)
         (p, labels), (new, truth) = (ten_classes(n, generator, mix) for n in (1000, 2000))
-        scores = ConformalScores.of(
+        scores = HeldOut.of_rows(
             ClassPrediction(log_probs=torch.tensor(p).log()), torch.tensor(labels)
         )
-        least = float(np.exp(-scores.take(scores.labels == 0).quantile(COVERAGE)))
+        least = float(np.exp(-scores.quantile(COVERAGE, scores.labels.numpy() == 0)))
         model = DummyClassifier().fit(p, labels)
         model.predict_proba = lambda x: x
         theirs = SplitConformalClassifier(model, COVERAGE, "lac", prefit=True)

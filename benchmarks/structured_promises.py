@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from uqtool.decisions.outcomes import Claims, Outcomes, Truths
-from uqtool.decisions.selection import Ranking
+from uqtool.decisions.held_out import Claims, HeldOut, Truths
 
 NEW_ROWS = 100_000
 
@@ -31,10 +30,10 @@ def broken_and_answered(runs: int, most: int, *, one_a_row: bool = False) -> tup
     assert new.correct is not None
     for _ in range(runs):
         some = claims(generator, 600, most)
-        ranking = Outcomes.of(some, truths(generator, 600, 1), np.arange(600)).ranking()
+        ranking = HeldOut.of(600, some, truths(generator, 600, 1)).ranking()
         if one_a_row:
             first = np.unique(some.row, return_index=True)[1]
-            ranking = Ranking(ranking.scores[first], ranking.wrong[first], ranking.expected[first])
+            ranking = HeldOut.of(600, Claims(*(each[first] for each in some)), None).ranking()
         kept = new.confidence >= ranking.lowest_safe_score(0.1)
         found.append(((~new.correct[kept]).sum() > 0.1 * kept.sum(), kept.mean()))
     broken, answered = np.mean(found, axis=0)
@@ -47,8 +46,8 @@ def held_share(runs: int, most: int) -> float:
     new, found = truths(generator, NEW_ROWS, most), []
     weights = 1 / np.bincount(new.row)[new.row] / NEW_ROWS
     for _ in range(runs):
-        outcomes = Outcomes.of(claims(generator, 60, 1), truths(generator, 60, most), np.arange(60))
-        found.append(weights @ (new.nll <= outcomes.quantile(0.9)))
+        held_out = HeldOut.of(60, claims(generator, 60, 1), truths(generator, 60, most))
+        found.append(weights @ (new.nonconformity <= float(held_out.quantile(0.9))))
     return float(np.mean(found))
 
 

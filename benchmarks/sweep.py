@@ -36,7 +36,8 @@ from benchmarks import sweep_models
 from tests.nvib.reference import slow_nvib
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor, pinned
-from uqtool.backbones.spec import BackboneSpec, Features, Runtime
+from uqtool.backbones.features import Features
+from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
 from uqtool.nvib import Nvib, Setting, attach
@@ -63,17 +64,17 @@ def require_close(found: Tensor, expected: Tensor) -> None:
 
 
 def try_classifier(model: Extractor, saved: sweep_models.Saved) -> str:
-    features, head = read(model, saved.rows), model.card.own_head
-    assert head is not None, f"the trained head was lost: {model.card.warnings}"
+    features, head = read(model, saved.rows), model.info.own_head
+    assert head is not None, f"the trained head was lost: {model.info.warnings}"
     require_close(features @ head.weight.T + head.bias, saved.logits)
     if model.located.modality == "text":  # a text past the stated limit is cut, and then fits
         assert read(model, ["the cat " * 400]).isfinite().all()
-    return f"{model.card.features}; padding: {model.backbone.preprocessor.padding}"
+    return f"{model.info.features}; padding: {model.backbone.preprocessor.padding}"
 
 
 def try_headless(model: Extractor, rows: list[Any]) -> str:
     require_close(read(model, rows), torch.cat([read(model, [row]) for row in rows]))
-    return model.card.features
+    return model.info.features
 
 
 def try_depths(model: Extractor, rows: list[Any]) -> str:
@@ -81,13 +82,13 @@ def try_depths(model: Extractor, rows: list[Any]) -> str:
         return model.features(items_in_memory(some, model.located.modality), "rows", cached=False)
 
     plain = read(model, rows)
-    model.tap(plan_taps(model.card.trunk, model.located.modality))
+    model.tap(plan_taps(model.info.stages, model.located.modality))
     if not model.taps:
         raise InputError("No trunk was found.")
     together, alone = tapped(rows), Features.join([tapped([row]) for row in rows])
     require_close(together.last, plain)
     require_close(together.layers["depths"], alone.layers["depths"])
-    return f"{len(model.card.trunk)} stations"
+    return f"{len(model.info.stages)} stations"
 
 
 def try_nvib(model: Extractor, rows: list[Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from uqtool.cli.app import options_in_order, run_recipe
 from uqtool.options.commands import COMMANDS
-from uqtool.options.declare import flag
+from uqtool.options.values import flag
 
 HEADING = """# Commands
 

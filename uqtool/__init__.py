@@ -13,7 +13,7 @@ from uqtool.options.values import DEFAULT_CHECKPOINT
 if TYPE_CHECKING:
     from torch import nn
 
-    from uqtool.workflows.load import Model
+    from uqtool.commands.load import Model
 
 __version__ = "0.2.0"
 __all__ = ["FitError", "InputError", "evaluate", "fit_head", "load", "nvib_regularise"]
@@ -59,6 +59,6 @@ def load(
 
 
 def _run(command: str, given: dict[str, Any], **objects: Any) -> Any:
-    from uqtool.workflows.commands import parse, run
+    from uqtool.commands.run import parse, run
 
     return run(command, parse(command, given), **objects)

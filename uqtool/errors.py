@@ -1,4 +1,13 @@
-"""The errors that uqtool raises on purpose. Only the command line prints them."""
+"""The errors that uqtool raises on purpose, and the fixes for those of its libraries."""
+
+import re
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+TESTED = ">=5.18,<=5.27.1"
+
+LONGEST_CAUSE = 600  # characters
 
 
 class InputError(ValueError):
@@ -26,3 +35,51 @@ class UnreadableRowsError(InputError):
 
 class FitError(RuntimeError):
     """A solver diverged, or ended on a head that is not worth keeping."""
+
+
+def private(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise InputError(
+            f"uqtool needs {type(owner).__name__}.{name}, which transformers "
+            f"{version('transformers')} lacks. Install a version that has it: "
+            f"pip install 'transformers{TESTED}'."
+        ) from error
+
+
+def cause_of(error: BaseException) -> str:
+    """Return the whole message, whose later lines often hold the reason."""
+    text = re.sub(r"\(Request ID: [^)]*\)", "", str(error))
+    return " ".join(text.split())[:LONGEST_CAUSE] or type(error).__name__
+
+
+def known_fix(error: BaseException) -> str | None:
+    """Return the fix for a failure that is not a wrong name. The clients wrap their errors."""
+    for each in _chain(error):
+        status, kind = _status(each), type(each).__name__
+        if kind == "GatedRepoError" or "is a gated dataset" in str(each):
+            return "It is gated: accept its terms on its Hub page, then run `hf auth login`."
+        if kind == "RevisionNotFoundError":
+            return "It has no such branch, tag or commit. Check --revision."
+        if status == 429:
+            return "The Hub limits your requests (429). Wait, or run `hf auth login` for more."
+        if status >= 500:
+            return f"The Hub or its mirror is failing ({status}). Try again later."
+        if isinstance(each, OSError) and each.filename and not isinstance(each, FileNotFoundError):
+            return "The download cannot be stored. Set HF_HOME to a writable folder with room."
+    return None
+
+
+def is_not_found(error: BaseException) -> bool:
+    return any(_status(each) == 404 for each in _chain(error))
+
+
+def _status(error: BaseException) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,5 +1,6 @@
 """Guesses, warnings and progress. All go to stderr, and the first two into the report as well."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -140,3 +141,24 @@ class _PlainProgress:
         if time.monotonic() - self.last_line >= PLAIN_PROGRESS_SECONDS:
             self.last_line = time.monotonic()
             print(f"{self.description}: {step}", file=sys.stderr, flush=True)
+
+
+def number(value: float | None, signed: bool = False, like: float | None = None) -> str:
+    """Write about three useful digits, or as many decimals as `like` would get."""
+    if value is None:
+        return "n/a"
+    size = abs(value if like is None else like)
+    if 0 < size < 1e-4 or size >= 1e6:
+        return format(value, "+" * signed + (".1e" if size < 1 else ".2e"))
+    magnitude = math.floor(math.log10(size)) if size else 0
+    decimals = 1 - magnitude if magnitude < -3 else min(3, max(0, 3 - magnitude))
+    return format(value, f"{'+' if signed else ''},.{decimals}f")
+
+
+def percent(share: float, decimals: int | None = None) -> str:
+    """Never round to 0% or 100% what is not."""
+    if decimals is None:
+        decimals = int(0 < min(share, 1 - share) < 0.095 and abs(share - round(share, 2)) > 1e-9)
+    if 0 < min(share, 1 - share) < 0.0005:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{share:.{decimals}%}"

@@ -6,13 +6,13 @@ import torch
 import transformers
 
 from tests.backbones import tiny
-from uqtool.backbones.answering import Answerer
-from uqtool.backbones.answers import AnswerReader
 from uqtool.backbones.generator import load_generator
-from uqtool.backbones.prompts import Prompter
 from uqtool.data.inputs import Items
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.texts import Question
+from uqtool.tasks.answers.answering import Answerer
+from uqtool.tasks.answers.prompts import Prompter
+from uqtool.tasks.answers.reader import AnswerReader
+from uqtool.tasks.answers.rows import Question
 
 MORE = ("A", "B", "C", "user", "assistant", "\n", *map(str, range(10)))
 CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
@@ -255,7 +255,7 @@ def test_every_row_that_is_too_long_is_named_before_anything_is_written(tmp_path
     source, *_ = reader(tmp_path, "llama", chat=True, max_length=20)
     long, cut = Question("mat " * 30), Question("", "mat " * 30, " ran")
     rows = [Question("cat"), long, cut, long, Question("dog " * 40)]
-    monkeypatch.setattr("uqtool.backbones.answers.ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("uqtool.tasks.answers.reader.ROWS_AT_ONCE", 1)
 
     with monkeypatch.context() as patch, pytest.raises(UnreadableRowsError) as refusal:
         patch.setattr(Answerer, "__call__", lambda *_: pytest.fail("it wrote"))

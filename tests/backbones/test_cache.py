@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from tests.backbones import tiny
 from tests.backbones.tiny import TEXTS, assert_same
-from uqtool.backbones.cache import cached_models
 from uqtool.backbones.extractor import Variant
+from uqtool.backbones.feature_cache import cached_models
 from uqtool.backbones.spec import Runtime
 from uqtool.messages import recording
 
@@ -46,7 +46,7 @@ def test_a_hit_loads_no_backbone_even_after_the_model_has_moved(folder, network,
 
     assert torch.equal(tiny.features(second, TEXTS[::-1]), expected.flip(0))
     assert_same(tiny.logits(second, TEXTS), tiny.logits_alone(network))
-    assert replace(second.card, own_head=None) == replace(first.card, own_head=None)
+    assert replace(second.info, own_head=None) == replace(first.info, own_head=None)
     assert [entry[:2] for entry in cached_models()] == [(str(folder), 3)]
 
 
@@ -112,7 +112,7 @@ def test_an_interrupted_pass_resumes(folder, network, monkeypatch, killed):
             raise KeyboardInterrupt
 
     if killed:
-        monkeypatch.setattr("uqtool.backbones.cache.SHARD_SECONDS", -1)
+        monkeypatch.setattr("uqtool.backbones.feature_cache.SHARD_SECONDS", -1)
     first, second = (tiny.extractor(folder, Runtime(batch_size=4)) for _ in range(2))
     watch(first, interrupt)
     with pytest.raises(KeyboardInterrupt):
@@ -124,7 +124,7 @@ def test_an_interrupted_pass_resumes(folder, network, monkeypatch, killed):
 
 
 def test_two_jobs_fill_one_cache_at_once(folder, network, monkeypatch):
-    monkeypatch.setattr("uqtool.backbones.cache.SHARD_SECONDS", -1)
+    monkeypatch.setattr("uqtool.backbones.feature_cache.SHARD_SECONDS", -1)
     jobs = [tiny.extractor(folder, Runtime(batch_size=4)) for _ in range(2)]
     rows, in_step = [MANY[:16], MANY[4:]], threading.Barrier(2, timeout=60)
     for job in jobs:
@@ -173,7 +173,7 @@ def test_a_full_disk_costs_only_the_cache(folder, network, tmp_path, monkeypatch
 
 
 def test_features_too_large_for_memory_are_mapped_from_disk(folder, network, monkeypatch):
-    monkeypatch.setattr("uqtool.backbones.results.LARGEST_IN_MEMORY", 64)
+    monkeypatch.setattr("uqtool.backbones.batching.LARGEST_IN_MEMORY", 64)
     assert_same(tiny.logits(tiny.extractor(folder), MANY), tiny.logits_alone(network, MANY))
 
 

@@ -5,7 +5,7 @@ from torch import nn
 from tests.backbones import tiny
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.convolutions import speed_up_convolutions
-from uqtool.backbones.loading.load import placed
+from uqtool.backbones.loading.entry import placed
 from uqtool.backbones.preprocessing import TensorPreprocessor
 from uqtool.backbones.spec import Runtime
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from tests.backbones import tiny
 from uqtool.backbones import depths
 from uqtool.backbones.depths import Tap, plan_taps, pool, relocated
-from uqtool.backbones.trunk import Station, find_trunk
+from uqtool.backbones.stages import Stage, find_stages
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
 
@@ -27,12 +27,12 @@ class Odd(nn.Module):
 
 def trunk_of(network, size):
     network.eval().requires_grad_(False)
-    return find_trunk(network, lambda: network(torch.randn(3, 3, size, size)), 3)
+    return find_stages(network, lambda: network(torch.randn(3, 3, size, size)), 3)
 
 
 def tapped(folder, **options):
     model = tiny.extractor(folder, **options)
-    model.tap(plan_taps(model.card.trunk, model.located.modality))
+    model.tap(plan_taps(model.info.stages, model.located.modality))
     return model
 
 
@@ -48,9 +48,9 @@ def test_the_trunk_is_what_nothing_bypasses():
 
 
 def test_a_resnets_trunk_is_its_stem_and_its_blocks():
-    trunk = trunk_of(timm.create_model("resnet18"), 64)
+    stages = trunk_of(timm.create_model("resnet18"), 64)
 
-    assert [each.shape[-1] for each in trunk] == [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    assert [each.shape[-1] for each in stages] == [64, 64, 64, 128, 128, 256, 256, 512, 512]
 
 
 @pytest.mark.parametrize(("name", "size", "widths"), [
@@ -112,7 +112,7 @@ def test_the_trunk_is_found_in_inference_mode(folder):
     tiny.save_deep_resnet(folder)
 
     with torch.inference_mode():
-        assert len(tiny.extractor(folder).card.trunk) == 6
+        assert len(tiny.extractor(folder).info.stages) == 6
 
 
 def test_cached_depths_serve_the_last_layer_too_but_not_other_taps(folder):
@@ -130,9 +130,9 @@ def test_cached_depths_serve_the_last_layer_too_but_not_other_taps(folder):
 
 @pytest.mark.parametrize(("rows", "most"), [(5_000, 2**14), (60_000, 2**12), (1_280_000, 2**11)])
 def test_many_rows_get_narrower_taps(rows, most):
-    trunk = [Station(str(at), 1, True, (7, 7, 2048)) for at in range(17)]
+    stages = [Stage(str(at), 1, True, (7, 7, 2048)) for at in range(17)]
 
-    assert most / 2 < sum(tap.width for tap in plan_taps(trunk, "image", rows)) <= most
+    assert most / 2 < sum(tap.width for tap in plan_taps(stages, "image", rows)) <= most
 
 
 def test_folding_channels_keeps_distances_on_average():
@@ -144,10 +144,10 @@ def test_folding_channels_keeps_distances_on_average():
 
 
 def test_renamed_modules_are_found_by_their_place_or_refused():
-    trunk = trunk_of(network := Odd(), 5)
-    taps = plan_taps(trunk, "image")
+    stages = trunk_of(network := Odd(), 5)
+    taps = plan_taps(stages, "image")
     older = [tap.model_copy(update={"module": f"old.{tap.module}"}) for tap in taps]
 
-    assert relocated(older, network, trunk) == taps
+    assert relocated(older, network, stages) == taps
     with pytest.raises(InputError, match="Install the versions"):
-        relocated(older, network, trunk[1:])
+        relocated(older, network, stages[1:])

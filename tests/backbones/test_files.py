@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from tests.backbones import tiny
 from tests.backbones.tiny import TEXTS, assert_same
 from uqtool.backbones.extractor import pinned
-from uqtool.backbones.loading.load import choose_device
+from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.loading.locate import canonical_name
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
 from uqtool.messages import recording
-from uqtool.models.stored import open_backbone
 from uqtool.options.groups import ModelOptions
+from uqtool.predictor.stored import open_backbone
 
 CODE = """
 import pathlib
@@ -65,7 +65,7 @@ def test_a_checkpoints_code_runs_only_when_trusted(folder, monkeypatch, tmp_path
 
 def test_code_that_is_passed_over_for_a_known_architecture_is_mentioned(folder):
     _, marker = save_with_code(folder, "bert")
-    assert "--trust-remote-code" in tiny.extractor(folder).card.warnings[0]
+    assert "--trust-remote-code" in tiny.extractor(folder).info.warnings[0]
     assert not marker.exists()
 
 

@@ -39,7 +39,7 @@ def test_timm_features_reproduce_the_logits(folder, name, options, width, layers
     model = tiny.extractor(folder)
 
     assert_same(tiny.logits(model, IMAGES), network(tiny.timm_pixels(network, IMAGES)))
-    assert (model.card.width, model.card.features) == (width, f"the input of {layers}")
+    assert (model.info.width, model.info.features) == (width, f"the input of {layers}")
 
 
 def test_a_timm_model_with_no_classes_is_headless(folder):
@@ -47,7 +47,7 @@ def test_a_timm_model_with_no_classes_is_headless(folder):
     model = tiny.extractor(folder)
 
     assert_same(tiny.features(model, IMAGES), network(tiny.timm_pixels(network, IMAGES)))
-    assert model.card.own_head is None
+    assert model.info.own_head is None
 
 
 def test_a_timm_model_that_does_not_pool_is_refused(folder):
@@ -65,8 +65,8 @@ def test_a_timm_folder_brings_its_own_preprocessing_and_labels(folder):
 
     transform = timm.data.create_transform(160, **recipe)
     assert_same(tiny.logits(model, IMAGES), network(torch.stack([*map(transform, IMAGES)])))
-    assert recipe.items() <= model.card.preprocessing.items()
-    assert model.card.own_head.labels == ["ant", "bee", "fly"]
+    assert recipe.items() <= model.info.preprocessing.items()
+    assert model.info.own_head.labels == ["ant", "bee", "fly"]
 
 
 def test_a_model_of_one_channel_gets_grey_images(folder):
@@ -87,7 +87,7 @@ def test_an_architecture_takes_a_file_of_weights(tmp_path, classes):
 
     found = tiny.logits(model, IMAGES) if classes else tiny.features(model, IMAGES)
     assert_same(found, network(tiny.timm_pixels(network, IMAGES)))
-    assert "timm's default for test_resnet" in model.card.warnings[0]
+    assert "timm's default for test_resnet" in model.info.warnings[0]
 
 
 def test_a_training_checkpoint_is_unpickled_only_when_asked(tmp_path):
@@ -136,7 +136,7 @@ def test_transformers_features_reproduce_the_logits_under_its_own_processor(fold
     model = tiny.extractor(folder)
 
     assert_same(tiny.logits(model, IMAGES), network(**pixels(processor)).logits)
-    assert list(model.card.preprocessing["image_mean"]) == [0.1, 0.2, 0.3]
+    assert list(model.info.preprocessing["image_mean"]) == [0.1, 0.2, 0.3]
 
 
 def test_logits_are_found_under_another_name(folder):
@@ -243,7 +243,7 @@ def test_a_model_of_large_images_is_examined_on_small_ones_if_it_takes_them(fold
 
     with torch.nn.modules.module.register_module_forward_pre_hook(look):
         model = tiny.extractor(folder)
-        assert model.card.own_head is not None
+        assert model.info.own_head is not None
 
     assert sides.count(640) == 1 < len(sides)  # on which the head is found
     assert_same(tiny.logits(model, IMAGES), network(**pixels(processor)).logits)

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from tests.backbones import tiny
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.examination import examine
+from uqtool.backbones.precision import round_weights
 from uqtool.backbones.preprocessing import TensorPreprocessor
-from uqtool.backbones.rounding import round_weights
 from uqtool.errors import InputError
 
 ROWS = torch.randn(4, 6, 5, 5, generator=torch.Generator().manual_seed(0))

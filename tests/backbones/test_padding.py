@@ -5,15 +5,15 @@ from torch.testing import assert_close
 
 from tests.backbones import tiny
 from tests.backbones.test_answers import MORE, PROMPTS, items
-from uqtool.backbones.answers import AnswerReader
 from uqtool.backbones.extractor import Variant
 from uqtool.backbones.generator import load_generator
 from uqtool.backbones.spec import Runtime
-from uqtool.backbones.tagger import WordReader
-from uqtool.data.words import sentences_in_memory
-from uqtool.models.text import in_batches
+from uqtool.backbones.token_scores import in_batches
 from uqtool.nvib import Setting, attach
-from uqtool.texts import Question
+from uqtool.tasks.answers.reader import AnswerReader
+from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.tagging.reader import WordReader
+from uqtool.tasks.tagging.rows import sentences_in_memory
 
 LONG = [f"{tiny.TEXTS[2]} " * 5, f"{tiny.TEXTS[0]} " * 7, f"{tiny.TEXTS[0]} " * 4]
 # Phi-3 stretches every position of a batch once its longest row passes the original limit.
@@ -122,7 +122,7 @@ def test_tags(folder, kind):
     texts = [*LONG * (kind == "big_bird"), *tiny.TEXTS, "red old dog ran to barn", "cat"]
 
     def read(model):
-        return WordReader(model).features(sentences_in_memory(texts), "", cached=False).words
+        return WordReader(model).features(sentences_in_memory(texts), "", cached=False).units
 
     alone, together = alone_and_together(folder, read)
 

@@ -5,12 +5,12 @@ import torch
 
 from tests.backbones import tiny
 from tests.backbones.test_answers import items
-from uqtool.backbones.answers import AnswerReader
 from uqtool.backbones.generator import load_generator
 from uqtool.backbones.precision import without_tf32
-from uqtool.backbones.tagger import WordReader
-from uqtool.data.words import sentences_in_memory
-from uqtool.texts import Question
+from uqtool.tasks.answers.reader import AnswerReader
+from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.tagging.reader import WordReader
+from uqtool.tasks.tagging.rows import sentences_in_memory
 
 KERNELS = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)
 

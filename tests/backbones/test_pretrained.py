@@ -18,7 +18,7 @@ def test_resnet18_gives_its_logits_and_imagenets_names():
     model = tiny.extractor("timm/resnet18.a1_in1k")
 
     tiny.assert_same(tiny.logits(model, pictures), network(tiny.timm_pixels(network, pictures)))
-    assert model.card.own_head.labels[1].startswith("goldfish")
+    assert model.info.own_head.labels[1].startswith("goldfish")
     assert len(model.spec.revision) == 40
 
 

@@ -63,7 +63,7 @@ def test_the_stored_width_is_followed_but_not_for_a_released_checkpoint(folder):
     save(folder, modules.Pooling(16), modules.Normalize(), truncate_dim=5)
 
     assert_follows_the_library(folder)
-    assert tiny.extractor(folder, loader=1).card.width == 16
+    assert tiny.extractor(folder, loader=1).info.width == 16
 
 
 @pytest.mark.parametrize("output", ["pooler_output", ["hidden_states", 0]])

@@ -3,15 +3,15 @@ import torch
 import transformers
 
 from tests.backbones import tiny
-from uqtool.backbones.tagger import WordReader
-from uqtool.data.words import sentence_of, sentences_in_memory
 from uqtool.errors import InputError
+from uqtool.tasks.tagging.reader import WordReader
+from uqtool.tasks.tagging.rows import sentence_of, sentences_in_memory
 
 
 def logits(reader, rows, **options):
     own, words = (
-        reader.card.own_head,
-        reader.features(sentences_in_memory(rows), "rows", **options).words,
+        reader.info.own_head,
+        reader.features(sentences_in_memory(rows), "rows", **options).units,
     )
     return words[:, : own.weight.shape[1]] @ own.weight.T + own.bias
 
@@ -63,7 +63,7 @@ def test_first_sub_tokens_are_those_of_the_tokenizers_own_word_ids(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)
     encoded = tokenizer(words, is_split_into_words=True)
 
-    (window,) = WordReader(tiny.extractor(name)).tagger._windows(sentence_of(words))
+    (window,) = WordReader(tiny.extractor(name)).tagger.windows(sentence_of(words))
 
     assert window.tokens == encoded.input_ids
     assert window.places.tolist() == [encoded.word_ids().index(at) for at in range(len(words))]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.backbones import tiny
 from tests.backbones.tiny import TEXTS, assert_same
-from uqtool.backbones.pooling import pool_tokens
+from uqtool.backbones.last_layer import pool_tokens
 from uqtool.backbones.spec import Runtime
 from uqtool.errors import InputError
 from uqtool.messages import recording
@@ -30,8 +30,8 @@ def test_features_are_the_input_of_the_final_linear_layer(folder, kind, layer):
     model = tiny.extractor(folder)
 
     assert_same(tiny.logits(model, TEXTS), tiny.logits_alone(network))
-    assert model.card.features == f"the input of {layer}"
-    assert model.card.own_head.labels == ["low", "middle", "high"]
+    assert model.info.features == f"the input of {layer}"
+    assert model.info.own_head.labels == ["low", "middle", "high"]
 
 
 @pytest.mark.parametrize(("kind", "padding"), [("xlnet", "left"), ("fnet", "none")])
@@ -145,7 +145,7 @@ def test_a_model_with_no_classifier_gives_the_mean_of_its_tokens(folder, kind, t
 
     tokens = [each.last_hidden_state[0] for each in tiny.outputs_alone(getattr(network, body))]
     assert_same(tiny.features(model, TEXTS), torch.stack([each.mean(dim=0) for each in tokens]))
-    assert model.card.own_head is None
+    assert model.info.own_head is None
 
 
 def test_pooling_sets_a_trained_head_aside(folder):
@@ -154,7 +154,7 @@ def test_pooling_sets_a_trained_head_aside(folder):
 
     last = [each.last_hidden_state[0, -1] for each in tiny.outputs_alone(network.model)]
     assert_same(tiny.features(model, TEXTS), torch.stack(last))
-    assert model.card.own_head is None
+    assert model.info.own_head is None
 
 
 @pytest.mark.parametrize("kind", ["bert", "deberta-v2"])
@@ -166,8 +166,8 @@ def test_a_head_that_was_never_saved_is_named_and_not_used(folder, kind):
 
     means = [each.last_hidden_state[0].mean(dim=0) for each in tiny.outputs_alone(network)]
     assert_same(tiny.features(model, TEXTS), torch.stack(means))
-    assert model.card.own_head is None
-    assert "classifier.weight" in model.card.warnings[0]
+    assert model.info.own_head is None
+    assert "classifier.weight" in model.info.warnings[0]
 
 
 def test_features_never_come_from_a_random_layer(folder):
@@ -188,7 +188,7 @@ def test_the_card_tells_what_kind_of_head_it_is(folder, outputs, problem):
     model = tiny.extractor(folder)
 
     assert_same(tiny.logits(model, TEXTS), tiny.logits_alone(network))
-    assert model.card.own_head.problem == problem
+    assert model.info.own_head.problem == problem
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ from tests.backbones.tiny import TEXTS, assert_same
 from uqtool.backbones.loading.locate import SETTINGS_FILES, TOKENIZER_FILES
 from uqtool.backbones.spec import Runtime
 from uqtool.errors import InputError
-from uqtool.models.stored import bundle
 from uqtool.nvib import attach
+from uqtool.predictor.stored import bundle
 
 IMAGES = tiny.images()
 
@@ -65,8 +65,8 @@ def test_a_state_is_found_under_any_key_or_prefix(tmp_path, layout):
     model = opened(tmp_path, LAYOUTS[layout](network))
 
     assert_loads(model, network)
-    assert ("several networks" in str(model.card.warnings)) == ("averaged" in layout)
-    assert "not used" not in str(model.card.warnings)
+    assert ("several networks" in str(model.info.warnings)) == ("averaged" in layout)
+    assert "not used" not in str(model.info.warnings)
 
 
 def test_a_head_of_dropout_and_a_linear_layer_is_the_models_own(tmp_path):
@@ -91,9 +91,9 @@ def test_a_head_of_several_layers_is_named_as_unused(tmp_path):
     network = tiny.timm_model("test_resnet")
     network.fc = nn.Sequential(nn.Linear(network.num_features, 8), nn.ReLU(), nn.Linear(8, 3))
 
-    card = opened(tmp_path, network.state_dict()).card
+    info = opened(tmp_path, network.state_dict()).info
 
-    assert card.own_head is None and "fc.2.weight" in card.warnings[0]
+    assert info.own_head is None and "fc.2.weight" in info.warnings[0]
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
@@ -110,13 +110,13 @@ def test_a_training_files_channels_and_preprocessing_are_followed(tmp_path, name
     model = opened(tmp_path, {"state_dict": network.state_dict(), "args": args}, name)
 
     assert_loads(model, network, torch.stack([transform(each.convert("L")) for each in IMAGES]))
-    assert not model.card.warnings
+    assert not model.info.warnings
 
 
 def test_one_channel_needs_no_stored_settings(tmp_path):
-    card = opened(tmp_path, tiny.timm_model("test_resnet", in_chans=1).state_dict()).card
+    info = opened(tmp_path, tiny.timm_model("test_resnet", in_chans=1).state_dict()).info
 
-    assert card.preprocessing["input_size"][0] == len(card.preprocessing["mean"]) == 1
+    assert info.preprocessing["input_size"][0] == len(info.preprocessing["mean"]) == 1
 
 
 def test_a_released_checkpoint_keeps_the_features_that_it_was_fitted_on(tmp_path):
@@ -156,7 +156,7 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(folder):
 
 def test_trained_weights_that_go_unused_are_named(tmp_path):
     def warnings(name):
-        return "".join(tiny.extractor(tmp_path / name).card.warnings)
+        return "".join(tiny.extractor(tmp_path / name).info.warnings)
 
     state = tiny.save(tmp_path / "own", "bert", "").state_dict()
     save_file(state | {"regressor.weight": torch.ones(1, 16)}, tmp_path / "own/model.safetensors")

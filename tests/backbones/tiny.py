@@ -168,7 +168,7 @@ def features(model, rows, **options):
 
 def logits(model, rows):
     """Return the features times the stored head."""
-    head = model.card.own_head
+    head = model.info.own_head
     return features(model, rows) @ head.weight.T + head.bias
 
 

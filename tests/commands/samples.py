@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
 from tests.backbones.tiny import WORDS
@@ -109,3 +110,11 @@ def write(frame, path):
     """A CSV file holds a list as Python writes it."""
     frame.to_csv(path, index=False)
     return path
+
+
+def about(value, tolerance):
+    if isinstance(value, list):
+        return [about(each, tolerance) for each in value]
+    if isinstance(value, dict):
+        return {key: about(each, tolerance) for key, each in value.items()}
+    return pytest.approx(value, rel=1e-3, abs=tolerance) if isinstance(value, float) else value

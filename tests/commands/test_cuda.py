@@ -9,11 +9,11 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool import checkpoint
 from uqtool.backbones.extractor import Variant
 from uqtool.backbones.loading import pretrained
 from uqtool.backbones.spec import Runtime
-from uqtool.heads.table import METHODS
+from uqtool.heads.registry import METHODS
+from uqtool.storage import checkpoint
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
@@ -48,8 +48,8 @@ def test_a_head_fitted_on_a_gpu_loads_on_the_cpu(cli, given, head):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("model", "data"), [("bert", "texts"), ("t5", "pairs"), ("gpt2", "texts")])
 def test_nvib_fitted_on_a_gpu_loads_on_the_cpu(cli, given, monkeypatch, model, data, dtype):
-    monkeypatch.setattr("uqtool.fitting.nvib_gradient.CONFIDENCE", 1e-6)  # keep any fit
-    monkeypatch.setattr("uqtool.fitting.nvib_descent.WANTED_STEPS", 1)
+    monkeypatch.setattr("uqtool.fitting.nvib.gradient.CONFIDENCE", 1e-6)  # keep any fit
+    monkeypatch.setattr("uqtool.fitting.nvib.gradient.WANTED_STEPS", 1)
     options = {"device": "cuda", "dtype": dtype, "no_quantised": True, "max_rows": 30}
     options |= {"prior_data": pd.read_csv(getattr(given, data))[:8]}
     fit = uqtool.nvib_regularise(getattr(given, model), getattr(given, data), **options)
@@ -225,7 +225,7 @@ def test_a_model_that_does_not_fit_gets_a_message(cli, given, monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("uqtool.backbones.loading.load.narrow", refuse)
+    monkeypatch.setattr("uqtool.backbones.loading.entry.narrow", refuse)
     samples.write(samples.texts(60, 9), "new.csv")
 
     assert "--dtype bfloat16" in cli("fit-head", given.bert, "--data", "new.csv", code=2).err

@@ -11,7 +11,8 @@ from torch import nn
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool.data import corruptions, damage
+from uqtool.data import augmentations as damage
+from uqtool.data import corruptions
 from uqtool.data.inputs import items_in_memory
 
 NEW = samples.corners(30, seed=1)
@@ -103,7 +104,7 @@ def test_many_rows_are_cached_condensed_and_score_the_same(cli, deep, monkeypatc
         return nll(reports[0]), sum(each.stat().st_size for each in Path(cache).rglob("*.shard"))
 
     whole, large = scored("whole")
-    monkeypatch.setattr("uqtool.models.heads.MOST_NUMBERS", 0)
+    monkeypatch.setattr("uqtool.predictor.predictor.MOST_NUMBERS", 0)
     condensed, small = scored("condensed")
 
     assert condensed == pytest.approx(whole, abs=1e-4) and small < large / 2

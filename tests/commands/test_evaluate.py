@@ -11,6 +11,7 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.backbones.backbone import Backbone
+from uqtool.data.schema import TargetSchema
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.tasks.classification import Classification
 
@@ -70,8 +71,8 @@ def test_ci_files_hold_every_gate_and_keep_names_as_text(cli, given, fitted):
 def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, given, fitted):
     rows = samples.table(400, seed=1)
     samples.write(rows, "a.csv"), samples.write(rows[::-1], "b.csv")
-    far = ["--ood", samples.write(rows.assign(a=rows.a + 4), "far.csv")]
-    cli("evaluate", fitted("table"), "--data", "a.csv", "--out", "old", *far)
+    out_of_range = ["--ood", samples.write(rows.assign(a=rows.a + 4), "far.csv")]
+    cli("evaluate", fitted("table"), "--data", "a.csv", "--out", "old", *out_of_range)
     cli(
         "fit-head",
         "--data",
@@ -83,7 +84,7 @@ def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, giv
         "--hidden",
         "none",
     )
-    compare = ["--data", "b.csv", "--baseline", "old/report.json", "--json", *far]
+    compare = ["--data", "b.csv", "--baseline", "old/report.json", "--json", *out_of_range]
 
     same = cli("evaluate", fitted("table"), *compare).json["gates"]
     worse = cli("evaluate", "worse", *compare, code=3).json["gates"]
@@ -161,7 +162,9 @@ def test_the_attack_moves_each_pixel_by_its_size_and_stays_in_range(cli, fitted,
 def test_the_attacks_gradient_survives_a_confident_row():
     logits = torch.tensor([[200.0, 0.0, -1.0]], requires_grad=True)
 
-    Classification.attack_loss(ClassPrediction.from_logits(logits), torch.tensor([0])).backward()
+    task = Classification("classification", [], TargetSchema(columns=[]))
+
+    task.attack_loss(ClassPrediction.from_logits(logits), torch.tensor([0])).backward()
 
     assert logits.grad[0, 0] == pytest.approx(-1)
 

@@ -32,9 +32,9 @@ def assert_safe(found):
 def test_a_far_cell_fails_safe_and_leaves_other_rows_alone(tmp_path, head):
     model, _ = fit(tmp_path, samples.table(), head=head, target_error=0.3)
     new = samples.table(200, seed=1)
-    far = new[:5].assign(a=[*HUGE, 9999, 20])
+    out_of_range = new[:5].assign(a=[*HUGE, 9999, 20])
 
-    found = model.predict(pd.concat([far, new]))
+    found = model.predict(pd.concat([out_of_range, new]))
 
     assert_safe(found[:5])
     assert found.confidence[5:].to_numpy() == pytest.approx(model.predict(new).confidence)

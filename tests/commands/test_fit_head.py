@@ -266,7 +266,7 @@ def test_any_module_with_a_data_loader(cli):
         ("--data {table} --out {images}", "holds other files"),
         ("--data {table} --out {table}", "no writable folder"),
         ("--data {numbers} --head vc", "cannot do regression"),
-        ("--data {numbers} --target-error 0.1", "for classifiers"),
+        ("--data {numbers} --target-error 0.1", "right or wrong"),
         ("{bert} --data {images}", "reads text inputs"),
         ("{bert} --data {texts} --ood {noise}", "reads text inputs"),
         ("{bert} --data {texts} --image-size 32", "does not apply"),
@@ -275,7 +275,7 @@ def test_any_module_with_a_data_loader(cli):
     ],
 )
 def test_bad_input_is_named_before_any_slow_work(cli, given, monkeypatch, arguments, message):
-    monkeypatch.setattr("uqtool.fitting.heads._read", lambda *_: pytest.fail("too late"))
+    monkeypatch.setattr("uqtool.fitting.fit.fit_inputs", lambda *_: pytest.fail("too late"))
 
     outcome = cli("fit-head", *arguments.format(**vars(given)).split(), code=2)
 

@@ -7,7 +7,7 @@ import pytest
 import uqtool
 from benchmarks.populations import Drifting, Patients
 from tests.commands import samples
-from uqtool.workflows import fit_head
+from uqtool.commands import fit_head
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}

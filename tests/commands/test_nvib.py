@@ -10,8 +10,8 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool import checkpoint
 from uqtool.fitting.nvib.models import Classifier
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page")
 ACTIVE = ["--tau-alpha", "-1", "--tau-sigma", "0.5"]
@@ -193,7 +193,7 @@ def test_perplexity_is_the_libraries_own(cli, given):
         ("{bert} --data {texts} --tau-alpha middle=1", "GROUP=NUMBER"),
         ("{bert} --data {texts} --tau-alpha cross=1", "no cross attention"),
         ("{bert} --data {texts} --metric bleu", "nll or accuracy"),
-        ("{bert} --data {texts} --num-beams 2", "models that write text"),
+        ("{bert} --data {texts} --num-beams 2", "summaries, translations"),
         ("{bert} --data {texts} --max-rows 12", "needs 20"),
         ("{gpt2} --data {pairs} --task translation", "language-modelling"),
         ("{t5} --data {pairs} --ood {texts}", "--shift"),

@@ -12,10 +12,10 @@ from torch.nn.functional import cross_entropy
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool import checkpoint
+from uqtool.backbones.token_scores import INVERSE_TEMPERATURES, best_temperature, nll_curve
 from uqtool.fitting.nvib import gradient
 from uqtool.fitting.nvib.gradient import confirm, paired_losses
-from uqtool.models.temperature import INVERSE_TEMPERATURES, best_temperature, nll_curve
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page")
 BRIEF = {"no_quantised": True, "quiet": True, "overwrite": True}

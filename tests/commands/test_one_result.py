@@ -51,7 +51,7 @@ def test_casting_a_loaded_model_keeps_its_predictions(fitted, name, cast):
 
 
 def test_on_a_device_without_float64_only_the_backbone_moves(fitted, monkeypatch):
-    monkeypatch.setattr("uqtool.workflows.load.WITHOUT_FLOAT64", ("meta",))
+    monkeypatch.setattr("uqtool.commands.load.WITHOUT_FLOAT64", ("meta",))
 
     model = uqtool.load(fitted("texts")).to("meta")
 

@@ -13,7 +13,7 @@ import pytest
 
 import uqtool
 from tests.commands import samples
-from uqtool import files
+from uqtool.storage import writing as files
 
 pytestmark = pytest.mark.usefixtures("no_page")
 

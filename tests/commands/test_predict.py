@@ -15,7 +15,7 @@ from tests.commands import samples
 
 
 def test_every_format_holds_the_same_rows_in_order(cli, given, fitted, monkeypatch):
-    monkeypatch.setattr("uqtool.models.heads.ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("uqtool.predictor.predictor.ROWS_AT_ONCE", 7)
     for out in ("p.parquet", "p.csv", "p.jsonl"):
         cli("predict", fitted("images"), "--data", given.noise, "--out", out)
 
@@ -172,7 +172,7 @@ def test_the_cache_is_shown_and_cleared_without_touching_other_files(
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
 def test_unreadable_images_are_all_named_or_marked(cli, given, fitted, suffix, monkeypatch):
-    monkeypatch.setattr("uqtool.models.heads.ROWS_AT_ONCE", 10)
+    monkeypatch.setattr("uqtool.predictor.predictor.ROWS_AT_ONCE", 10)
     paths = sorted(Path(shutil.copytree(given.images, "new")).rglob("*.png"))
     predict = "predict", fitted("images"), "--data", "new", "--target-error", 0.4, "--out"
     cli(*predict, "whole.parquet")

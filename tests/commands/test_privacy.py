@@ -17,11 +17,11 @@ from safetensors.torch import load_file
 
 import uqtool
 from tests.commands import samples
-from uqtool import checkpoint
 from uqtool.data.relations import group_keys
 from uqtool.data.sources import Reader
-from uqtool.decisions.ood_geometry import Geometry
-from uqtool.models.stored import Stored
+from uqtool.decisions.distances import MahalanobisModel
+from uqtool.predictor.stored import Stored
+from uqtool.storage import checkpoint
 
 MARK = "zanzibar"  # in every text, rare category, id, reference and file name
 FORMATS = Path(__file__).parents[1] / "formats" / "1"
@@ -172,7 +172,7 @@ def assert_holds_no_cell(files, cells):
 
 def assert_holds_no_row(tensors, features):
     """No stored vector is a row, or lies along one, in the space of the outlier scores."""
-    geometry = Geometry.from_tensors(tensors, LAST)
+    geometry = MahalanobisModel.from_tensors(tensors, LAST)
     rows = geometry._scale(features)
     spaces = [(rows, x.float()) for x in tensors.values() if x.shape[1:] == rows.shape[1:]]
     spaces += [
@@ -351,7 +351,7 @@ def test_the_cache_is_private_and_bounded_and_keeps_no_predicted_row(cli, given,
     assert rows() == 120
 
     monkeypatch.setenv("UQTOOL_CACHE_GB", "0")
-    monkeypatch.setattr("uqtool.workflows.commands.CLOCK_SLACK", 0)
+    monkeypatch.setattr("uqtool.commands.run.CLOCK_SLACK", 0)
     cli("evaluate", "--data", "new.csv")
     assert rows() == 60  # what is in use is spared
 

@@ -25,9 +25,9 @@ def save_chat(folder, template, kind="llama", task="ForCausalLM", **settings):
 def test_a_checkpoint_predicts_the_same_on_any_day(cli, tmp_path, monkeypatch, has_a_date):
     model, rows = save_chat(tmp_path / "chat", DATED), samples.graded(60)
     calendar = SimpleNamespace(today=lambda: date(2030, 1, 3))
-    monkeypatch.setattr("uqtool.tasks.answer_layout.date", calendar, raising=False)
+    monkeypatch.setattr("uqtool.tasks.answers.columns.date", calendar, raising=False)
     if not has_a_date:
-        monkeypatch.setattr("uqtool.tasks.answer_layout.CLOCK", "none", raising=False)
+        monkeypatch.setattr("uqtool.tasks.answers.columns.CLOCK", "none", raising=False)
     uqtool.fit_head(model, rows, answer_column="reply", out="fit")
     found = []
 
@@ -38,7 +38,7 @@ def test_a_checkpoint_predicts_the_same_on_any_day(cli, tmp_path, monkeypatch, h
     pd.testing.assert_frame_equal(*found)
     stored = json.loads((tmp_path / "fit/uqtool.json").read_text())["inputs"]["prompting"]
     assert stored["date"] == ("2030-01-03" if has_a_date else None)
-    loaded = uqtool.load("fit")._model.source
+    loaded = uqtool.load("fit")._model.members["fitted"].source
     assert loaded.answerer.prompter.date == stored["date"]
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import uqtool
-from uqtool.workflows.recipes import read_recipe
+from uqtool.commands.recipes import read_recipe
 
 SHIPPED = sorted(Path(__file__).parents[2].glob("recipes/*.yaml"))
 CLEAN = "steps:\n  - fit-head:\n      data: d.csv\n      max-rows: 50\n      overwrite: true\n"

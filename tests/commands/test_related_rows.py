@@ -10,7 +10,7 @@ import uqtool
 from benchmarks.gates import promised_and_delivered
 from benchmarks.populations import POPULATIONS, Drifting, Patients, RareClasses
 from tests.commands import samples
-from uqtool import checkpoint
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import uqtool
-from uqtool import checkpoint
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page")
 

@@ -12,7 +12,7 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 from tests.conftest import TAGS
-from uqtool import checkpoint
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 
@@ -113,7 +113,7 @@ def test_questions_on_one_context_stay_together(given):
         ({}, {"task": "answer", "label_column": "correct"}, "--answer-column"),
         ({}, {"answer_column": "reply", "prompt": "{questions}"}, "no column 'questions'"),
         ({}, {"answer_column": "reply", "prompt": "{question} {correct}"}, "holds the truth"),
-        ({}, {"answer_column": "reply", "coverage": 0.8}, "--coverage does not apply"),
+        ({}, {"answer_column": "reply", "coverage": 0.8}, "--coverage is for tasks with sets"),
     ],
 )
 def test_answers_that_cannot_be_judged(given, changes, options, cause):

@@ -13,8 +13,8 @@ from benchmarks.populations import Drifting, Patients
 from tests.backbones import tiny
 from tests.commands import samples
 from tests.commands.test_decisions import fraud
-from uqtool import checkpoint
-from uqtool.heads.table import find_fitter
+from uqtool.heads.registry import find_fitter
+from uqtool.storage import checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_page", "cli")
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
@@ -81,7 +81,7 @@ def test_eight_patients_are_split_by_patient_and_four_are_asked_about():
 
 
 def test_near_copies_that_are_too_many_to_group_are_asked_about(monkeypatch):
-    monkeypatch.setattr("uqtool.data.near_copies.MOST_ROWS", 300)
+    monkeypatch.setattr("uqtool.data.copies.MOST_ROWS", 300)
     rows = Patients(classes=2).sample(np.random.default_rng(0))
 
     with pytest.raises(uqtool.InputError, match=r"near-copy.*--split-by none"):
@@ -141,7 +141,7 @@ def test_a_default_head_that_lost_gives_way_to_its_baseline(monkeypatch, rows):
 
         return fit
 
-    monkeypatch.setattr("uqtool.workflows.fit_head.find_fitter", on_noise)
+    monkeypatch.setattr("uqtool.commands.fit_head.find_fitter", on_noise)
 
     kept, asked = (uqtool.fit_head(data=rows, **x) for x in ({"out": "kept"}, QUICK))
 

@@ -118,34 +118,18 @@ def test_a_refit_keeps_the_classes_and_decisions_and_says_that_it_starts_afresh(
         ("fit-head --data {numbers} --label-map 1=2", "--label-map"),
         ("fit-head {bert} --data {texts} --revision main", "on the Hub"),
         ("fit-head {bert} --data {texts} --categorical-column text", "for tables"),
+        ("evaluate {gpt2} --data {pairs} --coverage 0.8", "--coverage is for"),
+        ("fit-head --data {table} --stress-rows 9", "--stress-rows has no effect"),
+        ("fit-head --data {table} --dtype float16", "--dtype needs a MODEL"),
+        ("fit-head --data {table} --no-own-head", "--no-own-head needs a MODEL"),
+        (
+            "nvib-regularise {bert} --data {texts} --tau-alpha 0 --trials 3",
+            "--trials has no effect",
+        ),
     ],
 )
 def test_an_option_that_would_go_unused_is_refused(cli, given, command, message):
     assert message in cli(*command.format(**vars(given)).split(), code=2).err
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "evaluate {gpt2} --data {pairs} --coverage=0.8",
-        "fit-head --data {table} --hidden none --stress-rows=9",
-        "fit-head --data {table} --hidden none --dtype=float16",
-        "fit-head --data {table} --hidden none --no-own-head",
-        "nvib-regularise {bert} --data {texts} --tau-alpha 0 --no-quantised --trials=3",
-    ],
-)
-def test_an_idle_option_that_scripts_already_pass_gets_a_warning(cli, given, command):
-    option = command.split()[-1].partition("=")[0]
-
-    assert f"{option} has no effect" in cli(*command.format(**vars(given)).split(), "--quiet").err
-
-
-def test_a_repeated_single_option_is_named(cli, fitted):
-    shown = cli(
-        "evaluate", fitted("table"), "--group-column", "a", "--group-column=site", "--quiet"
-    )
-
-    assert "--group-column is repeated" in shown.err
 
 
 def test_an_empty_record_keeps_its_place_in_the_numbering(cli, fitted):

@@ -8,12 +8,11 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from uqtool.data.columns import guess_input_columns
+from uqtool.data.guessing import guess_input_columns, guess_label_columns, guess_task
 from uqtool.data.labels import Labels, classes_in
 from uqtool.data.schema import InputSchema, read_targets
 from uqtool.data.sources import Reader
 from uqtool.data.table import Table
-from uqtool.data.targets import guess_label_columns, guess_task
 from uqtool.errors import InputError
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from uqtool.data.readers import bulk, delimited
+from uqtool.data.readers import delimited
 from uqtool.errors import InputError
 
 ROWS = [f"{at % 7}.5,{'abc'[at % 3]},{at % 5}" for at in range(400)]
@@ -49,9 +49,10 @@ def test_any_odd_line_gives_the_same_table_or_the_same_error(
     path.write_bytes("\n".join([*lines, ""]).encode(errors="surrogateescape"))
     expected = outcome(path)
     monkeypatch.setattr(delimited, "SAMPLE_CHARACTERS", 2000)
-    monkeypatch.setattr(bulk, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 500)
+    read_bulk = delimited.read_bulk
     monkeypatch.setattr(
-        delimited, "read_bulk", lambda *a, **k: used.append(bulk.read_bulk(*a, **k)) or used[-1]
+        delimited, "read_bulk", lambda *a, **k: used.append(read_bulk(*a, **k)) or used[-1]
     )
 
     assert outcome(path) == expected

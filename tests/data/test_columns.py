@@ -1,9 +1,13 @@
 import pytest
 
 from tests.data.reading import columns, csv, examples, grey, inputs, refused
-from uqtool.data.columns import guess_input_columns, possible_references
+from uqtool.data.guessing import (
+    guess_input_columns,
+    guess_label_columns,
+    guess_task,
+    possible_references,
+)
 from uqtool.data.schema import InputSchema
-from uqtool.data.targets import guess_label_columns, guess_task
 
 
 @pytest.mark.parametrize(

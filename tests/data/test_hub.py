@@ -26,13 +26,13 @@ def parquet(labels, names):
 
 
 def repository(names, **configurations):
-    files, card = {}, []
+    files, info = {}, []
     for configuration, splits in configurations.items():
         paths = [{"split": split, "path": f"{configuration}/{split}-*"} for split in splits]
-        card.append({"config_name": configuration, "data_files": paths})
+        info.append({"config_name": configuration, "data_files": paths})
         for split, labels in splits.items():
             files[f"{configuration}/{split}-00000-of-00001.parquet"] = parquet(labels, names)
-    return {"README.md": f"---\n{yaml.safe_dump({'configs': card})}---\n".encode(), **files}
+    return {"README.md": f"---\n{yaml.safe_dump({'configs': info})}---\n".encode(), **files}
 
 
 REPOSITORIES = {

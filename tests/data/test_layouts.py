@@ -1,6 +1,8 @@
 """Labels, features and image sets as people publish them: read rightly, or refused by name."""
 
 from pathlib import Path
+from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -14,15 +16,17 @@ from uqtool.data.sources import Reader
 from uqtool.data.splits import first_table
 from uqtool.messages import recording
 from uqtool.options.parse import parse_options
-from uqtool.tasks.layout import find_layout
+from uqtool.options.values import Problem
+from uqtool.tasks.registry import find_roles
 
 
 def laid_out(data, modality=None, **given):
     if isinstance(data, pd.DataFrame) and not isinstance(data.iloc[0, -1], list | dict):
         data = samples.write(data, "rows.csv")
     options, source = parse_options("fit-head", {"data": data, **given}), Reader().open(data)
+    table, model = first_table(source), modality and SimpleNamespace(modality=modality)
     with recording(quiet=True) as said:
-        return find_layout(source, modality, options.task, options), first_table(source), said
+        return find_roles(table, model, options, lambda: None, get_args(Problem)), table, said
 
 
 def images_and_labels(data, **given):

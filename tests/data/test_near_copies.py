@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn import datasets
 
-from uqtool.data.near_copies import near_copies
+from uqtool.data.copies import near_copies
 from uqtool.data.relations import linked
 
 
@@ -67,7 +67,7 @@ def test_tight_classes_are_not_near_copies():
 
 
 def test_past_the_limit_they_are_counted_and_not_grouped(monkeypatch):
-    monkeypatch.setattr("uqtool.data.near_copies.MOST_ROWS", 500)
+    monkeypatch.setattr("uqtool.data.copies.MOST_ROWS", 500)
 
     share, groups = found(jittered(20, 3, 0.05)[0])
 

@@ -6,9 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.reading import examples, fitted, grey, inputs, refused, shades, table, write
-from uqtool.data.columns import guess_input_columns
+from uqtool.data.guessing import guess_input_columns, guess_label_columns
 from uqtool.data.sources import Reader
-from uqtool.data.targets import guess_label_columns
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 

@@ -5,13 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from uqtool.data.label_sets import label_names, read_label_sets
-from uqtool.data.questions import Prompting
-from uqtool.data.references import read_keys, read_references
 from uqtool.data.sources import Reader
-from uqtool.data.tags import as_bio, read_tags
-from uqtool.data.words import read_sentences, sentence_of
 from uqtool.errors import InputError
+from uqtool.tasks.answers.rows import Prompting, read_keys, read_references
+from uqtool.tasks.multi_label.label_sets import label_names, read_label_sets
+from uqtool.tasks.tagging.rows import as_bio, read_sentences, read_tags, sentence_of
 
 WORDS = [["Ann", "Lee", "saw", "New", "York", "City", "."], ["Hi", "Bo", ","]]
 TAGS = [["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "I-LOC", "O"], ["O", "B-PER", "O"]]

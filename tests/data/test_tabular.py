@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.data.reading import columns, csv, numbers, refused, table
-from uqtool.data.columns import guess_input_columns
+from uqtool.data.guessing import guess_input_columns
 from uqtool.data.schema import InputSchema, read_targets
 
 

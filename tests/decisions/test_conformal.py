@@ -8,7 +8,8 @@ from mapie.regression import SplitConformalRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from tests.metrics.simulated import model
-from uqtool.decisions.conformal import ConformalScores, intervals, prediction_sets
+from uqtool.decisions.held_out import HeldOut, prediction_sets
+from uqtool.decisions.policy import Decisions, Policy
 from uqtool.errors import InputError
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
 
@@ -28,7 +29,7 @@ def test_sets_agree_with_mapie():
     )
 
     sets = prediction_sets(
-        new, ConformalScores.of(held, torch.tensor(y[300:600])).quantile(0.9)
+        new, HeldOut.of_rows(held, torch.tensor(y[300:600])).quantile(0.9)
     ).numpy()
 
     # MAPIE may round the rank up once more, which moves the quantile past one held-out row.
@@ -42,11 +43,11 @@ def test_intervals_agree_with_mapie():
     y = x.sum(axis=1) + generator.standard_t(3, 600)
     estimator = LinearRegression().fit(x[:200], y[:200])
     peer = SplitConformalRegressor(estimator, 0.9).conformalize(x[200:400], y[200:400])
-    held_out = ConformalScores.of(
+    held_out = HeldOut.of_rows(
         gaussian(estimator.predict(x[200:400])), torch.tensor(y[200:400, None])
     )
 
-    ends = intervals(gaussian(estimator.predict(x[400:])), held_out.quantile(0.9))
+    ends = gaussian(estimator.predict(x[400:])).within(held_out.quantile(0.9))
 
     np.testing.assert_allclose(torch.cat(ends, dim=1), peer.predict_interval(x[400:])[1][:, :, 0])
 
@@ -56,7 +57,7 @@ def test_coverage_holds_over_repeated_splits_for_an_overconfident_model():
     for seed in range(300):
         logits, labels = model(249, seed, sharpness=1.5)
         held, new = (ClassPrediction.from_logits(3 * each) for each in (logits[:49], logits[49:]))
-        sets = prediction_sets(new, ConformalScores.of(held, labels[:49]).quantile(0.9))
+        sets = prediction_sets(new, HeldOut.of_rows(held, labels[:49]).quantile(0.9))
         covered.append(float(sets.gather(1, labels[49:, None]).double().mean()))
 
     assert np.mean(covered) == pytest.approx(0.9, abs=0.008)
@@ -69,7 +70,7 @@ def test_answered_rows_err_within_the_target():
     for seed in range(40):
         held_logits, held_labels = model(1500, seed)
         threshold = (
-            ConformalScores.of(ClassPrediction.from_logits(held_logits), held_labels)
+            HeldOut.of_rows(ClassPrediction.from_logits(held_logits), held_labels)
             .ranking("combined")
             .lowest_safe_score(0.1)
         )
@@ -80,8 +81,8 @@ def test_answered_rows_err_within_the_target():
 
 def test_too_few_rows_promise_nothing():
     logits, labels = model(20, seed=0)
-    held_out = ConformalScores.of(ClassPrediction.from_logits(logits), labels)
+    held_out = HeldOut.of_rows(ClassPrediction.from_logits(logits), labels)
 
     assert held_out.ranking("combined").lowest_safe_score(0.01) == math.inf
     with pytest.raises(InputError, match="needs 99 held-out rows"):
-        held_out.quantile(0.99)
+        _ = Policy(Decisions(coverage=0.99), [], False, held_out, None).rules

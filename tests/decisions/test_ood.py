@@ -6,13 +6,12 @@ from sklearn.neighbors import NearestNeighbors
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from uqtool.decisions import ood_geometry
-from uqtool.decisions.centroids import centroids
+from uqtool.decisions import distances as ood_geometry
+from uqtool.decisions.distances import MahalanobisModel, centroids
 from uqtool.decisions.ood import Detector, fit_detector, head_scores
-from uqtool.decisions.ood_geometry import Geometry
 from uqtool.heads.base import FitData
+from uqtool.heads.baselines import point_estimate
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.probe import point_estimate
 from uqtool.heads.vbll.discriminative import fit_discriminative
 
 
@@ -25,7 +24,9 @@ def clusters(rows, seed, classes=4):
 
 
 def fit_geometry(features, labels):
-    return Geometry.fit(features, labels, *[torch.arange(len(labels))] * 2, unit_length=True)
+    return MahalanobisModel.fit(
+        features, labels, *[torch.arange(len(labels))] * 2, unit_length=True
+    )
 
 
 def test_logit_scores_agree_with_pytorch_ood():
@@ -87,7 +88,7 @@ def test_related_rows_count_as_one_in_a_centroid():
     patients = torch.randn(7, 12, generator=torch.manual_seed(0))
     groups = torch.arange(70) % 7
 
-    geometry = Geometry.fit(
+    geometry = MahalanobisModel.fit(
         patients[groups], 0 * groups, torch.arange(70), groups, unit_length=False
     )
 
@@ -150,6 +151,6 @@ def test_the_centroids_of_narrow_rows_do_not_grow_with_their_number():
     def count(rows):
         x = torch.randn(rows, 2, generator=torch.Generator().manual_seed(0))
         every = torch.arange(rows)
-        return len(Geometry.fit(x, every % 2, every, every, unit_length=False).centroids)
+        return len(MahalanobisModel.fit(x, every % 2, every, every, unit_length=False).centroids)
 
     assert count(100_000) <= count(640) <= 128

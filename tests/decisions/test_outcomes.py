@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.structured_promises import broken_and_answered, claims, held_share, truths
-from uqtool.decisions.outcomes import Outcomes
+from uqtool.decisions.held_out import HeldOut
 
 
 @pytest.mark.parametrize("most", [1, 8])
@@ -21,9 +21,11 @@ def test_the_threshold_is_the_lowest_that_meets_the_bound():
     generator = np.random.default_rng(0)
     some = truths(generator, 50, 4)
 
-    found = Outcomes.of(claims(generator, 50, 1), some, np.arange(50)).quantile(0.8)
+    found = HeldOut.of(50, claims(generator, 50, 1), some).quantile(0.8).item()
 
     def risk(limit):
-        return (sum((some.nll[some.row == row] > limit).mean() for row in range(50)) + 1) / 51
+        return (
+            sum((some.nonconformity[some.row == row] > limit).mean() for row in range(50)) + 1
+        ) / 51
 
-    assert found == min(each for each in some.nll if risk(each) <= 0.2 + 1e-12)
+    assert found == min(each for each in some.nonconformity if risk(each) <= 0.2 + 1e-12)

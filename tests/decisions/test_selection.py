@@ -7,8 +7,8 @@ from scipy import optimize, stats
 from scipy.special import expit
 
 from benchmarks import promises
-from uqtool.decisions.class_mix import estimate_mix
-from uqtool.decisions.selection import Ranking, fewest_rows, highest_safe_score
+from uqtool.decisions.reference import estimate_mix
+from uqtool.decisions.selection import RiskController, fewest_rows, highest_safe_score
 from uqtool.metrics.drift import drift, score_check
 
 
@@ -37,7 +37,7 @@ def test_precision_holds_however_miscalibrated_the_model_is(sharpness):
     rates = []
     for seed in range(200):
         scores, labels = promises.rare_class(3000, np.random.default_rng(seed))
-        cut = Ranking(scores, ~labels, expit(-sharpness * scores)).lowest_safe_score(0.3)
+        cut = RiskController(scores, ~labels, expit(-sharpness * scores)).lowest_safe_score(0.3)
         rates.append(promises.true_rates(min(cut, 1e3)))
 
     recall, precision = np.transpose(rates)

@@ -16,7 +16,7 @@ from tests.commands import samples
 from uqtool.backbones.loading.pretrained import image_preprocessor
 from uqtool.backbones.loading.timm_models import from_timm
 from uqtool.data.media import decode_image
-from uqtool.serving.preparation import image_steps, prepare_image
+from uqtool.export.preparation import image_steps, prepare_image
 
 pytestmark = pytest.mark.usefixtures("no_page")
 PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
@@ -49,6 +49,18 @@ def test_text_of_any_length_is_served_with_no_torch(cli, given):
     assert_same(served, uqtool.load().predict(texts))
     alone = f"{CODE}\nfrom_text('m', 'cat')\nimport sys\nassert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", alone], check=True)
+
+
+@pytest.mark.slow
+def test_tagged_words_are_served(cli, given):
+    uqtool.fit_head(given.tagger, samples.tagged())
+    cli("export", "--out", "m.onnx")
+    sentences = samples.tagged(8, seed=1).tokens.tolist()
+
+    served = [SERVER["from_words"]("m", words) for words in sentences]
+
+    assert served == [list(tags) for tags in uqtool.load().predict(sentences).prediction]
+    assert len({tag for tags in served for tag in tags}) > 2
 
 
 @pytest.mark.slow
@@ -94,6 +106,7 @@ def test_the_plain_steps_give_each_librarys_pixels(kind):
     assert np.abs(found - preprocessor([image])["pixel_values"][0].numpy()).mean() < 0.005
 
 
+@pytest.mark.slow
 def test_a_tables_row_is_served_with_its_threshold(cli):
     def spelt(rows):
         site = rows.site.map({"north": "North-East", "south": "sOUTH_bank"})
@@ -115,6 +128,7 @@ def test_a_tables_row_is_served_with_its_threshold(cli):
     assert "did not write" in cli("export", "--out", "n.onnx", code=2).err
 
 
+@pytest.mark.slow
 def test_heavy_tailed_intervals_are_served(cli):
     rows = samples.numbers().drop(columns="cost")
     uqtool.fit_head(data=rows, noise="student-t", hidden="none")
@@ -126,6 +140,7 @@ def test_heavy_tailed_intervals_are_served(cli):
     assert_same(served, uqtool.load().predict(rows[:5]), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_logged_percentage_is_served(cli):
     table = samples.table()
     rows = pd.DataFrame(
@@ -143,6 +158,7 @@ def test_a_logged_percentage_is_served(cli):
             SERVER["from_row"]("m", {"risk": risk})
 
 
+@pytest.mark.slow
 def test_a_graph_of_shares_refuses_a_percentage_as_predict_does(cli):
     table = samples.table()
     rows = pd.DataFrame({"p": 1 / (1 + np.exp(1 - 2 * table.a)), "label": table.label == "ant"})
@@ -155,6 +171,7 @@ def test_a_graph_of_shares_refuses_a_percentage_as_predict_does(cli):
         SERVER["from_row"]("m", {"p": 85.0})
 
 
+@pytest.mark.slow
 def test_a_flagged_row_abstains_in_the_graph_too(cli):
     uqtool.fit_head(data=samples.table(), hidden="none", target_error=0.2)
     cli("export", "--out", "m.onnx")

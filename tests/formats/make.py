@@ -13,7 +13,7 @@ import pandas as pd
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
-from uqtool import checkpoint
+from uqtool.storage import checkpoint
 
 FOLDER = Path(__file__).parent / str(checkpoint.FORMAT)
 LINEAR, BRIEF = {"hidden": "none"}, {"hidden_units": 8, "max_steps": 40}

@@ -9,25 +9,19 @@ import pytest
 import torch
 
 import uqtool
-from uqtool import checkpoint
+from tests.commands.samples import about
 from uqtool.decisions import ood
-from uqtool.decisions.ood_geometry import Geometry
+from uqtool.decisions.distances import MahalanobisModel
 from uqtool.heads.base import Head
-from uqtool.heads.table import KINDS
-from uqtool.models import migrations
+from uqtool.heads.registry import KINDS
+from uqtool.options.tasks import TASKS
 from uqtool.options.values import OodScore
-from uqtool.tasks.table import STRUCTURED_TASKS
+from uqtool.predictor import migrations
+from uqtool.storage import checkpoint
+from uqtool.tasks.registry import find_task
 
 HERE = Path(__file__).parent
 STORED = sorted(path.parent for path in HERE.glob("*/*/uqtool.json"))
-
-
-def about(value, tolerance):
-    if isinstance(value, list):
-        return [about(each, tolerance) for each in value]
-    if isinstance(value, dict):
-        return {key: about(each, tolerance) for key, each in value.items()}
-    return pytest.approx(value, rel=1e-3, abs=tolerance) if isinstance(value, float) else value
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -56,7 +50,7 @@ def test_centroids_in_place_of_stored_rows_keep_the_share_that_is_flagged():
     generator = torch.Generator().manual_seed(0)
     labels, centres = torch.arange(6000) % 3, torch.randn(3, 12, generator=generator)
     x = centres[labels] + torch.randn(6000, 12, generator=generator)
-    geometry = Geometry.fit(x, labels, torch.arange(1000), unit_length=True)
+    geometry = MahalanobisModel.fit(x, labels, torch.arange(1000), unit_length=True)
     bank, new = geometry._scale(x).split([1000, 5000])
     old = torch.cdist(new, bank).kthvalue(3, dim=1).values.double()
     weights = torch.eye(len(ood.SCORES)).double()[None, ood.SCORES.index("neighbours")]
@@ -84,7 +78,10 @@ def test_every_kind_of_head_has_a_fixture():
     kinds = {kind for each in STORED for kind in checkpoint.read(each)[0]["heads"].values()}
 
     inner = {x.kind for each in models for x in each.modules() if isinstance(x, Head)}
-    assert kinds | inner == {*KINDS, *(each.head_type.kind for each in STRUCTURED_TASKS.values())}
+    assert kinds | inner == {
+        *KINDS,
+        *(x.head_type.kind for x in map(find_task, TASKS) if x.head_type),
+    }
 
 
 @pytest.mark.usefixtures("no_page")

@@ -7,8 +7,8 @@ from tests.heads.problems import blobs, lines
 from uqtool.errors import FitError, InputError
 from uqtool.heads import auto
 from uqtool.heads.base import Fit
+from uqtool.heads.baselines import point_estimate
 from uqtool.heads.predictions import GaussianPrediction
-from uqtool.heads.probe import point_estimate
 from uqtool.options.heads import HeadSettings
 
 QUICK = HeadSettings(max_steps=5, diffusion_steps=2)

@@ -9,12 +9,11 @@ from torch.nn.functional import cross_entropy
 
 from tests.heads.problems import blobs, lines
 from uqtool.heads.base import Linear
-from uqtool.heads.baselines import fit_baselines
+from uqtool.heads.baselines import fit_baselines, point_estimate, solve_logistic
 from uqtool.heads.core.calibration import fit_calibration
-from uqtool.heads.core.design import Block
+from uqtool.heads.core.coordinates import Block
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.probe import point_estimate, solve_logistic
 
 
 def calibrated_logits(rows=3000, classes=5):

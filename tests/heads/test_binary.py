@@ -5,9 +5,8 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import pad, softplus
 
 from uqtool.heads.base import FitData
-from uqtool.heads.binary.bound import BIAS_VARIANCE, BinaryBound
-from uqtool.heads.binary.fit import View, best_of, calibrated, fit_layer
-from uqtool.heads.binary.logistic import Platt, fit_logistic
+from uqtool.heads.binary.fit import BIAS_VARIANCE, BinaryBound, View, best_of, calibrated, fit_layer
+from uqtool.heads.binary.head import Platt, fit_logistic
 from uqtool.heads.core.folds import held_out_rows, make_folds
 
 

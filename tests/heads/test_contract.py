@@ -10,11 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from benchmarks.heads_runs import out_of_fold
 from tests.heads.problems import blobs, problem
-from uqtool.decisions.conformal import ConformalScores
+from uqtool.decisions.held_out import HeldOut
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction, entropy
-from uqtool.heads.table import KINDS, METHODS, find_fitter
+from uqtool.heads.registry import KINDS, METHODS, find_fitter
 from uqtool.options.heads import HeadName, HeadSettings
 from uqtool.sampling import Relations
 
@@ -121,8 +122,8 @@ def test_copies_of_the_rows_make_it_no_surer(name, task):
 
     fit = fit_head(name, data)
 
-    quantile = ConformalScores.out_of_fold(data, fit).quantile(0.9)
-    scores = ConformalScores.of(fit.head(new.features), new.targets).nonconformity
+    quantile = out_of_fold(data, fit).quantile(0.9)
+    scores = HeldOut.of_rows(fit.head(new.features), new.targets).nonconformity
     # Taken for independent, these rows give a coverage under 0.76 and cost 0.16 or more.
     assert (scores <= quantile).double().mean() > 0.85
     if name in METHODS:

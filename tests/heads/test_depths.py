@@ -6,17 +6,18 @@ import torch
 from scipy.optimize import minimize
 from torch.testing import assert_close
 
-from uqtool.decisions.conformal import ConformalScores, prediction_sets
+from benchmarks.heads_runs import out_of_fold
+from uqtool.decisions.held_out import prediction_sets
 from uqtool.heads.base import FitData, Linear
 from uqtool.heads.core.folds import make_folds
-from uqtool.heads.depth import evidence
+from uqtool.heads.depth import fusion as evidence
+from uqtool.heads.depth.candidates import Depths, Extra
 from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.depth.fusion import Fusion, unit
-from uqtool.heads.depth.head import DepthHead, Layout
-from uqtool.heads.depth.inputs import Depths, Extra
+from uqtool.heads.depth.head import BlockWidths, DepthHead
 from uqtool.heads.depth.row_temperature import Examples, fit_row_temperature
 from uqtool.heads.predictions import entropy
-from uqtool.heads.table import METHODS
+from uqtool.heads.registry import METHODS
 from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.generative import fit_generative
@@ -24,7 +25,7 @@ from uqtool.options.heads import HeadSettings
 from uqtool.sampling import Relations
 
 WIDTH = 24
-LAYOUT = Layout(widths=torch.tensor([WIDTH] * 3), gauged=torch.ones(3).bool())
+LAYOUT = BlockWidths(widths=torch.tensor([WIDTH] * 3), has_distance=torch.ones(3).bool())
 
 
 class World:
@@ -185,7 +186,7 @@ def test_names_help_if_they_mean_something_and_are_dropped_if_not():
 
 
 def test_a_name_is_fitted_in_every_fold_and_never_held_out():
-    data = replace(World().problem(44)[0], anchors=4, relations=Relations(np.arange(40) // 2))
+    data = replace(World().problem(44)[0], prior_rows=4, relations=Relations(np.arange(40) // 2))
 
     for fold in make_folds(data):
         assert fold.train[-4:].tolist() == [40, 41, 42, 43] and fold.held_out.max() < 40
@@ -237,7 +238,7 @@ def test_sets_cover_although_weights_and_temperatures_are_chosen_on_the_same_row
         world = World((0.3, 0.3, 0.3, 0.3), seed=seed)
         data, depths = world.problem(60)
         fit, (*new, labels) = fit_with_depths(data, fit_vbll, depths), world.rows(400)
-        quantile = ConformalScores.out_of_fold(data, fit).quantile(0.9)
+        quantile = out_of_fold(data, fit).quantile(0.9)
         covered.append(prediction_sets(fit.head.read(*new), quantile)[range(400), labels])
 
     assert torch.cat(covered).double().mean() > 0.89

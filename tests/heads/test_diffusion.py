@@ -7,7 +7,7 @@ from torch.distributions import Normal, kl_divergence
 
 from benchmarks.heads_checks import linear_gaussian, outlying_targets, sparse_weights, two_modes
 from tests.heads.problems import blobs, lines
-from uqtool.heads.core.descent import Draws
+from uqtool.heads.core.solvers import Draws
 from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import fit_diffusion_regression
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from tests.heads.problems import blobs
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
-from uqtool.heads.core.design import Block
+from uqtool.heads.core.coordinates import Block
 from uqtool.heads.predictions import ClassPrediction, entropy, softening
 from uqtool.heads.vbll.bound import Bound
 from uqtool.heads.vbll.discriminative import fit_discriminative

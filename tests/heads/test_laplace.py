@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.heads.problems import blobs, lines
 from uqtool.heads.base import Linear
+from uqtool.heads.baselines import point_estimate
 from uqtool.heads.laplace import Curvature, fit_laplace_classifier, fit_laplace_regression
-from uqtool.heads.probe import point_estimate
 from uqtool.options.heads import HeadSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -11,14 +11,13 @@ from benchmarks.heads_checks import gradient_variances, linear_rows
 from tests.heads.problems import blobs, lines
 from uqtool.errors import FitError
 from uqtool.heads.base import FitData
-from uqtool.heads.core.descent import Draws, descend
+from uqtool.heads.core.solvers import Draws, descend
 from uqtool.heads.predictions import StudentPrediction
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.hidden.classifier import relu_moments
-from uqtool.heads.vbll.hidden.layers import gaussian_kl
+from uqtool.heads.vbll.hidden.layers import KNOTS, Warper, gaussian_kl
 from uqtool.heads.vbll.hidden.readout import INTERCEPT_RIDGE, evidence
 from uqtool.heads.vbll.hidden.trained import NetworkTrainer
-from uqtool.heads.vbll.hidden.warp import KNOTS, Warper
 from uqtool.options.heads import HeadSettings
 
 CPU = torch.device("cpu")

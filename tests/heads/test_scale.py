@@ -9,10 +9,11 @@ from benchmarks.heads_checks import linear_rows
 from tests.heads.problems import blobs, problem
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData
-from uqtool.heads.baselines import fit_baselines
-from uqtool.heads.core import chunks, design, folds, memory, noise
-from uqtool.heads.probe import point_estimate
-from uqtool.heads.table import METHODS
+from uqtool.heads.baselines import fit_baselines, point_estimate
+from uqtool.heads.core import chunks, folds, noise
+from uqtool.heads.core import coordinates as design
+from uqtool.heads.core import footprint as memory
+from uqtool.heads.registry import METHODS
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.options.heads import HeadSettings
 

@@ -2,10 +2,10 @@ import math
 
 import pytest
 
+from uqtool.commands.run import parse
 from uqtool.errors import InputError
-from uqtool.heads.table import find_fitter
+from uqtool.heads.registry import find_fitter
 from uqtool.options.heads import HeadSettings, check_settings
-from uqtool.workflows.commands import parse
 
 
 @pytest.mark.parametrize(

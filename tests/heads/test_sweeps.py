@@ -4,7 +4,7 @@ import torch
 from benchmarks.heads_scale import Source
 from uqtool.heads.base import FitData
 from uqtool.heads.baselines import fit_temperature
-from uqtool.heads.core import sweeps
+from uqtool.heads.core import solvers as sweeps
 from uqtool.heads.vbll.fit import fit_vbll
 
 

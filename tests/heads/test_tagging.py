@@ -6,14 +6,16 @@ import torch
 from seqeval import metrics as seqeval
 
 from uqtool.data.schema import TargetSchema
-from uqtool.data.tags import as_bio
+from uqtool.decisions.policy import Rules
+from uqtool.heads.base import Linear
+from uqtool.heads.baselines import unscaled
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.tagging.entities import Scheme
-from uqtool.heads.tagging.head import Tagging
-from uqtool.tasks.base import Rules
-from uqtool.tasks.structured import objects
-from uqtool.tasks.tagged import Tagged
-from uqtool.tasks.tokens import Tokens
+from uqtool.tasks.results import objects
+from uqtool.tasks.tagging.entities import Scheme
+from uqtool.tasks.tagging.head import TagHead
+from uqtool.tasks.tagging.prediction import Tagged
+from uqtool.tasks.tagging.rows import as_bio
+from uqtool.tasks.tagging.task import Tagging
 
 TAGS = ["I-B", "O", "B-A", "B-B", "I-A"]
 SCHEME = Scheme.of(TAGS)
@@ -56,11 +58,9 @@ def test_entity_scores_are_seqevals_even_for_tags_in_iob1():
     logits = 2.5 * np.eye(5)[np.concatenate(truth)] + generator.normal(size=(counts.sum(), 5))
     words = ClassPrediction.from_logits(torch.tensor(logits))
     tags = SCHEME.decode(words.log_probs.numpy(), counts)
-    entities = SCHEME.entities(tags)
-    tagged = Tagged(
-        [None] * 200, Tagging(counts, words, tags, entities, np.full(len(entities.tag), 0.5))
-    )
-    task = Tokens("tokens", TAGS, TargetSchema(columns=[]))
+    head = TagHead.of(unscaled(Linear(weight=torch.eye(5), bias=torch.zeros(5))), 5)
+    tagged = Tagged(head, SCHEME, words, torch.arange(200).repeat_interleave(torch.tensor(counts)))
+    task = Tagging("tokens", TAGS, TargetSchema(columns=[]))
 
     found = task.statistics(task.row_scores(tagged, truth, Rules(0.9)))
 

@@ -6,7 +6,7 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 
 from benchmarks.heads_checks import discriminator_kl, latent_kl
 from tests.heads.problems import blobs
-from uqtool.heads.vc.head import fit_vc
+from uqtool.heads.vc import fit_vc
 from uqtool.options.heads import HeadSettings
 
 

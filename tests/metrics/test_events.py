@@ -3,8 +3,8 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from uqtool.metrics import events
-from uqtool.metrics.grading import is_right
+from uqtool.metrics import classification
+from uqtool.tasks.answers.grading import is_right
 
 
 def test_the_figures_of_several_labels_are_scikit_learns():
@@ -13,8 +13,8 @@ def test_the_figures_of_several_labels_are_scikit_learns():
     truth, chances = generator.random((500, 6)) < expit(0.6 * logits), expit(logits)
     pairs = list(zip(truth.T, chances.T, strict=True))
 
-    frame = {"probabilities": chances, "truth": truth} | events.losses(logits, truth)
-    found = {name: each.value for name, each in events.label_statistics(frame).items()}
+    frame = {"probabilities": chances, "truth": truth} | classification.losses(logits, truth)
+    found = {name: each.value for name, each in classification.label_statistics(frame).items()}
 
     gaps = [np.abs(np.bincount((p * 15).astype(int), y - p)).sum() / 500 for y, p in pairs]
     assert found == pytest.approx(

@@ -5,7 +5,7 @@ import torch
 from torchmetrics.functional.classification import binary_calibration_error
 
 from uqtool.metrics import generation
-from uqtool.metrics.scripts import bleu_tokeniser
+from uqtool.metrics.generation import bleu_tokeniser
 
 REFERENCES = ["the cat sat on the old red mat .", "a dog ran to the barn", "it rains a lot in May"]
 OUTPUTS = ["the cat sat on the red mat .", "a dog ran to a barn", "in May it rains"]

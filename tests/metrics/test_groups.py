@@ -6,8 +6,8 @@ from scipy import stats
 
 from tests.metrics.simulated import frame_of, model
 from uqtool.metrics.classification import statistics
+from uqtool.metrics.detection import auroc
 from uqtool.metrics.estimates import Statistic, bootstrap, share
-from uqtool.metrics.ood import auroc
 from uqtool.metrics.summary import summarise
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics import auc, average_precision_score, roc_auc_score, roc_curve
 
-from uqtool.metrics import ood
+from uqtool.metrics import detection as ood
 
 
 @pytest.mark.parametrize("decimals", [0, 8])

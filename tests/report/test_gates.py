@@ -4,9 +4,10 @@ import pytest
 
 from benchmarks.gates import requirement, trips_baseline
 from uqtool.errors import InputError
-from uqtool.metrics.changes import Change
 from uqtool.metrics.estimates import undefined
+from uqtool.metrics.summary import Change
 from uqtool.report.gates import Requirement, flatten, regression_gates
+from uqtool.tasks.results import Wording
 
 
 def figure(value, low, high, rows=500):
@@ -49,7 +50,7 @@ def test_a_malformed_requirement_is_refused(text):
 
 def test_a_misspelt_metric_is_refused_with_the_right_one():
     with pytest.raises(InputError, match="Did you mean accuracy"):
-        Requirement.parse("acuracy>=0.5").check_early({})
+        Requirement.parse("acuracy>=0.5").check_early({}, Wording())
     with pytest.raises(InputError, match="has no 'rmse'"):
         Requirement.parse("rmse<=1").decide({"nll": figure(1, 0, 2)})
 

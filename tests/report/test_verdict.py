@@ -13,6 +13,7 @@ def report_of(**scales):
     )
     method = {"name": "vbll", "details": {}}
     about = {"task": "classification", "rows": 2000, "original": "checkpoint", "warnings": []}
+    about["commonest_class"] = {"name": "a", "share": 0.1}
     return about | {"method": method, "models": models, "differences": differences}
 
 
@@ -34,7 +35,7 @@ def test_a_baseline_that_wins_is_named_with_what_to_try():
     found = verdict(report_of(fitted=2, original=3, temperature=1), "nll")
 
     assert (
-        "temperature beats it" in found["findings"][1] and "measurably off" in found["findings"][2]
+        "temperature beats it" in found["findings"][1] and "measurably off" in found["findings"][3]
     )
     assert "--head auto" in found["next"][0]
 

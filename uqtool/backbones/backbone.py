@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uqtool.backbones.depths import Tap, tapping
-from uqtool.backbones.early_layer import pool_early
+from uqtool.backbones.depths import Tap, pool_early, tapping
+from uqtool.backbones.features import Features
 from uqtool.backbones.last_layer import LastLayer, find_last_layer, watching
 from uqtool.backbones.precision import TOLERANCE, without_tf32
 from uqtool.backbones.preprocessing import Batch, Preprocessor
-from uqtool.backbones.spec import Features, OwnHead
+from uqtool.backbones.spec import OwnHead
 from uqtool.errors import InputError
 
 CHECKED_ROWS = 3  # of the real inputs, on which the features must give the logits

@@ -1,16 +1,25 @@
-"""Grouping rows into batches, and preparing the next ones while the network runs."""
+"""One pass over the rows, in batches that provably change no row's result, gathered in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from uqtool.backbones.preprocessing import Preprocessor, TextPreprocessor
+from uqtool import distributed
+from uqtool.backbones.feature_cache import Columns, FeatureCache
+from uqtool.backbones.precision import agree, without_tf32
+from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import Runtime
 from uqtool.errors import UnreadableRowsError
+from uqtool.memory import unrecorded
+from uqtool.storage.cache_folder import scratch_array
 
 IMAGES = {"cpu": 16, "cuda": 128}  # in a batch
 TOKENS = {"cpu": 1024, "cuda": 32_768}  # in a batch, padding included
@@ -18,6 +27,11 @@ TOKENISED_AT_ONCE = 2048
 
 Result = TypeVar("Result")
 Positions = NDArray[np.int64]
+
+LARGEST_IN_MEMORY = 2**29  # bytes
+
+Tokens = list[int]
+Run = Callable[[Sequence[Any]], Any]  # from the rows of a batch to a tensor for each
 
 
 class Items(Protocol):
@@ -95,3 +109,131 @@ def prefetched(
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+def gather(
+    row_digests: NDArray[np.bytes_],
+    compute: Callable[[Positions], Iterator[tuple[Positions, Columns]]],
+    cache: FeatureCache | None,
+) -> Columns:
+    """Return every row's columns. Each distinct row is computed once, by one process, if at all.
+
+    `compute` takes rows, and yields positions among them with their columns.
+    """
+    distributed.require_same(row_digests.tobytes(), cache.folder.name.encode() if cache else b"")
+    digests, first, inverse = np.unique(row_digests, return_index=True, return_inverse=True)
+    results = Results(inverse)
+    mine = distributed.my_block(len(digests))
+    missing = np.zeros(len(digests), dtype=bool)
+    missing[mine] = True
+    for positions, columns in cache.read(digests[mine]) if cache and len(mine) else ():
+        results.put(mine[positions], columns)
+        missing[mine[positions]] = False
+    wanted = np.flatnonzero(missing)
+    wanted = wanted[np.argsort(first[wanted])]  # in the order of the file
+    try:
+        for positions, columns in compute(first[wanted]) if len(wanted) else ():
+            results.put(wanted[positions], columns)
+            if cache:
+                cache.add(digests[wanted[positions]], columns)
+    finally:
+        if cache:
+            cache.flush()
+    for rows, columns in distributed.from_others(lambda: (mine, results.get(first[mine]))):
+        results.put(rows, columns)
+    return results.columns
+
+
+class Results:
+    """Collects values of distinct rows, in any order, under every row that repeats them."""
+
+    def __init__(self, inverse: Positions) -> None:
+        self.columns: Columns = {}
+        self._order = np.argsort(inverse, kind="stable")
+        self._counts = np.bincount(inverse)
+        self._starts = self._counts.cumsum() - self._counts
+
+    def put(self, distinct: Positions, columns: Columns) -> None:
+        counts = self._counts[distinct]
+        source = np.repeat(np.arange(len(distinct)), counts)
+        within = np.arange(len(source)) - (counts.cumsum() - counts)[source]
+        rows = self._order[self._starts[distinct][source] + within]
+        for name, values in columns.items():
+            if name not in self.columns:
+                self.columns[name] = allocate(len(self._order), values)
+            self.columns[name][rows] = values[source]
+
+    def get(self, rows: Positions) -> Columns:
+        return {name: values[rows] for name, values in self.columns.items()}
+
+
+def allocate(rows: int, like: Tensor) -> Tensor:
+    shape = (rows, *like.shape[1:])
+    if rows * like[0].nbytes <= LARGEST_IN_MEMORY or like.is_cuda:
+        return like.new_empty(shape)
+    return torch.from_numpy(scratch_array(shape, like.numpy().dtype))
+
+
+def padded(rows: Sequence[Tokens], token: int, device: torch.device, side: str = "right") -> Batch:
+    tokens = [torch.tensor(each, dtype=torch.int64) for each in rows]
+    return {
+        "input_ids": pad_sequence(tokens, True, token, side).to(device),
+        "attention_mask": pad_sequence([*map(torch.ones_like, tokens)], True, 0, side).to(device),
+    }
+
+
+@torch.no_grad()
+@without_tf32()
+def is_same_in_a_batch(
+    network: nn.Module, run: Run, rows: Sequence[Any], alone: Tensor | None = None
+) -> bool:
+    """Whether the rows give together what each gives alone, which the caller may know already."""
+    # Each architecture has its own ways to refuse a batch. If it fails alone, so will the pass.
+    with suppress(Exception), unrecorded():
+        singly = [run([row])[0] for row in rows] if alone is None else alone
+        found, expected = (torch.cat([x.flatten() for x in each]) for each in (run(rows), singly))
+        return agree(network, found, expected)
+    return False
+
+
+class SecondLook:
+    """Picks real rows to try: sparse attention and stretched positions start only in long texts."""
+
+    def __init__(self) -> None:
+        self._reached = np.array([0, 0, -np.inf])
+
+    def __call__(self, lengths: NDArray[np.int64], examine: Callable[[list[int]], None]) -> None:
+        """Give `examine` their positions, the longest first, unless earlier rows showed as much."""
+        if len(lengths) < 2:
+            return
+        # The shortest alone could hide a fault, by fitting in a block that attends everywhere.
+        rows = [lengths.argmax(), np.abs(lengths - lengths.max() / 2).argmin(), lengths.argmin()]
+        longest, middling, shortest = lengths[rows]
+        reach = np.array([longest, middling % longest, -shortest])  # the second is 0 if unpadded
+        if (reach > self._reached).any():
+            examine(list(dict.fromkeys(map(int, rows))))
+            self._reached = np.maximum(reach, self._reached)
+
+
+class PaddingCheck:
+    """Tries a reader on made-up rows at once, and again on the real rows that share a batch."""
+
+    def __init__(self, network: nn.Module, run: Run, probes: Sequence[Tokens]) -> None:
+        self._network, self._run, self._second_look = network, run, SecondLook()
+        self.has_passed = is_same_in_a_batch(network, run, probes)
+
+    def allows(
+        self,
+        batches: Sequence[NDArray[np.int64]],
+        lengths: NDArray[np.int64],
+        tokens: Callable[[int], Tokens],
+    ) -> bool:
+        shared = [row for batch in batches if len(batch) > 1 for row in batch]
+
+        def examine(tried: list[int]) -> None:
+            if self.has_passed and tried[1:]:
+                rows = [tokens(shared[at]) for at in tried]
+                self.has_passed = is_same_in_a_batch(self._network, self._run, rows)
+
+        self._second_look(lengths[shared], examine)
+        return self.has_passed

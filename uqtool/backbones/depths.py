@@ -1,8 +1,8 @@
-"""Pooling the trunk at several depths, in the one pass that also gives the last layer."""
+"""Pooling a network at several depths, in the one pass that also gives the last layer."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
@@ -12,12 +12,13 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from uqtool.backbones.trunk import Station, first_tensor
+from uqtool.backbones.preprocessing import Batch
+from uqtool.backbones.stages import Stage, first_tensor
 from uqtool.errors import InputError
 
 Statistic = Literal["mean", "spread", "grid", "covariance", "token mean"]
 
-# Where each statistic is taken, in eighths of the trunk for images and in sixths for the rest.
+# Where each statistic is taken, in eighths of the depth for images and in sixths for the rest.
 PLANS: dict[str, tuple[int, dict[Statistic, Sequence[int]]]] = {
     "image": (
         8,
@@ -37,12 +38,15 @@ WIDEST, NARROWEST = 2**14, 2**11  # numbers a row, from all the taps
 MOST_NUMBERS = 2**28  # in all the rows, while they can be narrowed
 TINY = 1e-12  # keeps the gradient of a root finite
 
+DEPTH = 0.4  # as a share of the layers that run
+MOST_EARLY_CHANNELS = 1024
+
 
 class Tap(BaseModel, extra="forbid", frozen=True):
-    """One statistic of one station. Checkpoints store these, so none may change its meaning."""
+    """One statistic of one stage. Checkpoints store these, so none may change its meaning."""
 
-    station: int
-    stations: int  # in the trunk
+    station: int  # the stage's index
+    stations: int  # how many stages the network has
     module: str
     call: int = Field(1, repr=False)  # these two follow from the rest, so no cache key holds them
     channels_first: bool = Field(False, repr=False)
@@ -60,25 +64,25 @@ class Tap(BaseModel, extra="forbid", frozen=True):
         return self.station / max(1, self.stations - 1)
 
 
-def plan_taps(trunk: Sequence[Station], modality: str, rows: int = 1) -> list[Tap]:
+def plan_taps(stages: Sequence[Stage], modality: str, rows: int = 1) -> list[Tap]:
     """The more rows there are, the fewer numbers each gets."""
-    if len(trunk) < 2:
+    if len(stages) < 2:
         return []
     parts, plan = PLANS[modality]
     places = {
-        (round(at * (len(trunk) - 1) / parts), statistic): None
+        (round(at * (len(stages) - 1) / parts), statistic): None
         for statistic, depths in plan.items()
         for at in depths
     }
     taps = [
         Tap(
             station=at,
-            stations=len(trunk),
-            module=trunk[at].module,
-            call=trunk[at].call,
-            channels_first=trunk[at].channels_first,
+            stations=len(stages),
+            module=stages[at].module,
+            call=stages[at].call,
+            channels_first=stages[at].channels_first,
             statistic=statistic,
-            channels=min(trunk[at].shape[-1], MOST_CHANNELS.get(statistic, WIDEST)),
+            channels=min(stages[at].shape[-1], MOST_CHANNELS.get(statistic, WIDEST)),
         )
         for at, statistic in sorted(places, key=lambda place: place[0])
     ]
@@ -89,17 +93,17 @@ def plan_taps(trunk: Sequence[Station], modality: str, rows: int = 1) -> list[Ta
     return taps
 
 
-def relocated(taps: Sequence[Tap], network: nn.Module, trunk: Sequence[Station]) -> list[Tap]:
+def relocated(taps: Sequence[Tap], network: nn.Module, stages: Sequence[Stage]) -> list[Tap]:
     """A library's new release may have renamed the modules that a checkpoint names."""
     names = dict(network.named_modules())
     if not (lost := [tap.module for tap in taps if tap.module not in names]):
         return list(taps)
-    if len(trunk) != taps[0].stations:
+    if len(stages) != taps[0].stations:
         raise InputError(
             f"The checkpoint reads {lost[0]}, which the installed library's model lacks. Install "
             "the versions that `uqtool inspect` lists, or fit again."
         )
-    places = (trunk[tap.station] for tap in taps)
+    places = (stages[tap.station] for tap in taps)
     return [
         tap.model_copy(update={"module": place.module, "call": place.call})
         for tap, place in zip(taps, places, strict=True)
@@ -198,3 +202,42 @@ def _folded(x: Tensor, channels: int) -> Tensor:
         return x
     runs = pad(x, (0, -x.shape[-1] % channels)).unflatten(-1, (-1, channels))
     return runs[..., ::2, :].sum(dim=-2) - runs[..., 1::2, :].sum(dim=-2)
+
+
+def find_early_layer(
+    network: nn.Module, run: Callable[[Batch], object], batch: Batch
+) -> str | None:
+    """Return a layer of an image model in which textures still show.
+
+    The last layer has learnt to ignore what does not name a class, and so misses some outliers.
+    """
+    rows = len(next(iter(batch.values())))
+    fits: dict[str, bool] = {}  # in the order in which the layers last ran
+
+    def judge(name: str, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        fits.pop(name, None)
+        if arguments and arguments[0].dim() >= 3 and len(arguments[0]) == rows:
+            _, positions, channels = _channels_last(layer, arguments[0]).shape
+            fits[name] = positions > 1 and 8 <= channels <= MOST_EARLY_CHANNELS
+
+    with ExitStack() as hooks:
+        for name, layer in network.named_modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(judge, name)))
+        run(batch)
+    suitable = [name for name, verdict in fits.items() if verdict]
+    return suitable[int(DEPTH * len(suitable))] if suitable else None
+
+
+def pool_early(layer: nn.Module, inputs: Tensor) -> Tensor:  # (rows, 2 × channels)
+    """Return each channel's mean and spread over the picture."""
+    positions = _channels_last(layer, inputs).float()
+    mean = positions.mean(dim=1)
+    spread = (positions.square().mean(dim=1) - mean.square()).clamp_min(0).sqrt()
+    return torch.cat([mean, spread], dim=1)
+
+
+def _channels_last(layer: nn.Module, inputs: Tensor) -> Tensor:  # (rows, positions, channels)
+    if isinstance(layer, nn.Conv2d):
+        return inputs.flatten(2).transpose(1, 2)
+    return inputs.flatten(1, -2)

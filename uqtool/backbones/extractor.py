@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -16,22 +16,23 @@ from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import (
     Items,
     Positions,
+    SecondLook,
+    gather,
     plan_batches,
     prefetched,
     token_counts,
 )
-from uqtool.backbones.cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.depths import Tap, relocated
+from uqtool.backbones.feature_cache import Columns, FeatureCache, cache_key
+from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.loading.entry import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.examination import examine_long_text
-from uqtool.backbones.loading.load import load_backbone, refuse_idle_options
-from uqtool.backbones.loading.locate import Located, locate
-from uqtool.backbones.padding import SecondLook
-from uqtool.backbones.preprocessing import Batch, TextPreprocessor
-from uqtool.backbones.results import gather
-from uqtool.backbones.spec import BackboneSpec, Card, Features, Runtime
+from uqtool.backbones.loading.locate import ModelFiles, locate
+from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
+from uqtool.backbones.spec import BackboneInfo, BackboneSpec, Runtime
 from uqtool.errors import InputError, UnreadableRowsError
+from uqtool.memory import BackOff
 from uqtool.messages import note, progress, status
-from uqtool.retries import BackOff
 
 FEATURES_VERSION = 4  # raise it with any change to how inputs become features
 
@@ -59,7 +60,7 @@ class Condenser:
     apply: Callable[[Tensor, Tensor], Tensor]  # to the last layer and the depths
 
 
-def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, Located]:
+def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, ModelFiles]:
     """Find the model's files, and record their hashes or hold them to those on record."""
     located = locate(spec, runtime)
     refuse_idle_options(spec, located)
@@ -78,9 +79,13 @@ def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, Located]
     return spec.model_copy(update=found_now | {"base_revision": base}), located
 
 
-class Extractor:
+class Extractor(FeatureSource):
     def __init__(
-        self, spec: BackboneSpec, located: Located, runtime: Runtime, variant: Variant | None = None
+        self,
+        spec: BackboneSpec,
+        located: ModelFiles,
+        runtime: Runtime,
+        variant: Variant | None = None,
     ) -> None:
         self.spec, self.located, self.runtime, self.variant = spec, located, runtime, variant
         identity = (
@@ -94,14 +99,14 @@ class Extractor:
         )
         self.key = cache_key(repr(identity))
         self._cache = FeatureCache(self.key)
-        self.taps: list[Tap] = []
+        self.shared: dict[str, Any] = {}  # between the variants of one model
         self._logits_checked = self._is_compiled = self._is_parked = False
         self._variants: weakref.WeakSet[Extractor] = weakref.WeakSet([self])  # of one model
         self._second_look = SecondLook()
 
     def changed(self, variant: Variant | None) -> "Extractor":
         other = Extractor(self.spec, self.located, self.runtime, variant)
-        other._variants = self._variants
+        other._variants, other.shared = self._variants, self.shared
         self._variants.add(other)
         return other
 
@@ -111,20 +116,33 @@ class Extractor:
         self._second_look = SecondLook()
 
     @cached_property
-    def card(self) -> Card:
-        return self._cache.read_card() or self._on_the_device()[1]
+    def info(self) -> BackboneInfo:  # type: ignore[override]
+        return self._cache.read_info() or self._on_the_device()[1]
 
     @property
     def backbone(self) -> Backbone:
-        backbone, card = self._on_the_device()
+        backbone, info = self._on_the_device()
         if self.taps or backbone.taps:
-            backbone.taps = relocated(self.taps, backbone.network, card.trunk)
+            backbone.taps = relocated(self.taps, backbone.network, info.stages)
         if self.runtime.compile and not self._is_compiled:  # only now are the taps known
             backbone.compile_blocks()
             self._is_compiled = True
         return backbone
 
-    def _on_the_device(self) -> tuple[Backbone, Card]:
+    @property
+    def network(self) -> Backbone:
+        return self.backbone
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self.backbone.preprocessor
+
+    def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Features:
+        name = "input_ids" if isinstance(self.preprocessor, TextPreprocessor) else "pixel_values"
+        given = {**batch, **({} if first is None else {name: first})}
+        return self.backbone(self.backbone.place(given))
+
+    def _on_the_device(self) -> tuple[Backbone, BackboneInfo]:
         """A GPU holds one variant of a model at a time, and the others wait on the CPU."""
         if self.runtime.device != "cpu":
             for other in self._variants:
@@ -137,19 +155,19 @@ class Extractor:
         return self._loaded
 
     @cached_property
-    def _loaded(self) -> tuple[Backbone, Card]:
+    def _loaded(self) -> tuple[Backbone, BackboneInfo]:
         with status(f"Loading {self.spec.model}"):
-            backbone, card = load_backbone(self.spec, self.located, self.runtime)
+            backbone, info = load_backbone(self.spec, self.located, self.runtime)
         if self.variant is not None:
             self.variant.apply(backbone)
-        self._cache.write_card(card, self.spec.model)
-        return backbone, card
+        self._cache.write_info(info, self.spec.model)
+        return backbone, info
 
     def features(
         self, items: Items, name: str, *, cached: bool = True, condenser: Condenser | None = None
     ) -> Features:
         if not len(items):
-            return Features(torch.empty(0, self.card.width))
+            return Features(torch.empty(0, self.info.width))
         compute, extra = partial(self._compute, items, name, condenser), None
         if self.taps:
             identity = repr((self.taps, condenser and condenser.key))
@@ -158,7 +176,7 @@ class Extractor:
         if self.located.modality == "image":
             del columns["cut"]
         elif cut := int(columns["cut"].sum()):
-            limit = self.card.preprocessing.get("max_length")
+            limit = self.info.preprocessing.get("max_length")
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
             note(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
         return Features(columns.pop("last"), columns)

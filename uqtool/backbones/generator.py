@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field
 from torch import Tensor
 
-from uqtool.backbones.batching import Positions, by_length
-from uqtool.backbones.loading.load import explaining_failure, placed
-from uqtool.backbones.loading.locate import Located
-from uqtool.backbones.padding import PaddingCheck, Tokens, padded
+from uqtool.backbones.batching import PaddingCheck, Positions, Tokens, by_length, padded
+from uqtool.backbones.loading.entry import explaining_failure, placed
+from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.preprocessing import Batch, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
+from uqtool.memory import BackOff
 from uqtool.messages import listing
-from uqtool.retries import BackOff
+from uqtool.options.groups import GenerationOptions
 
 IGNORED = -100
 GENERATED_TOKENS = {"cpu": 16_384, "cuda": 131_072}  # input tokens × beams in a batch
@@ -41,13 +42,38 @@ DECODING = (
 )
 
 
+class Generation(BaseModel, extra="forbid", frozen=True):
+    prefix: str = ""
+    settings: dict[str, Any] = {}  # keywords of transformers' `generate`
+    # Of the token probabilities; None to fit one on the scored rows. The manifest has its own.
+    temperature: float | None = Field(default=1.0, exclude=True)
+
+    def overridden(self, options: GenerationOptions, located: ModelFiles) -> "Generation":
+        names = ("num_beams", "max_new_tokens", "min_new_tokens")
+        given = {name: value for name in names if (value := getattr(options, name)) is not None}
+        settings = self.settings | given
+        if given.get("min_new_tokens", 0) > settings.get("max_new_tokens", float("inf")):
+            raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
+        source = located.base or located
+        own = source.json("generation_config.json") | settings
+        if "min_new_tokens" in given or own.get("min_length", 0) > given.get(
+            "max_new_tokens", float("inf")
+        ):
+            settings["min_length"] = 0  # the model's own minimum would overrule the options
+        room = source.json("config.json").get("max_position_embeddings")
+        if room and given.get("max_new_tokens", 0) >= room:
+            raise InputError(f"--max-new-tokens must be below this model's {room} positions.")
+        prefix = self.prefix if options.prefix is None else options.prefix
+        return Generation(prefix=prefix, settings=settings)
+
+
 class TokenScores(NamedTuple):
     nll: NDArray[np.float64]  # of each given token
     confidence: NDArray[np.float64]  # of the likeliest token in its place
     correct: NDArray[np.bool_]
 
 
-def generator_class(located: Located) -> str | None:
+def generator_class(located: ModelFiles) -> str | None:
     """Name the class of transformers that loads this model with its language head, if any."""
     config = (located.base or located).json("config.json")
     endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
@@ -62,11 +88,11 @@ def generator_class(located: Located) -> str | None:
     return "AutoModelForImageTextToText" if sees else "AutoModelForSeq2SeqLM"
 
 
-def is_causal(located: Located) -> bool:
+def is_causal(located: ModelFiles) -> bool:
     return generator_class(located) not in (None, "AutoModelForSeq2SeqLM")
 
 
-def load_generator(spec: BackboneSpec, located: Located, runtime: Runtime) -> "Generator":
+def load_generator(spec: BackboneSpec, located: ModelFiles, runtime: Runtime) -> "Generator":
     import transformers
 
     from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.depths import Tap, plan_taps
-from uqtool.backbones.loading.examination import usable_trunk
+from uqtool.backbones.loading.examination import usable_stages
 from uqtool.backbones.preprocessing import Batch, TensorPreprocessor
 from uqtool.backbones.spec import OwnHead
 from uqtool.errors import InputError
@@ -79,7 +79,7 @@ class ModuleFeatures:
         backbone.check_logits(rows)
         if self._plans_taps and (modality := _modality(batch)):
             with _frozen(self.module), torch.inference_mode(False), torch.no_grad():
-                self.taps = plan_taps(usable_trunk(backbone, modality), modality, self._rows)
+                self.taps = plan_taps(usable_stages(backbone, modality), modality, self._rows)
         backbone.taps = self.taps
         return backbone
 

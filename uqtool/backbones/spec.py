@@ -1,13 +1,12 @@
 """What identifies a backbone, and what is known of it once it has been loaded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
-from torch import Tensor, cat
+from torch import Tensor
 
-from uqtool.backbones.trunk import Station
+from uqtool.backbones.stages import Stage
 from uqtool.options.values import Dtype, Pooling
 
 LOADER = 3
@@ -58,7 +57,7 @@ class OwnHead:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class BackboneInfo:
     """Cached with the features, so that a second run need not load the model."""
 
     architecture: str = ""
@@ -67,21 +66,4 @@ class Card:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     own_head: OwnHead | None = None
     warnings: tuple[str, ...] = ()
-    trunk: tuple[Station, ...] = ()
-
-
-@dataclass(frozen=True)
-class Features:
-    last: Tensor  # (rows, width), what the model's own head reads
-    layers: dict[str, Tensor] = field(default_factory=dict)  # pooled from earlier ones, by name
-
-    @classmethod
-    def join(cls, parts: Sequence["Features"]) -> "Features":
-        layers = {name: cat([each.layers[name] for each in parts]) for name in parts[0].layers}
-        return cls(cat([each.last for each in parts]), layers)
-
-    def take(self, rows: Any) -> "Features":
-        return Features(self.last[rows], {name: x[rows] for name, x in self.layers.items()})
-
-    def to(self, device: str) -> "Features":
-        return Features(self.last.to(device), {n: x.to(device) for n, x in self.layers.items()})
+    stages: tuple[Stage, ...] = ()

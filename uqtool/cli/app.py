@@ -19,8 +19,7 @@ import typer
 from uqtool import __version__, distributed
 from uqtool.errors import FitError, InputError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
-from uqtool.options.declare import DECISIONS, MAIN, flag
-from uqtool.options.values import DATA_OPTIONS, Several
+from uqtool.options.values import DATA_OPTIONS, DECISIONS, MAIN, Several, flag
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
 PANELS = (
@@ -106,7 +105,7 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
 
 def _command(name: str, with_options: bool) -> Callable[..., None]:
     def command(**given: Any) -> None:
-        from uqtool.workflows.commands import parse
+        from uqtool.commands.run import parse
 
         for key in (key for key in DATA_OPTIONS if key in given):
             places = given[key] or [None]
@@ -124,19 +123,20 @@ def run_recipe(recipe: Annotated[Path, typer.Argument(help="A YAML file of steps
 
     Example: uqtool run recipes/digits.yaml
     """
-    from uqtool.workflows.recipes import read_recipe
+    from uqtool.commands.recipes import read_recipe
 
     _run_steps(read_recipe(recipe))
 
 
 def _run_steps(steps: list[tuple[str, Any]]) -> None:
-    from uqtool.cli.display import show
-    from uqtool.workflows.commands import run
+    from uqtool.commands.run import run
 
     for name, options in steps:
         with redirect_stdout(sys.stderr):  # whatever a library prints is no result
             result = run(name, options)
         if distributed.is_first():
+            from uqtool.cli.display import show  # only now, as a task's wording needs torch
+
             try:
                 show(name, options, result)
                 sys.stdout.flush()
@@ -155,15 +155,6 @@ def _one_flag_each(arguments: list[str]) -> list[str]:
     return spelt
 
 
-def _warn_of_repeats(arguments: list[str]) -> None:
-    """The last value wins, as in any command, but a user may expect them all to count."""
-    given = [each.partition("=")[0] for each in arguments]
-    for option in fields(COMMANDS[arguments[0]]) if arguments[:1] and given[0] in COMMANDS else ():
-        name = flag(option.name)
-        if given.count(name) > 1 and option.type is not bool and not _repeats(option):
-            print(f"Warning: {name} is repeated, and only its last value counts.", file=sys.stderr)
-
-
 def _make_streams_safe() -> None:
     """Neither a closed stream nor a narrow encoding may end a run whose work is done."""
     for name in ("stdin", "stdout", "stderr"):  # in order, so that each takes its own descriptor
@@ -178,7 +169,6 @@ def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(COLLECTED_AFTER)
     atexit.register(gc.freeze)  # or leaving would walk through all of them again
     _make_streams_safe()
-    _warn_of_repeats(arguments)
     app.registered_commands.clear()
     for name in COMMANDS:
         # Declaring options takes most of the start-up, so only the named command's are declared.

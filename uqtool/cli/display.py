@@ -12,18 +12,16 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from uqtool.messages import listing, printable
-from uqtool.metrics.table import metrics_of
+from uqtool.messages import listing, number, percent, printable
 from uqtool.report.words import (
     GATE_WORDS,
     interval,
     leading_metrics,
     model_name,
-    number,
-    percent,
     shown_models,
     tiles,
 )
+from uqtool.tasks.registry import wording_of
 
 COLOURS = {
     "better": "green",
@@ -83,7 +81,7 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
     for finding in verdict["findings"]:
         _line(console, f"  {finding}")
 
-    fitted, metrics = models["fitted"], metrics_of(report["task"])
+    fitted, metrics = models["fitted"], wording_of(report).metrics
     rows = {
         metrics[key].label: [each.get(key) for each in models.values()]
         for key in leading_metrics(report)

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from uqtool.data.labels import cell_text
-from uqtool.data.media import decode_image, decode_sound
-from uqtool.data.named_files import NamedFiles
+from uqtool.data.media import NamedFiles, decode_image, decode_sound
 from uqtool.data.table import Table
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.options.values import Modality
@@ -76,13 +75,27 @@ class Items:
     def digests(self) -> Digests:
         return digest_all(map(self._content, range(self.count)))
 
-    def take(self, positions: Sequence[int] | NDArray[np.int64]) -> "Items":
-        return Items(
+    def take(self, positions: Sequence[int] | NDArray[np.int64] | slice) -> "Items":
+        rows = range(self.count)[positions] if isinstance(positions, slice) else positions
+        taken = Items(
             self.modality,
-            len(positions),
-            lambda index: self.raw(int(positions[index])),
-            lambda index: self.where(int(positions[index])),
+            len(rows),
+            lambda index: self.raw(int(rows[index])),
+            lambda index: self.where(int(rows[index])),
         )
+        if "digests" in vars(self) and len(rows):  # or every file would be read again
+            vars(taken)["digests"] = self.digests[positions]
+        return taken
+
+    def shown(self, position: int) -> str:
+        """Return a row that is no image or sound, as a person would read it."""
+        return " ‖ ".join(self[position]) if self.modality == "text" else str(self[position])
+
+    def texts(self) -> list[str]:
+        texts = [" ".join(self[row]) for row in range(len(self))]
+        if "" in texts:
+            raise InputError(f"{self.where(texts.index(''))} is empty. Give it some text.")
+        return texts
 
     def _content(self, position: int) -> bytes:
         with self._naming_the_others(position):
@@ -92,7 +105,7 @@ class Items:
         raw = self.raw(position)
         if self.modality == "text":
             return "\0".join(raw).encode(errors="replace")
-        if self.modality in ("words", "question"):
+        if self.modality not in ("image", "audio"):
             return ascii(tuple(raw)).encode()
         if isinstance(raw, Path):
             try:
@@ -192,7 +205,9 @@ def read_texts(table: Table, column: str) -> list[str]:
     return [str(cell).strip() for cell in cells]
 
 
-def items_in_memory(objects: Sequence[Any], modality: Modality) -> Items:
+def items_in_memory(objects: Sequence[Any], modality: Modality, texts: int | None = None) -> Items:
+    """`texts` is how many each row must have, if that is known."""
+
     def raw(position: int) -> Any:
         item = objects[position]
         if modality != "text":
@@ -202,6 +217,9 @@ def items_in_memory(objects: Sequence[Any], modality: Modality) -> Items:
             raise InputError(
                 f"Input {position} is a {type(item).__name__}. This model reads strings, or pairs."
             )
+        if len(parts) != (texts or len(parts)):
+            wanted = "a pair of texts" if texts == 2 else "one text"
+            raise InputError(f"The model was fitted on {wanted} for each row. Pass each input so.")
         return tuple(part.strip() for part in parts)
 
     return Items(modality, len(objects), raw, lambda position: f"input {position}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import parse
-from uqtool.data.table import Table, plain
+from uqtool.data.table import Table, normalise_name
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
 
@@ -36,12 +36,12 @@ def cell_text(cell: object) -> str | None:
 
 def label_key(name: str) -> str:
     """Return the form in which labels are compared: plain, and without a closing full stop."""
-    return re.sub(r"(?<=\w)\.$", "", plain(name))
+    return re.sub(r"(?<=\w)\.$", "", normalise_name(name))
 
 
 def natural_order(name: str) -> list[tuple[int, int, str]]:
     """Sort key under which 2 comes before 10."""
-    parts = re.split(r"(^-\d{1,18}|\d{1,18})", plain(name), flags=re.ASCII)
+    parts = re.split(r"(^-\d{1,18}|\d{1,18})", normalise_name(name), flags=re.ASCII)
     return [(0, int(p), p) if index % 2 else (1, 0, p) for index, p in enumerate(parts) if p]
 
 
@@ -195,7 +195,7 @@ def is_one_hot(marks: NDArray[np.float64]) -> NDArray[np.bool_]:  # (rows, colum
 def without_prefix(columns: Sequence[str]) -> list[str]:
     """`get_dummies` calls the class cat label_cat."""
     prefixes, _, names = zip(*(column.partition("_") for column in columns), strict=True)
-    is_a_label = len(set(prefixes)) == 1 and plain(prefixes[0]) in (*LABEL_NAMES, "is")
+    is_a_label = len(set(prefixes)) == 1 and normalise_name(prefixes[0]) in (*LABEL_NAMES, "is")
     return list(names if is_a_label and all(names) else columns)
 
 

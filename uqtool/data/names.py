@@ -2,7 +2,7 @@
 
 import re
 
-from uqtool.data.table import plain
+from uqtool.data.table import normalise_name
 
 CLASS_NAMES = ("label", "labels", "class", "fine label", "intent", "category", "sentiment")
 LABEL_NAMES = (*CLASS_NAMES[:3], "target", *CLASS_NAMES[3:], "y")
@@ -46,7 +46,7 @@ def is_hidden(file_name: str) -> bool:
 
 
 def is_usual_name(cell: str) -> bool:
-    return plain(cell) in _USUAL
+    return normalise_name(cell) in _USUAL
 
 
 def names_a_group(column: str) -> bool:
@@ -67,9 +67,9 @@ def names_a_time(column: str) -> bool:
 
 
 def words_of(column: str) -> str:
-    return plain(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
+    return normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
 
 
 def is_identifier(column: str) -> bool:
-    words = plain(re.sub(r"(?<=[a-z])(?=I[dD]\b)", " ", column))  # PassengerId
+    words = normalise_name(re.sub(r"(?<=[a-z])(?=I[dD]\b)", " ", column))  # PassengerId
     return bool(re.fullmatch(r"(.*[ -])?(id|idx|uuid)|index|row|#|unnamed: \d+", words))

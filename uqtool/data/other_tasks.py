@@ -9,7 +9,7 @@ import numpy as np
 from uqtool.data.labels import cell_text
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import is_number, numeric_share, read_numbers
-from uqtool.data.table import Table, is_list, is_text, plain
+from uqtool.data.table import Table, is_list, is_text, normalise_name
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
@@ -41,7 +41,9 @@ def refuse_label_lists(table: Table, columns: Sequence[str]) -> None:
 
 def listed_label_columns(table: Table) -> list[str]:
     """Return the columns of lists that look like labels, where no plain column does."""
-    return [c for c in table.columns if is_list(table.type(c)) and TAG_NAME.fullmatch(plain(c))]
+    return [
+        c for c in table.columns if is_list(table.type(c)) and TAG_NAME.fullmatch(normalise_name(c))
+    ]
 
 
 def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
@@ -117,12 +119,12 @@ def _are_ids(pairs: dict[str, list[str]], cells: Counter[str]) -> bool:
 def choice_columns(table: Table, taken: Sequence[str]) -> list[str]:
     """Return one column of lists of choices, or else a column for each choice."""
     free = [column for column in table.columns if column not in taken]
-    each = [c for c in free if CHOICE.fullmatch(plain(c))]
+    each = [c for c in free if CHOICE.fullmatch(normalise_name(c))]
     is_named = len(each) > 1 and any(
         is_text(table.type(c)) and numeric_share(table, c) < 1 for c in each
     )
-    return [column for column in free if CHOICES.fullmatch(plain(column))][:1] or sorted(
-        each, key=plain
+    return [column for column in free if CHOICES.fullmatch(normalise_name(column))][:1] or sorted(
+        each, key=normalise_name
     ) * is_named
 
 
@@ -156,7 +158,7 @@ def _logged_scores(
 ) -> tuple[list[str], bool]:
     """Return such columns, and whether they could hardly be anything else."""
     if is_list(table.type(inputs[0])):
-        name, vectors = plain(inputs[0]), _vectors(table, inputs[0])
+        name, vectors = normalise_name(inputs[0]), _vectors(table, inputs[0])
         is_named = bool(SCORE_NAME.fullmatch(name)) or name == "scores"
         fits = _sums_to_one(vectors) and vectors.shape[1] == len(table.column(labels[0]).unique())
         return list(inputs[:1]) * (is_named or fits), True
@@ -166,25 +168,28 @@ def _logged_scores(
     named = [
         c
         for c in fine
-        if SCORE_NAME.fullmatch(plain(c))
-        and (c in unit or "logit" in plain(c) or "prob" in plain(c))
+        if SCORE_NAME.fullmatch(normalise_name(c))
+        and (c in unit or "logit" in normalise_name(c) or "prob" in normalise_name(c))
     ]
-    hinted = [c for c in unit if c in named or WEAK_SCORE_NAME.fullmatch(plain(c))]
+    hinted = [c for c in unit if c in named or WEAK_SCORE_NAME.fullmatch(normalise_name(c))]
     classes = {
-        plain(cell_text(each) or "") for each in table.column(labels[0]).unique().to_pylist()
+        normalise_name(cell_text(each) or "")
+        for each in table.column(labels[0]).unique().to_pylist()
     }
-    by_class = [c for c in fine if {plain(c), plain(c).rpartition(" ")[2]} & classes]
+    by_class = [
+        c for c in fine if {normalise_name(c), normalise_name(c).rpartition(" ")[2]} & classes
+    ]
     for group in (named, hinted, by_class):
         if len(group) > 1 and _sums_to_one(np.column_stack([numbers[c] for c in group])):
             return group, True
     guesses = (*LABEL_NAMES, "pred", "prediction", "predicted", "y pred", "predicted label")
-    others = [c for c in inputs if c not in {*named, *hinted} and plain(c) not in guesses]
+    others = [c for c in inputs if c not in {*named, *hinted} and normalise_name(c) not in guesses]
     if not others:
         return list(dict.fromkeys([*named, *hinted])), True
     is_whole = len(unit) == len(classes) > 1 and _sums_to_one(
         np.column_stack([numbers[c] for c in unit])
     )
-    return named or unit * is_whole, sum("logit" in plain(c) for c in named) > 1
+    return named or unit * is_whole, sum("logit" in normalise_name(c) for c in named) > 1
 
 
 def _sums_to_one(shares: np.ndarray) -> bool:  # (rows, classes), perhaps rounded or in percent

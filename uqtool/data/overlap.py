@@ -37,7 +37,7 @@ def _none() -> Positions:
 
 
 @dataclass(frozen=True)
-class Seen:
+class FittedRowHashes:
     split_by: Sequence[str] = ()
     fingerprints: Positions = field(default_factory=_none)  # of the inputs
     groups: Positions = field(default_factory=_none)  # of the cells in the columns of `split_by`
@@ -48,7 +48,7 @@ class Seen:
     repeats: Positions = field(default_factory=_none)  # how many rows have a twin, and of how many
 
     @classmethod
-    def of(cls, parts: Sequence[Rows], grouping: Grouping) -> "Seen":
+    def of(cls, parts: Sequence[Rows], grouping: Grouping) -> "FittedRowHashes":
         if not (parts := [rows for rows in parts if len(rows)]):
             return cls()
         every = np.concatenate(list(map(_fingerprints, parts)))
@@ -65,14 +65,16 @@ class Seen:
         return found
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor], split_by: Sequence[str]) -> "Seen":
+    def from_tensors(
+        cls, tensors: Mapping[str, Tensor], split_by: Sequence[str]
+    ) -> "FittedRowHashes":
         stored = (name for name in (*SHARED, *PRIVATE) if f"fit_{name}" in tensors)
         return cls(split_by, **{name: tensors[f"fit_{name}"].numpy() for name in stored})
 
     def tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
         return {f"fit_{n}": torch.tensor(each) for n in names if len(each := getattr(self, n))}
 
-    def including(self, other: "Seen") -> "Seen":
+    def including(self, other: "FittedRowHashes") -> "FittedRowHashes":
         """Add what a backbone's NVIB saw."""
         names = (*PRIVATE, "short_hashes", "row_keys")
         joined = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in names}

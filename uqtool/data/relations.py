@@ -15,7 +15,7 @@ from uqtool.data.inputs import digest_all
 from uqtool.data.labels import cell_text
 from uqtool.data.names import is_identifier, names_a_group, names_a_time, words_of
 from uqtool.data.numbers import numeric_share, read_numbers
-from uqtool.data.table import Table, is_text, plain
+from uqtool.data.table import Table, is_text, normalise_name
 from uqtool.errors import InputError
 from uqtool.messages import note
 from uqtool.sampling import Positions, Relations, numbered
@@ -45,7 +45,7 @@ class Grouping(BaseModel, extra="forbid", frozen=True):
 
 def named_grouping(table: Table, split_by: Sequence[str], time_column: str | None) -> Grouping:
     def find(name: str, option: str) -> str | None:
-        return table.find(name) if plain(name) == NONE else table.require(name, option)
+        return table.find(name) if normalise_name(name) == NONE else table.require(name, option)
 
     columns = [column for name in split_by if (column := find(name, "--split-by"))]
     time = find(time_column, "--time-column") if time_column else None
@@ -183,9 +183,10 @@ def group_keys(tables: Sequence[Table], columns: Sequence[str]) -> Positions:  #
         cells = [cell for table in tables for cell in _cells(table, name)]
         # Spreadsheets drop leading zeros.
         texts = {
-            cell: re.sub(r"^0+(?=\d)", "", plain(cell_text(cell) or "")) for cell in set(cells)
+            cell: re.sub(r"^0+(?=\d)", "", normalise_name(cell_text(cell) or ""))
+            for cell in set(cells)
         }
-        digests = digest_all(f"{plain(name)}/{text}".encode() for text in texts.values())
+        digests = digest_all(f"{normalise_name(name)}/{text}".encode() for text in texts.values())
         hashes = dict(zip(texts, digests.view(np.int64)[::2].tolist(), strict=True))
         keys[index] = [hashes[cell] if texts[cell] else 0 for cell in cells]
     return keys

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uqtool.cache import scratch_array
 from uqtool.data.inputs import Inputs, Vectors, join
 from uqtool.data.labels import Labels, cell_text
 from uqtool.data.relations import relations_of, with_relations
-from uqtool.data.table import Table, plain
+from uqtool.data.table import Table, normalise_name
 from uqtool.errors import InputError
 from uqtool.sampling import Positions, Relations, sample
+from uqtool.storage.cache_folder import scratch_array
 
 MOST_SEGMENTS = 200
 LARGEST_IN_MEMORY = 2**28  # bytes of embeddings
@@ -100,7 +100,9 @@ def read_segments(tables: Sequence[Table], name: str, option: str) -> NDArray[An
         else:
             values += map(cell_text, table.column(column).to_pylist())
     spellings: dict[str, str] = {}
-    segments = [spellings.setdefault(plain(each or ""), each or "(empty)") for each in values]
+    segments = [
+        spellings.setdefault(normalise_name(each or ""), each or "(empty)") for each in values
+    ]
     if len(spellings) > MOST_SEGMENTS:
         raise InputError(
             f"{option} {name} has {len(spellings)} different values, and the limit is "

@@ -1,26 +1,24 @@
 """How a checkpoint reads rows: stored with it, so that later files are read as the first was."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.columns import first_named, stand_in_columns
+from uqtool.data.guessing import first_named, stand_in_columns
 from uqtool.data.inputs import Inputs, Vectors, media_items, text_items
 from uqtool.data.labels import Labels, is_blank
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.numbers import read_numbers
-from uqtool.data.questions import Prompting
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_columns, read_vectors
-from uqtool.data.words import sentence_items, words_column
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
-from uqtool.options.values import Grade, Modality
+from uqtool.options.values import MODALITIES, Grade, Modality
 
 WIDTH_ROWS = 101  # enough that a short first row is blamed, and not the second
 
@@ -32,7 +30,7 @@ class InputSchema(BaseModel, extra="forbid"):
     width: int | None = None  # for vectors
     scores: LoggedScores | None = None
     outputs: int | None = None  # of the model whose scores were logged
-    prompting: Prompting | None = None
+    prompting: dict[str, Any] | None = None  # the settings of a task's own reader
 
     @classmethod
     def describe(
@@ -43,9 +41,9 @@ class InputSchema(BaseModel, extra="forbid"):
         scored: list[Table],
         categorical: Sequence[str] = (),
         scores: LoggedScores | None = None,
-        prompting: Prompting | None = None,
+        prompting: dict[str, Any] | None = None,
     ) -> "InputSchema":
-        if prompting is not None:
+        if modality not in MODALITIES:
             return cls(modality=modality, columns=columns, prompting=prompting)
         if scores is not None:
             outputs = outputs_of(
@@ -88,10 +86,6 @@ class InputSchema(BaseModel, extra="forbid"):
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:
         if self.modality == "table":
             return self._read_table(table, given)
-        if self.prompting is not None:
-            return self.prompting.read(table, given)
-        if self.modality == "words":
-            return sentence_items(table, words_column(table, given or self.columns, bool(given)))
         if self.scores is not None:
             names = given or (["features"] if table.columns == ["features"] else self.columns)
             found = [table.require(name, "--input-column") for name in names]
@@ -157,6 +151,12 @@ class TargetSchema(BaseModel, extra="forbid"):
                 f"{len(columns)} were given. Name each with --label-column."
             )
         return columns
+
+    def class_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        """One file may have a column for each class, and another one column of names."""
+        if given or any(map(table.find, self.columns)):
+            return [table.require(name, "--label-column") for name in given or self.columns]
+        return [self.stand_in(table, inputs)]
 
     def are_absent(
         self, table: Table, inputs: Sequence[str], other_names: Sequence[str] = ()

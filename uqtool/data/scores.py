@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from scipy.special import log_softmax
 
 from uqtool.data.numbers import read_numbers
-from uqtool.data.table import Table, is_list, is_text, plain
+from uqtool.data.table import Table, is_list, is_text, normalise_name
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import note
@@ -132,7 +132,7 @@ def distinguishing_parts(columns: Sequence[str]) -> list[str]:
     start = _shared(words)
     end = _shared([each[start:][::-1] for each in words])
     parts = ["".join(each[start : len(each) - end]).strip() for each in words]
-    return parts if all(map(plain, parts)) else list(columns)
+    return parts if all(map(normalise_name, parts)) else list(columns)
 
 
 def _shared(lists: list[list[str]]) -> int:

@@ -13,7 +13,18 @@ from typing import Any, TypeVar
 from uqtool.data.joining import joined
 from uqtool.data.media import modality_of
 from uqtool.data.names import SPLIT_NAMES, split_name
-from uqtool.data.places import (
+from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
+from uqtool.data.readers.delimited import read_delimited
+from uqtool.data.readers.folders import read_folder, table_of_files, visible
+from uqtool.data.readers.named import digits_splits, hub_splits
+from uqtool.data.readers.objects import table_in_memory
+from uqtool.data.readers.records import read_records
+from uqtool.data.readers.sheets import read_sheets, table_from_sheet
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import listing, note
+from uqtool.options.values import Decimal, Several
+from uqtool.storage.places import (
     ARRAYS,
     DELIMITED,
     RECORDS,
@@ -22,18 +33,6 @@ from uqtool.data.places import (
     paths_in,
     without_split,
 )
-from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
-from uqtool.data.readers.delimited import read_delimited
-from uqtool.data.readers.digits import digits_splits
-from uqtool.data.readers.folders import read_folder, table_of_files, visible
-from uqtool.data.readers.hub import hub_splits
-from uqtool.data.readers.memory import table_in_memory
-from uqtool.data.readers.records import read_records
-from uqtool.data.readers.sheets import read_sheets, table_from_sheet
-from uqtool.data.table import Table
-from uqtool.errors import InputError
-from uqtool.messages import listing, note
-from uqtool.options.values import Decimal, Several
 
 WHOLE = "all"  # the one split of a source that has none
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.columns import first_named
+from uqtool.data.guessing import first_named
 from uqtool.data.labels import Labels, cell_text, is_blank
 from uqtool.data.names import LABEL_NAMES
 from uqtool.data.relations import Grouping, relate, relations_of
 from uqtool.data.sources import WHOLE, Reader, Source
-from uqtool.data.table import Table, plain
+from uqtool.data.table import Table, normalise_name
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.options.groups import FittingOptions, LabelOptions
@@ -81,7 +81,7 @@ def with_labels(source: Source, file: str, options: LabelOptions | Origin) -> So
     if len(columns) == 1:
         ((name, cells),) = columns.items()
         has_no_header = len(labels) == len(table) - 1 and labels.lines is not None
-        if has_no_header and plain(name) not in LABEL_NAMES:
+        if has_no_header and normalise_name(name) not in LABEL_NAMES:
             cells = pa.chunked_array([[name, *map(cell_text, cells.to_pylist())]], pa.string())
         columns = {"label": cells}
         if pa.types.is_fixed_size_list(cells.type):
@@ -209,9 +209,11 @@ def set_aside(table: Table, columns: Sequence[str], label: str) -> tuple[Table, 
     """Return the rows without this label, and those with it."""
     labels = Labels.of(table, [table.require(name, "--label-column") for name in columns], {})
     names = labels.values
-    wanted = plain(cell_text(label) or "")
+    wanted = normalise_name(cell_text(label) or "")
     ids = map(cell_text, labels.table.column(labels.column).to_pylist())
-    marked = np.array([wanted in (plain(n or ""), i) for n, i in zip(names, ids, strict=True)])
+    marked = np.array(
+        [wanted in (normalise_name(n or ""), i) for n, i in zip(names, ids, strict=True)]
+    )
     if marked.all():
         raise InputError(f"Every row of {table.name} has the --ood-label {label!r}. Use --ood.")
     return table.take(np.flatnonzero(~marked)), table.take(np.flatnonzero(marked))

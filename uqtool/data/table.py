@@ -20,7 +20,7 @@ from uqtool.sampling import INDEPENDENT, Relations
 _INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 
 
-def plain(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Return the form in which names are compared: no letter case, and one space between words."""
     words = unicodedata.normalize("NFKC", name).casefold().translate(_INVISIBLE)
     return re.sub(r"[\s_]+", " ", words).strip()
@@ -116,7 +116,9 @@ class Table:
         """Return the column of that name, whatever its letter case and spaces."""
         if self.arrow.schema.get_field_index(wanted) >= 0:
             return wanted
-        matches = [column for column in self.columns if plain(column) == plain(wanted)]
+        matches = [
+            column for column in self.columns if normalise_name(column) == normalise_name(wanted)
+        ]
         if len(matches) > 1:
             raise InputError(
                 f"{self.name}: {wanted!r} could mean the columns {listing(map(repr, matches))}. "

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.cache import large_array
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
 from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
@@ -22,6 +21,7 @@ from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import listing, note
 from uqtool.sampling import FEWEST_SHARING_ROWS
+from uqtool.storage.cache_folder import large_array
 
 MOST_CATEGORIES = 200
 ROWS_AT_ONCE = 4096

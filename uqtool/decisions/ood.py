@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uqtool.decisions.fences import Fences
-from uqtool.decisions.ood_geometry import ROWS_AT_ONCE, Geometry
+from uqtool.decisions.bounds import FeatureBounds
+from uqtool.decisions.distances import ROWS_AT_ONCE, MahalanobisModel
 from uqtool.errors import InputError
-from uqtool.heads.base import Fit, FitData, Layers, Linear
+from uqtool.heads.base import Fit, FitData, Frozen, Layers, Linear
+from uqtool.heads.baselines import PointEstimate
 from uqtool.heads.core.folds import make_folds
-from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
-from uqtool.heads.probe import PointEstimate
 from uqtool.options.values import OodScore
 
 # Checkpoints store a detector's tensors in this order, so a new score goes at the end.
@@ -33,6 +32,7 @@ SCORES: tuple[OodScore, ...] = (
     "early-mahalanobis",
     "length",
 )
+HEAD_SCORES = ("max-probability", "entropy", "energy")  # which need nothing fitted
 FALSE_ALARMS = 0.05
 TIE = 1e-4  # of a score's size
 # What `combined` sums for a backbone's classes, by weight. Else it is the Mahalanobis distance.
@@ -50,8 +50,10 @@ def energy(logits: Tensor) -> Tensor:  # (rows,)
     return -logits.double().logsumexp(dim=1)
 
 
-def head_scores(prediction: Prediction, logits: Tensor | None = None) -> Scores:
+def head_scores(prediction: object, logits: Tensor | None = None) -> Scores:
     """Return the scores that need nothing fitted. `logits` are those of the plain linear head."""
+    if not isinstance(prediction, Prediction):
+        return {}
     if not isinstance(prediction, ClassPrediction):
         if prediction.epistemic is None:
             return {}
@@ -65,8 +67,8 @@ def head_scores(prediction: Prediction, logits: Tensor | None = None) -> Scores:
 
 
 class FeatureDistances(Frozen):
-    last: Geometry
-    early: Geometry | None
+    last: MahalanobisModel
+    early: MahalanobisModel | None
     length: Tensor | None  # (2,): the mean and the deviation of the features' log length
 
     def forward(
@@ -90,11 +92,11 @@ class FeatureDistances(Frozen):
 class Detector(Frozen):
     """`combined` is a soft maximum of weighted sums of the other scores, each standardised."""
 
-    landmarks: FeatureDistances  # its name in checkpoints
+    distances: FeatureDistances
     weights: Tensor  # (sums, scores)
     offsets: Tensor  # (sums,)
     thresholds: Tensor  # (scores,); infinite for a score that this model lacks
-    fences: Fences
+    bounds: FeatureBounds
     probe: Linear | None  # for the energy, unless the model's own head gives it
 
     def __init__(self, **fields: Any) -> None:
@@ -110,7 +112,7 @@ class Detector(Frozen):
     ) -> Scores:
         """Add the distances to a head's `own` scores: all of them, or just what `only` needs."""
         wanted = None if only is None else self._combined if only == "combined" else {only}
-        scores = own | self.landmarks(features, layers, wanted)
+        scores = own | self.distances(features, layers, wanted)
         if self.probe is not None and (wanted is None or "energy" in wanted):
             scores["energy"] = energy(self.probe(features))
         if only in (None, "combined"):
@@ -120,11 +122,11 @@ class Detector(Frozen):
     def flags(self, scores: Scores) -> Tensor:  # (rows, SCORES), boolean
         return _table(scores) > self.thresholds
 
-    def beyond(self, scores: Scores, far: Tensor) -> Scores:
-        """Put the rows beyond the fences past every threshold."""
+    def beyond(self, scores: Scores, out_of_range: Tensor) -> Scores:
+        """Put the rows beyond the bounds past every threshold."""
         limits = self.thresholds + self.thresholds.abs() + 1
         return {
-            name: torch.maximum(values, limits[SCORES.index(name)]).where(far, values)
+            name: torch.maximum(values, limits[SCORES.index(name)]).where(out_of_range, values)
             for name, values in scores.items()
         }
 
@@ -168,11 +170,11 @@ def fit_detector(
         weights[SCORES.index("length")] = 1
         sums.append((weights, offset - LENGTH_HANDICAP))
     detector = Detector(
-        landmarks=distances,
+        distances=distances,
         weights=torch.stack([weights for weights, _ in sums]),
         offsets=torch.stack([offset for _, offset in sums]),
         thresholds=torch.full_like(sums[0][0], torch.inf),
-        fences=Fences.fit(data, gaps),
+        bounds=FeatureBounds.fit(data, gaps),
         probe=point.fold_layers[-1] if point and point.fold_layers else None,
     )
     reference = {"combined": detector.combine(reference), **reference}
@@ -232,9 +234,11 @@ def _held_out_scores(
 def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
     one_class = torch.zeros(len(data.targets), dtype=torch.int64, device=rows.device)
     labels = data.targets if data.classifies else one_class
-    last = Geometry.fit(data.features, labels, rows, data.groups(), unit_length=not data.tabular)
+    last = MahalanobisModel.fit(
+        data.features, labels, rows, data.groups(), unit_length=not data.tabular
+    )
     if (early := data.layers.get("early")) is not None:
-        textures = Geometry.fit(early, one_class, rows, unit_length=False)
+        textures = MahalanobisModel.fit(early, one_class, rows, unit_length=False)
         return FeatureDistances(last=last, early=textures, length=None)
     if data.tabular:
         return FeatureDistances(last=last, early=None, length=None)

@@ -1,18 +1,26 @@
 """What held-out rows looked like, kept so that a later batch can be held against them."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.decisions.conformal import ConformalScores, renumbered
+from uqtool.decisions.held_out import HeldOut, renumbered
 from uqtool.decisions.ood import SCORES, Scores
-from uqtool.heads.base import FitData
+from uqtool.errors import InputError
+from uqtool.heads.base import FitData, Frozen
 from uqtool.heads.core.chunks import shared_quantiles
-from uqtool.heads.frozen import Frozen
-from uqtool.heads.predictions import ClassPrediction, Prediction
+from uqtool.heads.predictions import ClassPrediction, NumberPrediction, as_array
+from uqtool.metrics.drift import drift, largest, score_check
+from uqtool.metrics.estimates import Array
 
 MOST_PROBABILITIES = 2**21
 MOST_ROWS = 20_000
 CUT_LEVELS = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
+
+MOST_STEPS, TOLERANCE = 500, 1e-6
+WATCHED_SCORES = ("combined", "entropy", "mahalanobis", "neighbours", "early-mahalanobis")
+RISK = 0.05  # of leaving a batch whose inputs have not changed
+HARMLESS_DRIFT = 0.02
 
 
 class Columns(Frozen):
@@ -52,7 +60,7 @@ class Reference(Frozen):
     def of(
         cls,
         data: FitData,
-        prediction: Prediction | None,
+        prediction: object,
         scores: Scores,
         segments: Tensor | None,
         columns: Columns | None,
@@ -70,7 +78,7 @@ class Reference(Frozen):
         }
         if isinstance(prediction, ClassPrediction):
             parts |= {"log_probs": prediction.log_probs.float(), "labels": data.targets}
-        elif prediction is not None:
+        elif isinstance(prediction, NumberPrediction):
             errors = (prediction.mean - data.targets).square()
             parts |= {"squared_errors": errors, "variances": prediction.std.square()}
         most = min(most_rows, MOST_PROBABILITIES // max(data.classes, 1))
@@ -92,20 +100,82 @@ class Reference(Frozen):
         assert self.log_probs is not None
         return self.log_probs.double().exp().mean(dim=0).clamp_min(1e-12)
 
-    def under(
-        self, shift: Tensor, known: Tensor | None, thresholds: Tensor
-    ) -> tuple[ClassPrediction, ConformalScores]:
-        """Return the rows as they would be under another class mix, and their adapted scores.
+    def thinned(self, shift: Tensor | None) -> tuple[ClassPrediction, Array]:
+        """Return the adapted predictions of the rows that are kept under another class mix.
 
         `shift` is each class's log of new share over old. Rejection sampling leaves rows that are
-        exchangeable with the new ones, so every guarantee carries over, on fewer rows.
+        exchangeable with the new ones, so every guarantee is given as usual, from fewer rows.
         """
         assert self.log_probs is not None and self.labels is not None
-        weights = shift[self.labels].exp()
+        if shift is None:
+            return ClassPrediction(log_probs=self.log_probs.double()), np.arange(len(self.labels))
+        weights = shift.exp()[self.labels]
         draws = torch.rand(len(weights), generator=torch.Generator().manual_seed(0))
-        kept = draws.to(weights) * weights.max() <= weights
-        prediction = ClassPrediction.from_logits(self.log_probs[kept].double() + shift)
+        kept = np.flatnonzero(as_array(draws.to(weights) * weights.max() <= weights))
+        return ClassPrediction.from_logits(self.log_probs[kept].double() + shift), kept
+
+    def under(self, shift: Tensor, known: Tensor | None, thresholds: Tensor) -> HeldOut:
+        """Return how the `thinned` rows did."""
+        assert self.labels is not None
+        prediction, kept = self.thinned(shift)
         groups, segments = (x if x is None else x[kept] for x in (self.groups, self.segments))
-        conformal = ConformalScores.of(prediction, self.labels[kept], groups, known, segments)
-        conformal.flagged = self.scores[kept] > thresholds[: self.scores.shape[1]]
-        return prediction, conformal
+        flagged = self.scores[kept] > thresholds[: self.scores.shape[1]]
+        more = {"groups": groups, "segments": segments, "flagged": flagged, "known": known}
+        return HeldOut.of_rows(prediction, self.labels[kept], **more).to(shift.device)
+
+
+def required(reference: Reference | None, what: str) -> Reference:
+    if reference is None:
+        raise InputError(f"{what} needs what only a newer checkpoint stores. Fit it again.")
+    return reference
+
+
+def estimate_mix(
+    log_probs: Tensor,  # (rows, classes)
+    assumed: Tensor,  # (classes,)
+    pseudo_rows: float = 0,
+) -> Tensor:
+    """Run EM, with pseudo-rows of the assumed mix: at least as many as there are classes."""
+    likelihoods, mix = log_probs.double().exp() / assumed, assumed
+    pseudo_rows = max(pseudo_rows, len(mix))
+    for _ in range(MOST_STEPS):
+        counts = mix * ((1 / (likelihoods @ mix)) @ likelihoods)
+        before, mix = mix, (counts + pseudo_rows * assumed) / (len(log_probs) + pseudo_rows)
+        if (mix - before).abs().max() < TOLERANCE:
+            break
+    return mix
+
+
+def pseudo_rows_for(log_probs: Tensor, reference: Reference) -> float:
+    """Return the Dirichlet prior's weight that would spread the classes' shares as they are.
+
+    With many classes and few rows of each, following their chance counts costs more than it gains.
+    """
+    assert reference.log_probs is not None
+    assumed, variance = reference.class_mix, reference.log_probs.double().exp().var(dim=0) + 1e-12
+    rows, gaps = len(log_probs), log_probs.exp().mean(dim=0) - assumed
+    excess = float((rows * gaps.square() / variance).mean()) - 1
+    information = float((variance / (assumed * (1 - assumed)).clamp_min(1e-12)).clamp(max=1).mean())
+    return rows * information / max(excess, 1e-3)
+
+
+def mix_errors(log_probs: Tensor, assumed: Tensor, mix: Tensor) -> Tensor:  # (classes,)
+    """Return each share's standard error, from the curvature of the likelihood."""
+    likelihoods = log_probs.double().exp() / assumed
+    slopes = likelihoods / (likelihoods @ mix)[:, None]
+    covariance = torch.linalg.inv(slopes.T @ slopes + torch.diag(len(mix) * assumed / mix.square()))
+    along = covariance.sum(dim=1)  # the shares sum to one
+    return (covariance.diagonal() - along.square() / along.sum()).clamp_min(0).sqrt()
+
+
+def only_the_mix_changed(reference: Reference, scores: Scores, mix: Tensor) -> bool:
+    """EM reads a model's new mistakes as a new mix, so the rows must still look as they did."""
+    assert reference.labels is not None
+    weights = (mix / reference.class_mix)[reference.labels].cpu().numpy()
+    own = None if reference.groups is None else reference.groups.cpu().numpy()
+    checks = {
+        name: score_check(usual.cpu().numpy(), scores[name].cpu().numpy(), (own, None), weights)
+        for name in WATCHED_SCORES
+        if name in scores and (usual := reference.score(name)) is not None
+    }
+    return bool(largest([*drift(checks, 0, RISK).values()])["low"] <= HARMLESS_DRIFT)

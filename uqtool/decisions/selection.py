@@ -24,7 +24,7 @@ MOST_GROWTH = 1000
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RiskController:
     """Held-out rows, of which those with the highest scores would be accepted."""
 
     scores: Array
@@ -35,7 +35,7 @@ class Ranking:
     @classmethod
     def of(
         cls, confidence: Tensor, correct: Tensor, groups: Tensor | None, flagged: Tensor | None
-    ) -> "Ranking | None":
+    ) -> "RiskController | None":
         """Rank claims by their confidence. A `flagged` one abstains whatever its confidence is."""
         kept = torch.ones_like(correct) if flagged is None else ~flagged
         if not kept.any():

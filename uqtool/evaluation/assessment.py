@@ -11,23 +11,22 @@ import numpy as np
 from uqtool.data.relations import Grouping, named_groups
 from uqtool.data.rows import Rows
 from uqtool.evaluation.examples import examples
-from uqtool.evaluation.privacy import private_folders, without_folders
 from uqtool.evaluation.stress import stressed
 from uqtool.messages import transcript, warn
-from uqtool.metrics import classification, ood
+from uqtool.metrics import classification, detection
 from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.models.base import HeldOut, Predictor
-from uqtool.models.manifest import Manifest
 from uqtool.options.groups import ScoringOptions
-from uqtool.report import ability
+from uqtool.predictor.manifest import Manifest
+from uqtool.predictor.predictor import Predictor, ScoredPart
+from uqtool.predictor.private import private_folders, without_folders
 from uqtool.report.batch_verdict import batch_verdict
 from uqtool.report.files import FORMAT, Bundle, RowScores, keyed
+from uqtool.report.findings import report_warnings
 from uqtool.report.verdict import verdict
 from uqtool.tasks.base import Task
-from uqtool.tasks.plan import Plan
-from uqtool.tasks.reader import row_hashes
-from uqtool.tasks.scored import Scored
+from uqtool.tasks.plan import Plan, row_hashes
+from uqtool.tasks.results import Scored
 
 AT_A_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "ece", "confidence_gap")
 
@@ -35,7 +34,7 @@ Place = tuple[str, ...]  # under each model, in the report
 
 
 @dataclass
-class Assessment:
+class ReportBuilder:
     task: Task
     seed: int
     report: dict[str, Any]
@@ -48,7 +47,7 @@ class Assessment:
     @classmethod
     def begin(
         cls, task: Task, manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
-    ) -> "Assessment":
+    ) -> "ReportBuilder":
         heading = _heading(manifest, plan, options, command)
         # At one threshold, a model that misses the target may well be right more often.
         has_target = manifest.decisions.target_recall or manifest.decisions.target_precision
@@ -60,7 +59,7 @@ class Assessment:
 
     def finished(self) -> Bundle:
         record, is_labelled = transcript(), self.report.get("labelled", True)
-        for each in ability.warnings(self.report) if is_labelled else ():
+        for each in report_warnings(self.report) if is_labelled else ():
             warn(each)
         self.report |= {"warnings": list(record.warnings), "notes": list(record.notes)}
         for key in ("run", "warnings", "notes"):
@@ -97,12 +96,12 @@ def assess(
     plan: Plan,
     options: ScoringOptions,
     command: str,
-    parts: Sequence[HeldOut] = (),
-) -> Assessment:
+    parts: Sequence[ScoredPart] = (),
+) -> ReportBuilder:
     """`parts` share out the test rows, if `predictor` was fitted on them too."""
     task = predictor.task
-    result = Assessment.begin(task, manifest, plan, options, command)
-    parts = parts or [HeldOut(predictor, plan.test, np.arange(len(plan.test)))]
+    result = ReportBuilder.begin(task, manifest, plan, options, command)
+    parts = parts or [ScoredPart(predictor, plan.test, np.arange(len(plan.test)))]
     is_out_of_fold = parts[0].predictor is not predictor
     if is_out_of_fold:
         result.report["folds"] = len(parts)
@@ -176,40 +175,43 @@ def _heading(
     }
 
 
-def _add_decisions(result: Assessment, thresholds: dict[str, Any], test: Scored) -> None:
+def _add_decisions(result: ReportBuilder, thresholds: dict[str, Any], test: Scored) -> None:
     if thresholds:
         result.report["decisions"] = thresholds
     if test.flagged is not None:
         result.add((), {"fitted": {"false_alarms": share(test.flagged, test.groups)}})
     for entry in thresholds.get("abstention", ()):
         target = entry["target_error"]
-        outcome = classification.selective(
-            test.frames["fitted"], test.answered[target], test.groups
-        )
+        outcome = classification.selective(test.answered[target], test.groups)
         entry |= outcome
         if target == thresholds["target_error"]:
             result.add((), {"fitted": outcome})
 
 
-def _add_detection(result: Assessment, name: str, test: Scored, outliers: Scored) -> None:
+def _add_detection(result: ReportBuilder, name: str, test: Scored, outliers: Scored) -> None:
     pairs = {
         model: (test.frames[model]["ood_score"], frame["ood_score"])
         for model, frame in outliers.frames.items()
         if "ood_score" in frame
     }
     groups = (test.groups, outliers.groups)
-    no_score = dict.fromkeys(ood.DETECTION, undefined("this model has no outlier score"))
+    no_score = dict.fromkeys(detection.DETECTION, undefined("this model has no outlier score"))
     figures = {
-        m: ood.detection(*pairs[m], result.seed, groups) if m in pairs else no_score
+        m: detection.detection(*pairs[m], result.seed, groups) if m in pairs else no_score
         for m in test.frames
     }
     if outliers.flagged is not None:
         figures["fitted"]["flagged"] = share(outliers.flagged, outliers.groups)
     result.add(("ood", name), figures)
     result.report.setdefault("ood_scores", {})[name] = {
-        score: ood.auroc(test.outlier_scores[score], values, groups)
+        score: detection.auroc(test.outlier_scores[score], values, groups)
         for score, values in outliers.outlier_scores.items()
     }
     if "fitted" in pairs:
-        roc = {model: dict(zip("xy", ood.roc(*pair), strict=True)) for model, pair in pairs.items()}
-        result.curves.setdefault("ood", {})[name] = ood.histograms(*pairs["fitted"]) | {"roc": roc}
+        roc = {
+            model: dict(zip("xy", detection.roc(*pair), strict=True))
+            for model, pair in pairs.items()
+        }
+        result.curves.setdefault("ood", {})[name] = detection.histograms(*pairs["fitted"]) | {
+            "roc": roc
+        }

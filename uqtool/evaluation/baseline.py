@@ -8,9 +8,9 @@ import numpy as np
 
 from uqtool.errors import InputError
 from uqtool.messages import note
-from uqtool.metrics.changes import Change, paired_auroc_change, paired_changes, unpaired_change
+from uqtool.metrics.catalogue import METRICS
 from uqtool.metrics.estimates import Frame
-from uqtool.metrics.table import METRICS
+from uqtool.metrics.summary import Change, paired_auroc_change, paired_changes, unpaired_change
 from uqtool.report.files import RowScores, read_report
 from uqtool.report.gates import Gate, flatten, regression_gates
 from uqtool.tasks.base import Task

@@ -11,37 +11,39 @@ from torch import Tensor
 from uqtool.data.inputs import Vectors
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
-from uqtool.decisions.class_mix import estimate_mix, mix_errors, only_the_mix_changed
-from uqtool.decisions.reference import Reference
-from uqtool.evaluation.assessment import Assessment, groups_of
+from uqtool.decisions.reference import Reference, estimate_mix, mix_errors, only_the_mix_changed
+from uqtool.evaluation.assessment import ReportBuilder, groups_of
 from uqtool.evaluation.examples import examples
 from uqtool.heads.depth.head import DepthHead
-from uqtool.heads.predictions import ClassPrediction, NumberPrediction
-from uqtool.metrics import drift, ood
+from uqtool.heads.predictions import (
+    ClassPrediction,
+    NumberPrediction,
+    as_array,
+    as_frame,
+    optional_array,
+)
+from uqtool.metrics import detection, drift
 from uqtool.metrics.classification import selective
 from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share, some, undefined
-from uqtool.models.heads import HeadPredictor
-from uqtool.models.manifest import Manifest
-from uqtool.models.structured import StructuredPredictor
 from uqtool.options.groups import ScoringOptions
+from uqtool.predictor.manifest import Manifest
+from uqtool.predictor.predictor import Predictor
 from uqtool.report.files import RowScores, keyed
-from uqtool.tasks.base import as_array
-from uqtool.tasks.plan import Plan
-from uqtool.tasks.reader import row_hashes
-from uqtool.tasks.scored import Scored
+from uqtool.tasks.plan import Plan, row_hashes
+from uqtool.tasks.results import Scored
 
 MOST_CLASSES = 2000  # for a class mix
 
 
 def assess_batch(
-    predictor: HeadPredictor | StructuredPredictor,
+    predictor: Predictor,
     manifest: Manifest,
     plan: Plan,
     options: ScoringOptions,
-) -> Assessment:
+) -> ReportBuilder:
     reference, rows = predictor.reference, plan.test
     assert reference is not None
-    result = Assessment.begin(predictor.task, manifest, plan, options, "evaluate")
+    result = ReportBuilder.begin(predictor.task, manifest, plan, options, "evaluate")
     scored = replace(predictor.score(rows), groups=groups_of(predictor, rows, plan.grouping))
     frame, name = scored.frames["fitted"], predictor.decisions.ood_score
     assert scored.flagged is not None and predictor.ood_threshold is not None
@@ -49,22 +51,28 @@ def assess_batch(
     groups = (None if reference.groups is None else as_array(reference.groups), scored.groups)
 
     checks = {"scores": drift.score_check(usual_scores, frame["ood_score"], groups)}
-    if isinstance(predictor, StructuredPredictor):
-        checks |= _count_checks(predictor, scored)
+    checks |= _count_checks(predictor, scored)
     columns = _column_checks(reference, manifest.inputs, rows.inputs, scored.groups)
     risk = drift.FALSE_ALARMS / (1 + bool(columns))
     overall, by_column = (drift.drift(each, len(rows), risk) for each in (checks, columns))
+    classes = len(predictor.task.labels) if predictor.task.classifies else 0
     figures: dict[str, Any] = {
         "drift": drift.largest([*overall.values(), *by_column.values()]),
-        "outlier_share": drift.outlier_share(usual_scores, frame["ood_score"], groups),
+        "outlier_share": drift.outlier_share(usual_scores, frame["ood_score"], groups, classes),
         "flagged": share(scored.flagged, scored.groups),
     }
     usual: dict[str, Any] = {"flagged": float((usual_scores > predictor.ood_threshold).mean())}
     result.report |= {"labelled": False, "usual": usual}
-    if isinstance(predictor, StructuredPredictor):
+    if predictor.task.problem is None:
         _add_claims(predictor, scored, figures, usual)
     else:
         result.report |= _add_predictions(predictor, rows, scored, figures, usual)
+    if target := predictor.decisions.target_error:
+        assert predictor.held_out is not None and predictor.held_out.confidence is not None
+        figures["answered"] = selective(scored.answered[target], scored.groups)["answered"]
+        answers, least = predictor.policy.answers, predictor.policy.abstention[target]
+        answered = 0 if answers is None else (answers.scores >= least).sum()
+        usual["answered"] = float(answered / max(len(predictor.held_out.confidence), 1))
     if by_column:
         figures["column"] = {column: {"drift": each} for column, each in by_column.items()}
 
@@ -73,7 +81,7 @@ def assess_batch(
     result.row_scores["test"] = RowScores(
         keyed(row_hashes(predictor.task, rows)), {"fitted": frame}
     )
-    result.curves = {"batch": ood.histograms(usual_scores, frame["ood_score"])}
+    result.curves = {"batch": detection.histograms(usual_scores, frame["ood_score"])}
     result.examples = examples(
         predictor.task, manifest.inputs, plan, options, scored, {}, usual_scores
     )
@@ -81,7 +89,7 @@ def assess_batch(
 
 
 def _add_predictions(
-    predictor: HeadPredictor,
+    predictor: Predictor,
     rows: Rows,
     scored: Scored,
     figures: dict[str, Any],
@@ -103,44 +111,49 @@ def _add_predictions(
 
 
 def _add_claims(
-    predictor: StructuredPredictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
+    predictor: Predictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
 ) -> None:
     """The estimate is the claims' mean confidence, and its bottom counts the outliers' as wrong."""
-    assert predictor.outcomes is not None
-    frame, key = scored.frames["fitted"], f"estimated_{predictor.task.estimated}"
-    confidence, correct = map(as_array, (predictor.outcomes.confidence, predictor.outcomes.correct))
-    claims, rows = frame["claims"].sum(), int((frame["claims"] > 0).sum())
-    if np.ptp(counts := predictor.outcomes.claim_counts()):
-        independent = drift.effective_rows(np.ones(len(frame["claims"])), scored.groups)
-        figures["found"], usual["found"] = _mean(frame["claims"], independent), float(counts.mean())
-    if not claims or not len(correct):
+    assert predictor.held_out is not None
+    key, correct = f"estimated_{predictor.task.estimated}", as_array(predictor.held_out.correct)
+    counts, confidence = scored.claims["count"], scored.claims["confidence"]
+    if np.ptp(before := predictor.held_out.claim_counts()):
+        independent = drift.effective_rows(np.ones(len(counts)), scored.groups)
+        figures["found"], usual["found"] = _mean(counts, independent), float(before.mean())
+    if not counts.any() or not len(correct):
         figures[key] = undefined("nothing was predicted")
         return
-    ordinary = np.argsort(frame["ood_score"])[
-        : round((1 - figures["outlier_share"]["high"]) * len(frame["claims"]))
-    ]
-    value, bottom = (frame["claimed_confidence"][x].sum() / claims for x in (slice(None), ordinary))
-    sizes = (
-        drift.effective_rows(np.ones(rows), some(scored.groups, frame["claims"] > 0)),
-        len(correct),
+    value, bottom = (
+        confidence[x].sum() / counts.sum() for x in (counts >= 0, _ordinary(scored, figures))
     )
+    groups, rows = some(scored.groups, counts > 0), int((counts > 0).sum())
+    figures[key], usual[key] = (
+        _widened(value, bottom, value, rows, groups, len(correct)),
+        float(correct.mean()),
+    )
+
+
+def _ordinary(scored: Scored, figures: dict[str, Any]) -> Array:
+    """Return the rows that are left without as many outliers as there may be."""
+    scores = scored.frames["fitted"]["ood_score"]
+    return np.argsort(scores)[: round((1 - figures["outlier_share"]["high"]) * len(scores))]
+
+
+def _widened(
+    value: float, bottom: float, top: float, rows: int, groups: Groups, held_out: int
+) -> Estimate:
+    """Add the sampling error of the batch and of the held-out rows to a share's range."""
+    sizes = drift.effective_rows(np.ones(rows), groups), held_out
     reach = Z * math.sqrt(max(value * (1 - value), 1 / sum(sizes)) * sum(1 / n for n in sizes))
-    figures[key] = estimate(value, max(bottom - reach, 0), min(value + reach, 1), rows)
-    usual[key] = float(correct.mean())
-    if target := predictor.decisions.target_error:
-        figures["answered"] = selective(frame, scored.answered[target], scored.groups)["answered"]
-        answers = predictor.outcomes.ranking(predictor.decisions.ood_score)
-        answered = 0 if answers is None else (answers.scores >= predictor.abstention[target]).sum()
-        usual["answered"] = float(answered / len(confidence))
+    return estimate(value, max(bottom - reach, 0), min(top + reach, 1), rows)
 
 
 def _accuracy_range(
-    predictor: HeadPredictor, scored: Scored, outliers: float, usual_doubt: Array, usual: float
+    predictor: Predictor, scored: Scored, ordinary: Array, usual_doubt: Array, usual: float
 ) -> tuple[float, float, float]:
     """Return the estimate, and the ends of its range, whose bottom counts the outliers as wrong."""
     frame, head = scored.frames["fitted"], predictor.members["fitted"].head
     confidence, mean = frame["confidence"], float(frame["confidence"].mean())
-    ordinary = np.argsort(frame["ood_score"])[: round((1 - outliers) * len(confidence))]
     bottom = float(confidence[ordinary].sum() / len(confidence))
     if isinstance(head, DepthHead) and head.temperature is not None:
         # This head's confidence already falls on strange rows, and at times too far.
@@ -152,36 +165,32 @@ def _accuracy_range(
 
 
 def _add_classes(
-    predictor: HeadPredictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
+    predictor: Predictor, scored: Scored, figures: dict[str, Any], usual: dict[str, Any]
 ) -> None:
     reference, frame, decisions = predictor.reference, scored.frames["fitted"], predictor.decisions
     assert reference is not None and reference.log_probs is not None
-    rules = predictor.rules_for(reference.score(decisions.ood_score), reference.segments)
+    rules = predictor.rules_for(
+        {decisions.ood_score: reference.score(decisions.ood_score)}, reference.segments
+    )
     held_out = ClassPrediction(log_probs=reference.log_probs.double())
-    decided = {name: as_array(x) for name, x in predictor.task.decided(held_out, rules).items()}
+    decided = as_frame(predictor.task.decided(held_out, rules))
     accuracy = float((decided["prediction"] == as_array(reference.labels)).mean())
     # Under a threshold, a row may be wrong though the model is sure.
     doubt = (
         -decided["confidence"] if decisions.sets_threshold else as_array(reference.score("entropy"))
     )
-    outliers = figures["outlier_share"]["high"]
-    value, bottom, top = _accuracy_range(predictor, scored, outliers, doubt, accuracy)
+    ends = _accuracy_range(predictor, scored, _ordinary(scored, figures), doubt, accuracy)
     rows = len(frame["confidence"])
-    sizes = drift.effective_rows(np.ones(rows), scored.groups), len(doubt)
-    reach = Z * math.sqrt(max(value * (1 - value), 1 / sum(sizes)) * sum(1 / n for n in sizes))
-    figures["estimated_accuracy"] = estimate(
-        value, max(bottom - reach, 0), min(top + reach, 1), rows
+    figures["estimated_accuracy"] = _widened(*ends, rows, scored.groups, len(doubt))
+    figures["set_size"] = _mean(
+        frame["set_size"], drift.effective_rows(np.ones(rows), scored.groups)
     )
-    figures["set_size"] = _mean(frame["set_size"], sizes[0])
     usual |= {"estimated_accuracy": accuracy}
     usual["set_size"] = float(decided["prediction_set"].sum(axis=1).mean())
-    if decisions.target_error:
-        figures["answered"] = share(scored.answered[decisions.target_error], scored.groups)
-        usual["answered"] = float(1 - decided["abstain"].mean())
 
 
 def _add_mix(
-    predictor: HeadPredictor,
+    predictor: Predictor,
     prediction: ClassPrediction,
     mix: Tensor | None,
     figures: dict[str, Any],
@@ -227,12 +236,17 @@ def _add_error(
     usual["estimated_rmse"] = float(before.mean())
 
 
-def _count_checks(predictor: StructuredPredictor, scored: Scored) -> dict[str, drift.Check]:
-    """Text in which a tagger finds nothing looks less strange than usual, and not more."""
-    assert predictor.outcomes is not None
-    usual, now = predictor.outcomes.claim_counts(), scored.frames["fitted"]["claims"]
-    groups = as_array(predictor.outcomes.groups), scored.groups
-    return {"counts": drift.count_check(usual, now, groups)} if np.ptp(usual) else {}
+def _count_checks(predictor: Predictor, scored: Scored) -> dict[str, drift.Check]:
+    """Rows in which a model finds nothing may look less strange than usual, and not more."""
+    held_out = predictor.held_out
+    if (
+        held_out is None
+        or held_out.claim_rows is None
+        or not np.ptp(usual := held_out.claim_counts())
+    ):
+        return {}
+    groups = optional_array(held_out.groups), scored.groups
+    return {"counts": drift.count_check(usual, scored.claims["count"], groups)}
 
 
 def _column_checks(

@@ -13,13 +13,12 @@ from PIL import Image, ImageOps
 from uqtool.data.inputs import Items
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
-from uqtool.messages import show
+from uqtool.messages import percent, show
 from uqtool.metrics.estimates import Array
 from uqtool.options.groups import ReportOptions
-from uqtool.report.words import percent
-from uqtool.tasks.base import Gallery, Task
+from uqtool.tasks.base import Task
 from uqtool.tasks.plan import Plan
-from uqtool.tasks.scored import Scored
+from uqtool.tasks.results import Gallery, Scored
 
 SHOWN_IMAGES, SHOWN_OTHERS = 12, 6
 THUMBNAIL = 128  # pixels
@@ -92,8 +91,8 @@ def _content(schema: InputSchema, rows: Rows, row: int) -> dict[str, str]:
         return {"image": _thumbnail(inputs[row])}
     if isinstance(inputs, Items) and inputs.modality == "text":
         return {"text": " ‖ ".join(map(_short, inputs[row]))}
-    if isinstance(inputs, Items) and inputs.modality in ("words", "question"):
-        return {"text": _short(str(inputs.raw(row)))}
+    if isinstance(inputs, Items) and inputs.modality != "audio":
+        return {"text": _short(inputs.shown(row))}
     if schema.is_tabular:
         columns = [column for name in schema.columns if (column := table.find(name))]
         return {"text": _short(", ".join(f"{c} {_brief(table.cell(c, 0))}" for c in columns))}

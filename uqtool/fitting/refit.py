@@ -5,30 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from uqtool.data.columns import first_named
+from uqtool.data.guessing import first_named
 from uqtool.data.labels import ClassFinder, Labels, parse_label_map
 from uqtool.data.matching import Classes
 from uqtool.data.names import LABEL_NAMES
-from uqtool.data.questions import Prompting
 from uqtool.data.rows import Rows, take_tables
 from uqtool.data.splits import FEWEST_ROWS, first_table
 from uqtool.data.table import Table
-from uqtool.data.words import words_column
 from uqtool.errors import InputError
-from uqtool.fitting.setup import Opened, Setup
+from uqtool.fitting.setup import RunInputs, Setup
 from uqtool.messages import listing, note, recording, retract, warn
-from uqtool.models.manifest import Manifest
-from uqtool.options.declare import flag
-from uqtool.tasks.logged_layout import logged_kind
+from uqtool.options.values import MODALITIES, flag
+from uqtool.predictor.manifest import Manifest
+from uqtool.tasks.logged import logged_kind
 
 
-def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
+def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
     """Return the options with the checkpoint's filled in, and its classes if they still apply."""
     if opened.parent is None or (manifest := opened.parent.manifest).generation:
         return opened, None
     options, table = opened.options, first_table(opened.data)
-    if (prompting := manifest.inputs.prompting) is not None:
-        opened = replace(opened, options=(options := _asking_alike(prompting, manifest, options)))
+    schema, task = manifest.inputs, manifest.build_task()
+    if options.task in (None, manifest.task):
+        options = replace(
+            options, **_left_open(options, task.refit_options(schema, table, options))
+        )
+        opened = replace(opened, options=options)
     rows = f"{manifest.data.fit_rows:,} rows of {manifest.data.name}" if manifest.data else "rows"
     afresh = f"This fit starts afresh: it learns nothing from the {rows} behind {options.model}."
     if (labels := _same_labels(manifest, table, options)) is None:
@@ -39,8 +41,11 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
 
     stored: dict[str, Any] = {"task": manifest.task, "label_column": labels}
     stored["label_map"] = [f"{a}={b}" for a, b in manifest.targets.label_map.items()]
-    if not (options.ignore_column or prompting):
-        stored["input_column"] = _inputs(manifest, table, options, labels)
+    if schema.modality in MODALITIES and not options.ignore_column:
+        is_known = options.input_column or schema.is_tabular
+        stored["input_column"] = (
+            schema.columns if is_known else schema.find_columns(table, (), labels)
+        )
     if not (options.input_column or options.ignore_column):
         stored["categorical_column"] = [c.name for c in manifest.inputs.encoding if c.categories]
     if manifest.data is not None:
@@ -54,7 +59,7 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
     )
     if (scores := manifest.inputs.scores) is not None and not logged_kind(options):
         stored[f"{scores.kind}_column"] = stored.pop("input_column")
-    kept = {k: v for k, v in (stored | decisions).items() if getattr(options, k) in (None, [])}
+    kept = _left_open(options, stored | decisions)
     if manifest.method.name != "nvib":
         same = ["its classes"] * (manifest.task == "classification")
         same += [f"{flag(name)} {kept[name]}" for name in decisions if name in kept]
@@ -68,30 +73,20 @@ def inherited(opened: Opened) -> tuple[Opened, Classes | None]:
     return replace(opened, options=replace(options, **kept)), classes
 
 
-def _holds_fitted_rows(opened: Opened) -> bool:
+def _left_open(options: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in stored.items() if getattr(options, name) in (None, [])}
+
+
+def _holds_fitted_rows(opened: RunInputs) -> bool:
     assert opened.parent is not None
     manifest, table = opened.parent.manifest, first_table(opened.data)
     try:
         with recording(quiet=True, silent=True):  # the fit itself will say what is wrong
-            inputs = manifest.inputs.read(table, (), manifest.targets.columns)
+            inputs = manifest.read_inputs(table)
             rows = Rows(table.name, (table,), inputs)
             return bool(opened.parent.seen().matches(rows)[0].any())
     except InputError:
         return False
-
-
-def _asking_alike(prompting: Prompting, manifest: Manifest, options: Any) -> Any:
-    """A chat's prompt follows from the columns again."""
-    grade = None if manifest.targets.grade == "given" else manifest.targets.grade
-    stored = {
-        "answer_column": prompting.answer,
-        "grade": grade,
-        "max_new_tokens": prompting.max_new_tokens,
-    }
-    if not (prompting.chat or prompting.messages or options.input_column):
-        stored["prompt"] = prompting.template
-    kept = {name: value for name, value in stored.items() if getattr(options, name) is None}
-    return replace(options, **kept) if options.task in (None, manifest.task) else options
 
 
 def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | None:
@@ -111,15 +106,6 @@ def _same_labels(manifest: Manifest, table: Table, options: Any) -> list[str] | 
     find = ClassFinder(manifest.labels, manifest.targets.aliases)
     known = {label for label in set(labels) if find(label) is not None}
     return columns if 2 * sum(label in known for label in labels) >= len(labels) else None
-
-
-def _inputs(manifest: Manifest, table: Table, options: Any, labels: list[str]) -> list[str]:
-    schema = manifest.inputs
-    if schema.modality == "words":
-        return [words_column(table, schema.columns)]
-    if options.input_column or schema.is_tabular:
-        return schema.columns
-    return schema.find_columns(table, (), labels)
 
 
 def without_tuned_rows(setup: Setup) -> Setup:

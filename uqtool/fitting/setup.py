@@ -1,46 +1,49 @@
 """Everything that a fit needs, read and checked before any slow work."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from uqtool import checkpoint
 from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.features import Features, FeatureSource, Precomputed
 from uqtool.backbones.modules import ModuleFeatures
-from uqtool.backbones.sources import FeatureSource, Precomputed
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.overlap import Seen
+from uqtool.data.overlap import FittedRowHashes
 from uqtool.data.relations import relations_of, with_relations
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Source
-from uqtool.data.splits import Splits, divide, open_labelled, split_table, undivided
+from uqtool.data.splits import Splits, divide, first_table, open_labelled, split_table, undivided
+from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError
-from uqtool.heads.base import Linear
+from uqtool.heads.base import FitData, Linear
+from uqtool.heads.core.folds import MANY_ROWS, MOST_HELD_OUT_ROWS
 from uqtool.messages import Transcript, collecting, listing, note, retract
-from uqtool.models.loaders import through_module
-from uqtool.models.stored import Stored, open_backbone, refuse_model_options, runtime_of
-from uqtool.models.text import TextPredictor
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.groups import ScoringOptions
-from uqtool.options.parse import warn_if_given
+from uqtool.options.heads import HeadSettings
+from uqtool.options.parse import refuse_given
+from uqtool.predictor.loaders import through_module
+from uqtool.predictor.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.sampling import Relations, split
-from uqtool.tasks.base import Layout, Task, refuse_options
-from uqtool.tasks.generation import TextGeneration
-from uqtool.tasks.logged_layout import logged_kind
-from uqtool.tasks.plan import Plan, make_plan
-from uqtool.tasks.reader import RowReader
-from uqtool.tasks.table import STRUCTURED_TASKS, find_task
-from uqtool.tasks.text_layout import Generation
+from uqtool.storage import checkpoint
+from uqtool.tasks.base import Task
+from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.logged import logged_kind
+from uqtool.tasks.plan import Plan, RowReader, make_plan
+from uqtool.tasks.registry import find_roles, find_task
+
+MOST_HELD_OUT_NUMBERS = 2**23  # rows × classes, to hold out unasked
 
 
 @dataclass(frozen=True)
-class Opened:
+class RunInputs:
     """A command's data and model, before anything is known of the task."""
 
     options: Any  # with any DataLoader turned into features
@@ -50,21 +53,24 @@ class Opened:
     parent: Stored | None = None  # the checkpoint that was given as the model
 
     def own_head(self) -> OwnHead | None:
-        if getattr(self.options, "no_own_head", False):
+        if self.options.no_own_head:
             return None
         if self.extractor is not None:
-            return self.extractor.card.own_head
+            return self.extractor.info.own_head
         return self.module.own_head if self.module else None
+
+    def find_roles(self, among: Collection[str]) -> ColumnRoles:
+        model = self.extractor.located if self.extractor else None
+        return find_roles(first_table(self.data), model, self.options, self.own_head, among)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    opened: Opened
-    layout: Layout
+    opened: RunInputs
+    roles: ColumnRoles
     source: FeatureSource
     device: str
     own_head: Linear | None  # the model's, if it predicts these targets
-    generation: Generation | None
     # The rest follows from the split.
     splits: Splits
     reader: RowReader
@@ -73,7 +79,7 @@ class Setup:
     said: Transcript  # of this split, and so void under another
     calibration: Rows | None = None  # kept from the fit, for the conformal scores
     warnings: Sequence[str] = ()  # of the rows, which every later report repeats
-    also_seen: Seen  # by the backbone's prior or its taus
+    also_seen: FittedRowHashes  # by the backbone's prior or its taus
 
     @property
     def options(self) -> Any:
@@ -85,16 +91,52 @@ class Setup:
 
     @property
     def classifies(self) -> bool:
-        return getattr(self.task, "problem", None) == "classification"
+        return self.task.classifies
 
     @property
     def tabular(self) -> bool:
         return self.reader.schema.is_tabular
 
+    def data_of(self, rows: Rows, features: Features | None = None) -> FitData:
+        """Without a class or numbers a row, outliers and folds go by one constant target."""
+        found = features or self.source.features(rows.inputs, rows.name)
+        found, task, options = (
+            Features(found.last, found.layers).to(self.device),
+            self.task,
+            self.options,
+        )
+        targets = rows.targets if task.problem else np.zeros((len(rows), 1))
+        return FitData(
+            task=task.problem or "regression",
+            features=found.last,
+            layers=found.layers,
+            targets=torch.tensor(targets, device=self.device),
+            classes=len(task.labels) if task.classifies else 0,
+            own_head=self.own_head and self.own_head.to(self.device),
+            tabular=self.tabular,
+            relations=rows.relations,
+            holds_out_all=self._needs_every_row(rows),
+            seed=options.seed,
+            settings=options.head_settings() if options.fits_head else HeadSettings(),
+        )
+
+    def _needs_every_row(self, rows: Rows) -> bool:
+        """Say whether a guarantee, asked now or later, would lose by holding out only some rows."""
+        options, held_out = self.options, min(len(rows) // 5, MOST_HELD_OUT_ROWS)
+        if options.target_recall or options.target_precision or options.coverage_by:
+            return True
+        if options.target_error and held_out < MANY_ROWS:
+            return True
+        if not self.classifies or len(rows) * len(self.task.labels) > MOST_HELD_OUT_NUMBERS:
+            return False
+        counts = np.bincount(rows.strata())
+        is_rare = (counts < counts.mean() / 2) & (counts * held_out / len(rows) < fewest_rows(0.01))
+        return bool((is_rare & (counts >= fewest_rows(0.1))).any())
+
     def divided(self, splits: Splits, options: Any = None) -> "Setup":
         """Return the same task under another split. A table's encoding is settled anew."""
         opened = replace(self.opened, options=options or self.options)
-        return replace(self, opened=opened, **_read(opened, self.layout, self.task, splits))
+        return replace(self, opened=opened, **_read(opened, self.roles, self.task, splits))
 
     @property
     def relations(self) -> Relations:
@@ -113,7 +155,7 @@ class Setup:
         (whole,) = with_relations(
             [replace(kept, rows=np.sort(rows))], relations.take(rows.argsort())
         )
-        strata = partial(self.task.table_strata, self.layout)
+        strata = partial(self.task.table_strata, self.roles)
         return self.divided(split_table(self.splits, whole, strata, len(scored), self.options.seed))
 
     def calibrating_on(self, count: int) -> "Setup":
@@ -124,9 +166,9 @@ class Setup:
         return replace(self, fitting=rows.take(kept), calibration=calibration)
 
     @cached_property
-    def seen(self) -> Seen:
+    def seen(self) -> FittedRowHashes:
         rows = [self.fitting, *([self.calibration] if self.calibration else [])]
-        return Seen.of(rows, self.layout.grouping).including(self.also_seen)
+        return FittedRowHashes.of(rows, self.roles.grouping).including(self.also_seen)
 
     def without_fitted_rows(self) -> "Setup":
         """Leave out of every scored set whatever was fitted on. uqtool's own splits hold none."""
@@ -136,7 +178,7 @@ class Setup:
         return replace(self, plan=plan.without(self.also_seen, in_test=bool(self.splits.test)))
 
 
-def open_inputs(model: object, options: ScoringOptions) -> Opened:
+def open_inputs(model: object, options: ScoringOptions) -> RunInputs:
     runtime = runtime_of(options)
     taps = None if isinstance(options, FitHeadOptions) and not options.last_layer else ()
     module = ModuleFeatures(model, taps) if isinstance(model, nn.Module) else None
@@ -150,14 +192,14 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
     if model is None or module is not None:
         refuse_model_options(options, None)
         if module is None:
-            warn_if_given(options, ["no_own_head", "last_layer"], "without a MODEL")
-        if getattr(options, "bundle", False):
+            refuse_given(options, ["no_own_head", "last_layer"], "needs a MODEL to apply to")
+        if options.bundle:
             raise InputError("--bundle copies a MODEL's files, and there are none. Leave it out.")
-        return Opened(given, data, module=module)
+        return RunInputs(given, data, module=module)
     if not isinstance(model, str):
         raise InputError("The model must be a name, a folder or a torch.nn.Module.")
     if not checkpoint.is_checkpoint(Path(model).expanduser()):
-        return Opened(given, data, open_backbone(model, options, runtime))
+        return RunInputs(given, data, open_backbone(model, options, runtime))
     parent = Stored.read(model)
     if parent.manifest.backbone is None and (
         parent.manifest.module or not isinstance(options, FitHeadOptions) or options.bundle
@@ -165,7 +207,7 @@ def open_inputs(model: object, options: ScoringOptions) -> Opened:
         raise InputError(f"The checkpoint {model} has no backbone, so it cannot serve as MODEL.")
     refuse_model_options(options, parent.manifest.backbone)
     extractor = parent.extractor(runtime_of(options, parent.manifest.dtype))
-    return Opened(given, data, extractor, parent=parent)
+    return RunInputs(given, data, extractor, parent=parent)
 
 
 def _is_of_scores(model: object) -> bool:
@@ -174,57 +216,55 @@ def _is_of_scores(model: object) -> bool:
 
 
 def set_up(
-    opened: Opened,
-    layout: Layout,
-    generation: Generation | None = None,
+    opened: RunInputs,
+    roles: ColumnRoles,
     *,
     validation_only: bool = False,
     fits: bool = True,
 ) -> Setup:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
-    options, data, kind = opened.options, opened.data, find_task(layout.task)
-    refuse_options(kind, options)
-    columns = layout.targets.columns
+    options, data, kind = opened.options, opened.data, find_task(roles.task)
+    kind.refuse_options(options)
+    columns = roles.targets.columns
     if fits:
-        test_data, folds = getattr(options, "test_data", None), getattr(options, "folds", None)
-        strata = partial(kind.table_strata, layout)
+        strata = partial(kind.table_strata, roles)
         splits = divide(
             data,
-            test_data,
+            options.test_data,
             options,
             columns,
             strata,
-            layout.grouping,
-            folds=folds,
+            roles.grouping,
+            folds=options.folds,
             validation_only=validation_only,
         )
     else:
         splits = undivided(data, options, columns, options.ood_label)
 
-    source: FeatureSource = opened.extractor or _own_features(opened.module, layout)
-    if layout.task in STRUCTURED_TASKS:
-        source = STRUCTURED_TASKS[layout.task].source(source, layout.prompting)
-    has_head = generation is None and not getattr(options, "no_own_head", False)
-    own = source.card.own_head if has_head else None
-    task, own_head = kind.describe(layout, splits.fitting, (splits.test or splits.fitting)[0], own)
-    if layout.scores is not None and own_head is None:
+    source: FeatureSource = opened.extractor or _own_features(opened.module, roles)
+    if has_head := "head" in kind.traits:  # a generator's readers come with their temperatures
+        source = kind.reader(source, roles.prompting)
+    own = source.info.own_head if has_head and not options.no_own_head else None
+    task, own_head = kind.describe(roles, splits.fitting, (splits.test or splits.fitting)[0], own)
+    if roles.scores is not None and own_head is None:
         raise InputError(
             f"The labels ({listing(task.labels)}) are not the classes of the logged scores. Match "
             "them with --label-map."
         )
     return Setup(
         opened=opened,
-        layout=layout,
+        roles=roles,
         source=source,
         device=runtime_of(options).device,
         own_head=own_head,
-        generation=generation,
-        also_seen=opened.parent.seen() if opened.parent and opened.parent.manifest.nvib else Seen(),
-        **_read(opened, layout, task, splits),
+        also_seen=opened.parent.seen()
+        if opened.parent and opened.parent.manifest.nvib
+        else FittedRowHashes(),
+        **_read(opened, roles, task, splits),
     )
 
 
-def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[str, Any]:
+def _read(opened: RunInputs, roles: ColumnRoles, task: Task, splits: Splits) -> dict[str, Any]:
     """Return the fields of a `Setup` that follow from its split."""
     options, name, tables = opened.options, opened.data.name, splits.fitting
     with collecting() as said:
@@ -235,13 +275,13 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
                 f"({splits.words}; --test-data)."
             )
         schema = InputSchema.describe(
-            layout.modality,
-            layout.inputs,
+            roles.modality,
+            roles.inputs,
             tables or splits.test,
             splits.test,
-            layout.categorical,
-            layout.scores,
-            layout.prompting,
+            roles.categorical,
+            roles.scores,
+            roles.prompting,
         )
         reader = RowReader(schema, task, options)
         if not splits.test:
@@ -254,23 +294,16 @@ def _read(opened: Opened, layout: Layout, task: Task, splits: Splits) -> dict[st
                 reader.labelled("the fitting rows", *tables) if tables else test.take(np.arange(0))
             )
         plan = make_plan(
-            reader, options, test, layout.grouping, splits.outliers, options.coverage_by
+            reader, options, test, roles.grouping, splits.outliers, options.coverage_by
         )
     plan = replace(plan, is_own_split=splits.is_made or not splits.test)
     return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}
 
 
-def text_predictor(
-    setup: Setup, members: dict[str, Extractor], temperatures: dict[str, float] | None = None
-) -> TextPredictor:
-    assert isinstance(setup.task, TextGeneration) and setup.generation is not None
-    return TextPredictor(setup.task, setup.generation, members, temperatures or {})
-
-
-def _own_features(module: ModuleFeatures | None, layout: Layout) -> Precomputed:
+def _own_features(module: ModuleFeatures | None, roles: ColumnRoles) -> Precomputed:
     """A module does not say what its outputs mean, so they are taken to suit the task."""
     if module is None:
-        return Precomputed(layout.own_head)
+        return Precomputed(roles.own_head)
     return Precomputed(
-        module.own_head and replace(module.own_head, problem=layout.task), module.taps
+        module.own_head and replace(module.own_head, problem=roles.task), module.taps
     )

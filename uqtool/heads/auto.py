@@ -9,14 +9,14 @@ from typing import Any
 from uqtool.errors import FitError
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.baselines import fit_temperature
-from uqtool.heads.core.memory import TooLargeError
-from uqtool.heads.core.selection import standings
+from uqtool.heads.core.folds import standings
+from uqtool.heads.core.footprint import TooLargeError
 from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import fit_diffusion_regression
 from uqtool.heads.laplace import fit_laplace_classifier, fit_laplace_regression
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.generative import fit_generative
-from uqtool.heads.vc.head import fit_vc
+from uqtool.heads.vc import fit_vc
 
 COLLAPSED = "vbll --hidden variational"
 

@@ -2,18 +2,48 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, dataclass_transform, get_args, get_type_hints
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import Prediction
 from uqtool.options.heads import HeadSettings
 from uqtool.options.values import Problem
 from uqtool.sampling import INDEPENDENT, Relations, numbered
 
 Layers = Mapping[str, Tensor]  # pooled from before the last one, by name
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class Frozen(nn.Module):
+    """Declare fields as in a dataclass: each a `Tensor` or another `Frozen`, optionally `| None`.
+
+    The field names are the keys in a checkpoint, so a renamed one needs a line in `STORED_NAMES`.
+    """
+
+    def __init__(self, **fields: "Tensor | Frozen | None") -> None:
+        super().__init__()
+        for name, value in fields.items():
+            if isinstance(value, Frozen):
+                self.add_module(name, value)
+            else:
+                self.register_buffer(name, None if value is None else value.detach())
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:
+        """Invert `state_dict`. Raises KeyError for a required tensor that is absent."""
+        fields: dict[str, Tensor | Frozen | None] = {}
+        for name, hint in get_type_hints(cls).items():
+            kind, *optional = get_args(hint) or (hint,)
+            key = prefix + name
+            if kind is Tensor:
+                fields[name] = tensors.get(key) if optional else tensors[key]
+            elif isinstance(kind, type) and issubclass(kind, Frozen):
+                stored = any(other.startswith(f"{key}.") for other in tensors)
+                absent = optional and not stored
+                fields[name] = None if absent else kind.from_tensors(tensors, f"{key}.")
+        return cls(**fields)
 
 
 class Linear(Frozen):
@@ -65,7 +95,7 @@ class FitData:
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
     folds: tuple[tuple[Tensor, Tensor], ...] = ()  # rows to train on and to hold out, if given
     holds_out_all: bool = False  # however many the rows are, as a guarantee may need each one
-    anchors: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
+    prior_rows: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
     seed: int = 0
     settings: HeadSettings = field(default_factory=HeadSettings)
     progress: Callable[[str], None] = lambda step: None
@@ -86,8 +116,8 @@ class FitData:
         )
 
     def observed(self) -> "FitData":
-        rows = slice(len(self.targets) - self.anchors)
-        return replace(self, features=self.features[rows], targets=self.targets[rows], anchors=0)
+        rows = slice(len(self.targets) - self.prior_rows)
+        return replace(self, features=self.features[rows], targets=self.targets[rows], prior_rows=0)
 
     def groups(self) -> Tensor:  # (rows,), numbered from 0
         if self.relations.groups is None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from uqtool.heads.base import Fit, FitData, Head
-from uqtool.heads.core import lbfgs
 from uqtool.heads.core.folds import held_out_rows, make_folds
+from uqtool.heads.core.solvers import lbfgs
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.options.values import LEAST_PROBABILITY
 
@@ -121,6 +121,6 @@ def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float)
         (1 + bend**2 * len(rows) / 10) ** -0.5,
         len(rows) ** -0.5 / SLOPE_SPREAD,
     )
-    best = lbfgs.minimise(objective, torch.zeros_like(unit), TOLERANCE, MOST_STEPS)
+    best = lbfgs(objective, torch.zeros_like(unit), TOLERANCE, MOST_STEPS)
     slopes, bias = unpack(best * unit)
     return CalibratorHead(knots=knots, slopes=slopes, bias=bias)

@@ -10,16 +10,15 @@ import scipy
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Head, Linear
+from uqtool.heads.base import Fit, FitData, Frozen, Head, Linear
+from uqtool.heads.baselines import point_estimate
 from uqtool.heads.core.calibration import Calibration, fit_calibration
 from uqtool.heads.core.chunks import chunks, gram
 from uqtool.heads.core.coordinates import Standardiser
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.core.memory import check_linear_fit, require_memory, require_square_matrices
+from uqtool.heads.core.footprint import check_linear_fit, require_memory, require_square_matrices
 from uqtool.heads.core.ridge import RidgePath
-from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction, softening
-from uqtool.heads.probe import point_estimate
 from uqtool.heads.vbll.regression import RegressionHead
 
 LOG_PRECISION_RANGE = (-60.0, 60.0)

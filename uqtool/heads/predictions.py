@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self, TypeVar
@@ -12,6 +12,8 @@ import torch
 from scipy.special import ndtri, stdtr, stdtrit
 from torch import Tensor
 from torch.special import ndtr
+
+from uqtool.metrics.estimates import Array, Frame
 
 ONE_DEVIATION = 0.6827  # the share of a Gaussian within it
 TILT = 1e-7  # of a doubted row's logits, so that its likeliest class stays so
@@ -56,14 +58,14 @@ class ClassPrediction:
             return self
         return replace(self, log_probs=(self.log_probs + shift).log_softmax(dim=1))
 
-    def doubted(self, rows: Tensor, spread: Tensor | None) -> Self:
+    def with_flat_prediction(self, rows: Tensor, spread: Tensor | None) -> Self:
         """Give the marked rows every class alike. All of that doubt is epistemic."""
         flat = (TILT * self.log_probs.exp()).log_softmax(dim=1)
-        doubted = replace(self, log_probs=flat.where(rows[:, None], self.log_probs))
+        with_flat_prediction = replace(self, log_probs=flat.where(rows[:, None], self.log_probs))
         if self.aleatoric is None or self.epistemic is None:
-            return doubted
+            return with_flat_prediction
         epistemic = (entropy(flat) - self.aleatoric).where(rows, self.epistemic)
-        return replace(doubted, epistemic=epistemic)
+        return replace(with_flat_prediction, epistemic=epistemic)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +92,7 @@ class NumberPrediction(ABC):
         reach = nonconformity * self._deviation()
         return self.mean - reach, self.mean + reach
 
-    def doubted(self, rows: Tensor, spread: Tensor | None) -> Self:
+    def with_flat_prediction(self, rows: Tensor, spread: Tensor | None) -> Self:
         """Make the marked rows as unsure as the targets' whole range."""
         spread = UNKNOWN_SPREAD * self.aleatoric.sqrt() if spread is None else spread
         added = spread.square() * rows[:, None]
@@ -198,3 +200,19 @@ def softening(logit_variance: Tensor) -> Tensor:  # (rows, classes) -> (rows,)
 def some_rows(prediction: P, rows: Tensor) -> P:
     parts = {name: x[rows] for name, x in vars(prediction).items() if x is not None}
     return replace(prediction, **parts)
+
+
+def as_array(values: Tensor | None, like: Tensor | None = None) -> Array:
+    """A part that the head lacks becomes NaN, in the shape of `like`."""
+    if values is None:
+        assert like is not None
+        values = like.new_full(like.shape, float("nan"))
+    return values.detach().cpu().numpy()
+
+
+def optional_array(values: Tensor | None) -> Array | None:
+    return None if values is None else as_array(values)
+
+
+def as_frame(tensors: Mapping[str, Tensor]) -> Frame:
+    return {name: as_array(values) for name, values in tensors.items()}

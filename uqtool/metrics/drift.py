@@ -1,4 +1,4 @@
-"""Whether a batch is spread as reference rows were, by the share of each below some cuts."""
+"""Whether a batch is spread as reference rows were, and whether rows move with time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +16,11 @@ ORDINARY = 0.8  # the share of reference rows that outliers are taken to lie bey
 # Held-out rows were scored by several folds, and new ones are by one, whose scores may lie apart.
 FOLD_SLACK = 0.05
 LEAST_DRIFT = 1e-4
+
+FEWEST_ROWS = 40
+FALSE_TRENDS = 0.001  # for rows whose times say nothing
+LEAST_SHARE = 0.01  # of a figure's variance in rank, that the periods must explain
+MOST_COLUMNS = 16  # of the targets, and of the features' principal components
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,15 @@ def largest(figures: list[Estimate]) -> Estimate:
     return estimate(*ends, figures[0]["rows"])  # type: ignore[call-arg]
 
 
-def outlier_share(reference: Array, batch: Array, groups: tuple[Groups, Groups]) -> Estimate:
-    """Return the share of rows that must be outliers, for so few to look ordinary."""
+def outlier_share(
+    reference: Array, batch: Array, groups: tuple[Groups, Groups], classes: int = 0
+) -> Estimate:
+    """Return the share of rows that must be outliers, for so few to look ordinary.
+
+    A stratified fold's rows have just the class mix that was fitted on, and new rows do not. With
+    few rows a class, that alone makes new rows seem stranger, so the interval reaches lower.
+    """
+    slack = min(FOLD_SLACK, classes / len(reference) / 2)
     cut = np.quantile(reference, [ORDINARY], method="lower")
     cut = cut + 1e-5 * np.abs(cut)
     usual, now = (Shares.of(x, cut, g) for x, g in zip((reference, batch), groups, strict=True))
@@ -89,7 +101,7 @@ def outlier_share(reference: Array, batch: Array, groups: tuple[Groups, Groups])
         float(np.hypot(a, ratio * b)[0] / usual.below[0])
         for a, b in ((now_up, usual_down), (now_down, usual_up))
     )
-    value, low, high = np.clip([1 - ratio, 1 - ratio - rise, 1 - ratio + fall], 0, 1)
+    value, low, high = np.clip([1 - ratio, 1 - ratio - rise - slack, 1 - ratio + fall], 0, 1)
     return estimate(value, low, high, len(batch))
 
 
@@ -113,3 +125,34 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
     value = max(fall.max() - check.fall_slack, -fall.min() - check.slack, 0)
     top = max(high.max() - check.fall_slack, -low.min() - check.slack, value)
     return estimate(value, proven.clip(min=LEAST_DRIFT).max(initial=0), top, rows)
+
+
+def movement(times: Array, features: Array, targets: Array | None) -> float:
+    """Return the largest share of any figure's variance that time clearly explains, or else 0.
+
+    The figures are the targets, a ridge regression's errors, their size, and their products with
+    the features, which move when a feature's effect does. With no targets, they are the features.
+    Each is compared between periods by the Kruskal-Wallis test.
+    """
+    from sklearn.linear_model import RidgeCV
+    from sklearn.utils.extmath import randomized_svd
+
+    edges = np.quantile(times, np.linspace(0, 1, 6 if len(times) < 500 else 11)[1:-1])
+    period = np.unique(edges.searchsorted(times), return_inverse=True)[1]
+    if len(times) < FEWEST_ROWS or not period.any():
+        return 0.0
+    x = (features - features.mean(axis=0)) / features.std(axis=0).clip(min=1e-12)
+    figures = components = randomized_svd(x, min(MOST_COLUMNS, *x.shape), random_state=0)[0]
+    if targets is not None:
+        targets = targets[:, targets.var(axis=0).argsort()[::-1][:MOST_COLUMNS]]
+        ridge = RidgeCV(len(x) * np.geomspace(1e-4, 1e2, 7)).fit(x, targets)
+        errors = targets - ridge.predict(x).reshape(targets.shape)
+        effects = (errors[:, :, None] * components[:, None]).reshape(len(x), -1)
+        figures = np.hstack([targets, errors, np.abs(errors), effects])
+    figures = figures[:, np.ptp(figures, axis=0) > 0]
+    if not figures.size:
+        return 0.0
+    found = scipy.stats.kruskal(*(figures[period == each] for each in range(period.max() + 1)))
+    shares = (found.statistic - period.max()) / len(times)
+    is_clear = (found.pvalue < FALSE_TRENDS / figures.shape[1]) & (shares >= LEAST_SHARE)
+    return float(shares[is_clear].max(initial=0))

@@ -1,6 +1,10 @@
 """Scores of generated text, and of the probabilities of reference tokens."""
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +18,50 @@ from uqtool.metrics.calibration import (
     equal_width_bins,
 )
 from uqtool.metrics.estimates import Array, Estimate, Frame, Statistic, Z, estimate, undefined
-from uqtool.metrics.scripts import AnyScript
+
+HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+# Written without spaces: kana, Thai, Lao, Tibetan, Burmese and Khmer. Korean needs MeCab otherwise.
+UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff\uac00-\ud7af]")
+SHARE = 0.1  # of the letters
 
 NGRAMS = 4
+
+
+def bleu_tokeniser(references: Iterable[str]) -> str:
+    text = "".join(references)
+    least = SHARE * sum(map(str.isalpha, text))
+    if len(UNSPACED.findall(text)) > least:
+        return "char"
+    return "zh" if len(HAN.findall(text)) > least else "13a"
+
+
+class AnyScript:
+    """A tokeniser for rouge-score, whose own drops every letter outside a to z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        stemmer, international, chinese, characters = _tokenisers()
+        if text.isascii():
+            return stemmer.tokenize(text)
+        tokens: list[str] = []
+        for word in international(unicodedata.normalize("NFKC", text).casefold()).split():
+            divide = characters if UNSPACED.search(word) else chinese if HAN.search(word) else str
+            for part in divide(word).split():
+                if part.isascii():
+                    tokens += stemmer.tokenize(part)
+                elif any(unicodedata.category(each)[0] in "LMN" for each in part):
+                    tokens.append(part)
+        return tokens
+
+
+@cache
+def _tokenisers() -> tuple[Any, ...]:
+    from rouge_score.tokenizers import DefaultTokenizer
+    from sacrebleu.tokenizers.tokenizer_char import TokenizerChar
+    from sacrebleu.tokenizers.tokenizer_intl import TokenizerV14International
+    from sacrebleu.tokenizers.tokenizer_zh import TokenizerZh
+
+    stemmer = DefaultTokenizer(use_stemmer=True)
+    return stemmer, TokenizerV14International(), TokenizerZh(), TokenizerChar()
 
 
 def token_scores(nll: Array, confidence: Array, correct: Array) -> Frame:

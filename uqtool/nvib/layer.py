@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
-from uqtool.errors import InputError
+from uqtool.errors import InputError, private
 from uqtool.nvib.attention import Call, attend
 from uqtool.nvib.fold import Folded, fold
 from uqtool.nvib.redirect import KernelCall, override, redirect
 from uqtool.nvib.sites import Projection, Site
 from uqtool.nvib.state import Prior, Tau, Tuned
-from uqtool.versions import private
 
 LAYER_ATTRIBUTE = "_nvib_layer"
 

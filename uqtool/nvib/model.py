@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from uqtool import distributed
 from uqtool.errors import InputError
+from uqtool.memory import once_it_succeeds
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.fold import natural_bias
 from uqtool.nvib.layer import LAYER_ATTRIBUTE, Layer, Observer
@@ -30,7 +31,6 @@ from uqtool.nvib.state import (
     from_tensors,
     to_tensors,
 )
-from uqtool.retries import once_it_succeeds
 
 
 def attach(model: Any, run: Callable[[], object] | None = None) -> "Nvib":

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uqtool.memory import once_it_succeeds
 from uqtool.nvib.attention import Call, prior_log_odds
 from uqtool.nvib.layer import Layer
 from uqtool.nvib.model import Nvib
 from uqtool.nvib.observers import shift_for
 from uqtool.nvib.state import Tuned
-from uqtool.retries import once_it_succeeds
 
 START_SIGMA, START_MASS = 0.5, 0.02
 RATES = {  # Adam's

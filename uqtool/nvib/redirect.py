@@ -12,8 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
-from uqtool.errors import InputError
-from uqtool.versions import private
+from uqtool.errors import InputError, private
 
 _IMPLEMENTATION = "uqtool_nvib"
 _HANDLER = "_nvib_kernel"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.pytorch_utils import Conv1D
 
-from uqtool.errors import InputError
+from uqtool.errors import InputError, private
 from uqtool.nvib.redirect import (
     KernelCall,
     allowed,
@@ -25,7 +25,6 @@ from uqtool.nvib.redirect import (
     redirect,
     uses_interface,
 )
-from uqtool.versions import private
 
 UNSUPPORTED_OPTIONS = {"softcap": "caps its scores", "s_aux": "has attention sinks"}
 

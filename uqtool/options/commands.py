@@ -1,17 +1,8 @@
 """Every command's options, declared once for the command line, recipes and Python."""
 
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from uqtool.options.declare import (
-    DECISIONS,
-    GATES,
-    HEAD,
-    INPUT,
-    MODEL,
-    REPORT,
-    option,
-)
 from uqtool.options.groups import (
     AnswerOptions,
     DecisionOptions,
@@ -20,16 +11,25 @@ from uqtool.options.groups import (
     InputOptions,
     LoggedOptions,
     ModelOptions,
+    Options,
     RunOptions,
     ScoringOptions,
     json_option,
     overwrite_option,
 )
 from uqtool.options.heads import HeadName, HeadSettings
+from uqtool.options.tasks import head_tasks
 from uqtool.options.values import (
+    DECISIONS,
     DEFAULT_CHECKPOINT,
     DEFAULT_REPORT,
+    GATES,
+    HEAD,
+    INPUT,
+    MODEL,
+    REPORT,
     TextTask,
+    option,
 )
 
 
@@ -46,6 +46,8 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     Example: uqtool fit-head timm/resnet18.a1_in1k --data cifar10
     """
 
+    fits_head: ClassVar[bool] = True
+
     model: Any = option(
         None,
         "A Hub id, a timm name, a folder or a checkpoint. Without one, columns are the features.",
@@ -54,7 +56,7 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.", HEAD)
     task: str | None = option(
         None,
-        "classification, regression, multi-label, tokens or answer; else guessed.",
+        f"One of {', '.join(head_tasks())}. Default: guessed.",
         INPUT,
         metavar="NAME",
     )
@@ -79,6 +81,10 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     suspects: str | None = option(
         None, "Write the fitting rows whose labels look wrong.", REPORT, metavar="FILE"
     )
+
+    @property
+    def has_default_head(self) -> bool:
+        return self.head == FitHeadOptions.head and self.head_settings() == HeadSettings()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,14 +129,14 @@ class NvibOptions(GenerationOptions, FittingOptions):
     no_quantised: bool = option(False, "Skip the bfloat16 and int8 baselines.", REPORT)
 
     @property
-    def way(self) -> Literal["given", "search", "gradient"]:
+    def fit_method(self) -> Literal["given", "search", "gradient"]:
         if self.tau_alpha or self.tau_sigma:
             return "given"
         return "search" if self.search or self.trials or self.metric else "gradient"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(GenerationOptions, LoggedOptions, ScoringOptions):
+class EvaluateOptions(GenerationOptions, AnswerOptions, LoggedOptions, ScoringOptions):
     """Score a checkpoint or a plain model, write a report, and apply gates.
 
     Example: uqtool evaluate --ood svhn --require 'ece<=0.05'
@@ -141,6 +147,9 @@ class EvaluateOptions(GenerationOptions, LoggedOptions, ScoringOptions):
     )
     data: Any = option(
         None, "Rows, with labels or none; else the checkpoint's own test rows. Repeatable."
+    )
+    task: str | None = option(
+        None, "What to score a plain model on. Default: guessed.", INPUT, metavar="NAME"
     )
     out: str = option(DEFAULT_REPORT, "The report's folder.", metavar="FOLDER")
     require: list[str] = option(
@@ -190,7 +199,7 @@ class InspectOptions(RunOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions:
+class ExportOptions(Options):
     """Write the backbone and the head as one ONNX graph, checked against predict.
 
     Example: uqtool export --out model.onnx
@@ -206,13 +215,13 @@ class ExportOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheOptions:
+class CacheOptions(Options):
     """Show the cached features, or clear them. $UQTOOL_CACHE moves the cache.
 
     Example: uqtool cache --clear
     """
 
-    clear: bool = option(False, "Delete the cached features and finished trials.")
+    clear: bool = option(False, "Delete the cached features.")
     json: bool = json_option()
 
 

@@ -1,25 +1,24 @@
 """The groups of options that several commands share."""
 
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from uqtool.options.declare import (
+from uqtool.options.values import (
     ANSWERS,
     DECISIONS,
+    DEFAULT_CHECKPOINT,
     GENERATION,
     INPUT,
     MODEL,
     REPORT,
     RUNNING,
-    option,
-)
-from uqtool.options.values import (
-    DEFAULT_CHECKPOINT,
     Decimal,
     Dtype,
     Grade,
     OodScore,
     Pooling,
+    option,
 )
 
 
@@ -31,8 +30,25 @@ def json_option() -> Any:
     return option(False, "Print strict JSON on stdout, and nothing else.", RUNNING)
 
 
+class Options:
+    """What shared code reads where a command does not have the option."""
+
+    fits_head: ClassVar[bool] = False
+    task: str | None = None
+    test_data: Any = None
+    time_column: str | None = None
+    ignore_column: Sequence[str] = ()
+    categorical_column: Sequence[str] = ()
+    folds: int | None = None
+    calibration_rows: int | None = None
+    no_own_head: bool = False
+    bundle: bool = False
+    quiet: bool = False
+    device: str = "cpu"
+
+
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(Options):
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", RUNNING)
     dtype: Dtype | None = option(
         None, "The backbone's precision; else the checkpoint's, or float32.", RUNNING
@@ -45,7 +61,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputOptions:
+class InputOptions(Options):
     input_column: list[str] = option([], "A column of inputs. Repeatable.", metavar="NAME")
     max_rows: int | None = option(
         None, "Use a seeded, stratified sample of each split, this large.", INPUT, least=1

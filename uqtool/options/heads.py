@@ -6,8 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from uqtool.errors import InputError
-from uqtool.options.declare import HEAD, flag, option
-from uqtool.options.values import Problem
+from uqtool.options.values import HEAD, Problem, flag, option
 
 HeadName = Literal["vbll", "vbll-generative", "vc", "diffusion", "laplace", "temperature", "auto"]
 PriorCentre = Literal["auto", "zero", "checkpoint"]

@@ -9,9 +9,9 @@ from typing import Any, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from uqtool.errors import InputError
-from uqtool.messages import listing, warn
+from uqtool.messages import listing
 from uqtool.options.commands import COMMANDS, LoadOptions
-from uqtool.options.declare import flag
+from uqtool.options.values import flag
 
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -35,16 +35,11 @@ def parse_options(command: str, given: Mapping[str, Any]) -> Any:
     return kind(**values)
 
 
-def warn_if_given(options: Any, names: Collection[str], when: str) -> None:
-    """For options that scripts already pass, and that mislead no one by going unused."""
-    for name in given_options(options, names):
-        warn(f"{flag(name)} has no effect {when}. Leave it out.")
-
-
-def given_options(options: Any, names: Collection[str]) -> list[str]:
-    """Return those among `names` that are not at their defaults."""
-    known = (each for each in fields(options) if each.name in names)
-    return [x.name for x in known if getattr(options, x.name) not in (x.default, [])]
+def refuse_given(options: Any, names: Collection[str], reason: str) -> None:
+    """Refuse the first of these options that is not at its default."""
+    for option in fields(options):
+        if option.name in names and getattr(options, option.name) not in (option.default, []):
+            raise InputError(f"{flag(option.name)} {reason}. Leave it out.")
 
 
 def _value(option: Field[Any], given: Any) -> Any:

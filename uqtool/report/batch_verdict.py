@@ -1,13 +1,13 @@
 """The answer in plain words for a batch that has no labels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from uqtool.messages import listing
+from uqtool.messages import listing, number, percent
 from uqtool.report.verdict import gates_sentence, left_out
-from uqtool.report.words import interval, number, percent
+from uqtool.report.words import interval
+from uqtool.tasks.results import Report
 
-Report = Mapping[str, Any]
 SLIGHT_DRIFT = 0.05
 TOO_WIDE = 0.25  # a range of accuracy, to name one figure in it
 BLIND_SPOT = (

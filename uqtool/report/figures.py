@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from uqtool.metrics.table import BRIEF, METRICS
+from uqtool.messages import number
+from uqtool.metrics.catalogue import BRIEF, METRICS
 from uqtool.report import plots
-from uqtool.report.words import claims_of, model_name, number, shown_models
+from uqtool.report.words import model_name, shown_models
+from uqtool.tasks.registry import wording_of
 
 Data = Mapping[str, Any]
 MAIN_MODELS = ("fitted", "original", "temperature")
@@ -40,14 +42,14 @@ def _shown(report: Data, by_model: Data) -> dict[str, Any]:
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
     if "reliability" in curves:
         figures = _shown(report, report["models"])
-        key = "entity_ece" if "entity_ece" in report["models"]["fitted"] else "ece"
+        key, claims = wording_of(report).ece, wording_of(report).claims
         panels = {
             f"{name}: ECE {number(figures[name][key]['value'])}": plots.reliability(points, name)
             for name, points in _shown(report, curves["reliability"]).items()
             if points["count"]
         }
         title = "Reliability of the next token" if report["run"]["generation"] else "Reliability"
-        title += " of the entities" * (key == "entity_ece")
+        title += "" if key == "ece" else f" of the {claims}"
         reading = (
             "Points on the diagonal are honest and points below it overconfident; whiskers are "
             "95% intervals, and the bars count each bin on a log scale."
@@ -75,7 +77,7 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
         yield Figure("regression", "calibration", "Intervals against the truth", reading, panels)
     if "risk_coverage" in curves and "threshold" not in report["decisions"]:
         series = _shown(report, curves["risk_coverage"])
-        rows = claims_of(report)
+        rows = wording_of(report).claims
         reading = (
             f"Moving left drops the least confident {rows}, so the lower curve answers more at a "
             "given error rate."

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from uqtool.errors import InputError
-from uqtool.report.page import render_page
+from uqtool.report.render import render_page
 from uqtool.sampling import numbered
 
 FORMAT = 1

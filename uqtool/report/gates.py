@@ -10,28 +10,16 @@ from statistics import NormalDist
 from typing import Any, Literal
 
 from uqtool.errors import InputError
-from uqtool.messages import listing
-from uqtool.metrics.changes import Change
-from uqtool.metrics.summary import may_be_noise
-from uqtool.metrics.table import METRICS
-from uqtool.report.words import number, with_interval
+from uqtool.messages import listing, number
+from uqtool.metrics.summary import Change, may_be_noise
+from uqtool.report.words import with_interval
+from uqtool.tasks.results import Wording
 
 FEWEST_ROWS = 30
 FALSE_ALARMS = 0.05  # that any one of the comparisons with an equally good baseline fails
 ROUNDING = 1e-5  # of a figure, as between two devices
 OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
-SECTIONS = (
-    "ood",
-    "shift",
-    "group",
-    "class",
-    "target",
-    "corruption",
-    "fgsm",
-    "column",
-    "entity",
-    "label",
-)
+SECTIONS = ("ood", "shift", "group", "class", "target", "corruption", "fgsm", "column")
 UNLABELLED = (
     "drift",
     "outlier_share",
@@ -87,12 +75,14 @@ class Requirement:
     def __str__(self) -> str:
         return f"{self.key}{self.sign}{self.limit:g}"
 
-    def check_early(self, sets: Mapping[str, Collection[str]], *, labelled: bool = True) -> None:
+    def check_early(
+        self, sets: Mapping[str, Collection[str]], wording: Wording, *, labelled: bool = True
+    ) -> None:
         """Refuse what cannot be in the report, given the names of the sets to be scored."""
         path, _, metric = self.key.lower().rpartition(".")
         section, _, name = path.partition(".")
-        if metric not in METRICS:
-            raise self._unknown(metric, METRICS)
+        if metric not in wording.metrics:
+            raise self._unknown(metric, wording.metrics)
         if labelled and metric in UNLABELLED:
             raise InputError(
                 f"--require {self} is for rows without labels, and these have them. Gate on a "
@@ -104,8 +94,8 @@ class Requirement:
                 f"--require {self} needs labels, and these rows have none. Name them with "
                 f"--label-column, or gate on {instead}, drift or outlier_share."
             )
-        if path and section not in SECTIONS:
-            raise self._unknown(section, SECTIONS)
+        if path and section not in (sections := (*SECTIONS, *wording.slices)):
+            raise self._unknown(section, sections)
         if section in sets and name not in map(str.lower, sets[section]):
             raise InputError(
                 f"--require {self}: no --{section} set is called {name!r}. "

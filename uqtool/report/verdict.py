@@ -4,10 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from uqtool.decisions.policy import unmet_target
+from uqtool.messages import number
+from uqtool.metrics.catalogue import OVERLAPS, loss_sign
 from uqtool.metrics.estimates import Z
-from uqtool.metrics.table import OVERLAPS, loss_sign, metrics_of
-from uqtool.report import ability
-from uqtool.report.words import interval, model_name, number
+from uqtool.report.findings import summary_sentence, task_findings
+from uqtool.report.words import interval, model_name
+from uqtool.tasks.registry import find_task, wording_of
+from uqtool.tasks.results import Report
 
 BASELINES = ("original", "temperature")
 FEW_TEST_ROWS = 300
@@ -19,9 +23,6 @@ TARGETS = {
     "target_recall": "recall",
     "target_precision": "precision",
 }
-WITH_PLATT = ("answer", "multi-label")
-WITH_ONE_HEAD = (*WITH_PLATT, "tokens")
-Report = Mapping[str, Any]
 
 
 def verdict(report: Report, metric: str) -> dict[str, Any]:
@@ -37,8 +38,8 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     if losses := " ".join(_losses(report, compared, metric)):
         outcome, comparison = "worse" if outcome == "worse" else "mixed", f"{comparison} {losses}"
     missed = " ".join(_missed_targets(report))
-    lead = f"{gates_sentence(report)}{ability.ability(report)} {missed}".strip()
-    if missed or ability.unmet_target(report.get("decisions", {})):
+    lead = f"{gates_sentence(report)}{summary_sentence(report)} {missed}".strip()
+    if missed or unmet_target(report.get("decisions", {})):
         outcome = "unmet"
     return {
         "outcome": outcome,
@@ -53,7 +54,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
                 _comparison(report, x, metric)
                 for x in compared[: 1 if metric in OVERLAPS else None]
             ),
-            *ability.findings(report),
+            *task_findings(report),
             *_findings(report, compared, metric),
         ],
         "next": list(_advice(report, outcomes, metric)),
@@ -94,10 +95,8 @@ def _missed_targets(report: Report) -> Iterator[str]:
 
 def _baseline_names(report: Report) -> dict[str, str]:
     original = "the original model" if report["original"] == "checkpoint" else "a linear probe"
-    return {
-        "original": "the raw confidence" if report["task"] == "answer" else original,
-        "temperature": "Platt scaling" if report["task"] in WITH_PLATT else "temperature scaling",
-    }
+    wording = wording_of(report)
+    return {"original": wording.original or original, "temperature": wording.scaling}
 
 
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
@@ -138,13 +137,13 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
 def _losses(report: Report, compared: list[str], primary: str) -> Iterator[str]:
     """A gain in the main metric must not hide a significant loss in what the model gets right."""
     fitted = report["models"]["fitted"]
-    metrics = ("f1", *PERFORMANCE) if "entity_ece" in fitted else PERFORMANCE
+    metrics = (*wording_of(report).performance, *PERFORMANCE)
     for metric in (each for each in metrics if each in fitted and each != primary):
         for name in compared:
             if report["differences"][name].get(metric, {}).get("outcome") == "worse":
                 ours, theirs = (report["models"][x][metric]["value"] for x in ("fitted", name))
                 yield (
-                    f"{metrics_of(report['task'])[metric].label} is significantly worse: "
+                    f"{wording_of(report).metrics[metric].label} is significantly worse: "
                     f"{number(ours)}, against {number(theirs)} for {_baseline_names(report)[name]}."
                 )
                 return
@@ -153,7 +152,7 @@ def _losses(report: Report, compared: list[str], primary: str) -> Iterator[str]:
 def _comparison(report: Report, name: str, metric: str) -> str:
     ours, theirs = (report["models"][model][metric]["value"] for model in ("fitted", name))
     difference, name = report["differences"][name][metric], model_name(report, name)
-    label = metrics_of(report["task"])[metric].label
+    label = wording_of(report).metrics[metric].label
     values = f"{label} {number(ours)} against {name}'s {number(theirs)}"
     if _is_nil(difference):
         return f"{values}: the same."
@@ -167,7 +166,7 @@ def _comparison(report: Report, name: str, metric: str) -> str:
 
 
 def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str]:
-    fitted = report["models"]["fitted"]
+    fitted, wording = report["models"]["fitted"], wording_of(report)
     yield from left_out(report)
     if report.get("folds"):
         yield (
@@ -175,8 +174,7 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"stored head was fitted on all {_data(report)['fit_rows']:,}."
         )
     # A threshold gives up accuracy on purpose.
-    others = ("rmse",) if "threshold" in report.get("decisions", {}) else ("accuracy", "rmse")
-    others = ("f1",) if "entity_ece" in fitted else others
+    others = () if "threshold" in report.get("decisions", {}) else wording.performance
     for metric in ("nll",) if primary in OVERLAPS else others:
         rival = compared and compared[-1 if metric == "nll" else 0]
         difference = report["differences"][rival].get(metric) if rival else None
@@ -184,7 +182,7 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             yield _comparison(report, rival, metric)
     if report.get("run", {}).get("command") == "nvib-regularise" and not _is_identity(report):
         yield _forgetting(report)
-    if (ece := fitted.get("entity_ece") or fitted.get("ece", {})).get("value") is not None:
+    if (ece := fitted.get(wording.ece, {})).get("value") is not None:
         is_off = ece["low"] >= SLIGHT_ECE
         state = "Confidence is measurably off" if is_off else "No clear miscalibration"
         yield (
@@ -192,11 +190,10 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"{number(ece['noise_floor'])} on these rows."
         )
     if "coverage" in fitted:
-        rows = "whole sentences" if report["task"] == "tokens" else "rows"
         kind = "Intervals" if "interval_width" in fitted else "Prediction sets"
         yield (
             f"{kind} meant to hold the truth {100 * report['decisions']['coverage']:g}% of the "
-            f"time do so on {fitted['coverage']['value']:.1%} of {rows}."
+            f"time do so on {fitted['coverage']['value']:.1%} of {wording.covered}."
         )
     for name, figures in fitted.get("ood", {}).items():
         if "flagged" in figures:
@@ -256,8 +253,9 @@ def _corrupted_nll(model: Report) -> float | None:
 
 def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:
     fitted, method = report["models"]["fitted"], report["method"]["name"]
-    classifies = "accuracy" in fitted or "micro_f1" in fitted
-    if any("near perfect" in each for each in report["warnings"]):
+    traits = find_task(report["task"]).traits
+    classifies = "claims" in traits
+    if report["method"]["details"].get("knew_the_rows"):
         yield "Fit again on labelled rows that the model was not trained on."
     elif method == "none":
         if classifies:
@@ -276,7 +274,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             yield "Leave the taus and the search out: the default fit learns more from the rows."
         if classifies:
             yield "Compare with `uqtool fit-head` on the original model, which is quicker."
-    elif report["task"] in WITH_ONE_HEAD:
+    elif "one target" not in traits:
         if "worse" in outcomes.values():
             yield "Fit again, on rows like the ones scored here."
     elif "worse" in outcomes.values():
@@ -288,7 +286,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         "temperature",
     ):
         curve = ", and `--learning-curve` shows whether more labels would help"
-        yield f"`--head auto` tries the other heads{curve * ('learning_curve' not in report)}."
+        yield f"`--head auto` tries the other heads{'' if 'learning_curve' in report else curve}."
     within_noise = any(
         outcome == "indistinguishable" and not _is_nil(report["differences"][name][metric])
         for name, outcome in outcomes.items()
@@ -324,7 +322,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             scores = report.get("ood_scores", {}).get(name, {})
             better = any((each["low"] or 0) > auroc for each in scores.values())
             fix = " Another score does better: compare them in the report, and set `--ood-score`."
-            yield f"{name} is hard to tell from the test rows.{fix * better}"
+            yield f"{name} is hard to tell from the test rows.{fix if better else ''}"
     has_inputs = report.get("run", {}).get("inputs", {}).get("modality") != "scores"
     if classifies and "ood" not in fitted and method != "none" and has_inputs:
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
@@ -333,7 +331,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
 def _is_undercovered(report: Report) -> bool:
     """The held-out rows that set the sets are a sample too."""
     fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
-    figure = fitted.get("recall" if "micro_f1" in fitted else "coverage", {})
+    figure = fitted.get(wording_of(report).coverage, {})
     if figure.get("value") is None:
         return False
     target, rows = decisions["coverage"], decisions.get("held_out_rows", math.inf)

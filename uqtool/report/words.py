@@ -1,33 +1,13 @@
 """How metrics, models and numbers are named and written, on every output alike."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from uqtool.metrics.table import metrics_of
+from uqtool.messages import number
+from uqtool.tasks.registry import wording_of
+from uqtool.tasks.results import Wording
 
 GATE_WORDS = {"pass": "pass", "fail": "fail", "too-few-rows": "too few rows to tell"}
-
-
-def number(value: float | None, signed: bool = False, like: float | None = None) -> str:
-    """Write about three useful digits, or as many decimals as `like` would get."""
-    if value is None:
-        return "n/a"
-    size = abs(value if like is None else like)
-    if 0 < size < 1e-4 or size >= 1e6:
-        return format(value, "+" * signed + (".1e" if size < 1 else ".2e"))
-    magnitude = math.floor(math.log10(size)) if size else 0
-    decimals = 1 - magnitude if magnitude < -3 else min(3, max(0, 3 - magnitude))
-    return format(value, f"{'+' if signed else ''},.{decimals}f")
-
-
-def percent(share: float, decimals: int | None = None) -> str:
-    """Never round to 0% or 100% what is not."""
-    if decimals is None:
-        decimals = int(0 < min(share, 1 - share) < 0.095 and abs(share - round(share, 2)) > 1e-9)
-    if 0 < min(share, 1 - share) < 0.0005:
-        return "under 0.1%" if share < 0.5 else "over 99.9%"
-    return f"{share:.{decimals}%}"
 
 
 def shown_models(report: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +23,7 @@ def leading_metrics(
     fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
     asked = ["recall", "precision"] if "threshold" in decisions else []
     asked += ["answered", "answered_error"] if decisions.get("target_error") else []
-    usual = [key for key, each in metrics_of(report["task"]).items() if each.rank in ranks]
+    usual = [key for key, each in wording_of(report).metrics.items() if each.rank in ranks]
     return [key for key in [*asked, *usual] if key in fitted]
 
 
@@ -62,13 +42,6 @@ def with_interval(figure: Mapping[str, Any], signed: bool = False) -> str:
     return f"{number(figure['value'], signed)} ({interval(figure, signed)})"
 
 
-def claims_of(report: Mapping[str, Any]) -> str:
-    """Name what may abstain."""
-    if report["task"] != "tokens":
-        return "rows"
-    return "entities" if "entity_ece" in report["models"]["fitted"] else "words"
-
-
 def model_name(report: Mapping[str, Any], model: str) -> str:
     """The key `original` holds a new probe where the model has no head for these labels."""
     if model == "fitted" and report["method"]["name"] == "none":
@@ -80,8 +53,7 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
     method = report["method"]["name"]
     if model == "fitted" and report["method"]["details"].get("kept_baseline"):
         return "the baseline, which no head beat"
-    if report["task"] == "answer" and model != "fitted":
-        return "the answer's raw probability" + ", with Platt scaling" * (model == "temperature")
+    wording = wording_of(report)
     if model == "fitted":
         if method == "nvib":
             scaled = "temperature" in report["method"]["details"]
@@ -90,7 +62,9 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
         if method == "calibrator":
             return "the calibrated scores"
         return "the model as it is" if method == "none" else f"the {method} head"
-    original = model_name(report, "original")
+    original = wording.original or model_name(report, "original")
+    if model == "original" and wording.original:
+        return original
     if model == "original":
         return (
             "a new, cross-validated linear probe" if original == "probe" else "the model as it was"
@@ -98,8 +72,8 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
     if model == "temperature":
         if report["run"].get("generation"):
             return "the same text as original, with a temperature on its token probabilities"
-        if report["task"] == "multi-label":
-            return f"{original}, with Platt scaling for each label"
+        if wording.scaling != Wording().scaling:
+            return f"{original}, with {wording.scaling}"
         scaled_by = "noise" if "interval_width" in report["models"]["fitted"] else "temperature"
         return f"{original}, with its {scaled_by} fitted on held-out rows"
     return (

@@ -1,8 +1,7 @@
 """One class for each row."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,57 +11,39 @@ from uqtool.backbones.spec import OwnHead
 from uqtool.data.labels import Labels, distinct_names
 from uqtool.data.matching import choose_classes, with_new_classes
 from uqtool.data.rows import Rows
-from uqtool.data.schema import TargetSchema
 from uqtool.data.splits import note_absent_classes
-from uqtool.data.table import Table, plain
-from uqtool.decisions.conformal import outlier_sets, prediction_sets
+from uqtool.data.table import Table, normalise_name
+from uqtool.decisions.held_out import outlier_sets, prediction_sets
+from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
-from uqtool.heads.predictions import ClassPrediction
-from uqtool.messages import note, warn
+from uqtool.heads.predictions import ClassPrediction, as_array, as_frame
+from uqtool.messages import note, percent, warn
 from uqtool.metrics import classification, ranking
 from uqtool.metrics.calibration import classwise_sums
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
-from uqtool.options.values import Problem
-from uqtool.report.words import percent
-from uqtool.tasks.base import (
-    NO_ANSWERS,
-    NO_GENERATION,
-    Facts,
-    Gallery,
-    Layout,
-    Rules,
-    as_array,
-    mistakes,
-    named_sets,
-    naming_tables,
-)
-from uqtool.tasks.scored import Scored
+from uqtool.tasks.base import ONE_TARGET, Task, Trait
+from uqtool.tasks.columns import ColumnRoles, naming_tables
+from uqtool.tasks.results import Facts, Gallery, Report, Scored, mistakes, named_sets
 
 MOST_CLASSES = 30_000
 MOST_RANKED_CLASSES = 50  # for AUROC without --positive, which keeps every probability
 SHOWN_CONFUSIONS = 10
 
 
-@dataclass
-class Classification:
-    name: str
-    labels: list[str]
-    schema: TargetSchema
-
-    problem: ClassVar[Problem] = "classification"
-    primary: ClassVar[str] = "nll"
-    refused: ClassVar[Mapping[str, str]] = NO_GENERATION | NO_ANSWERS
+class Classification(Task):
+    problem = "classification"
+    traits = frozenset[Trait]({*ONE_TARGET, "claims", "label names", "one class"})
 
     @classmethod
     def describe(
-        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+        cls, roles: ColumnRoles, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
         layer, names = _own_classifier(own)
-        parts = [_labels(layout, table) for table in naming_tables(fitting, test)]
-        if layout.classes is not None:
-            classes = with_new_classes(layout.classes, parts)
+        parts = [_labels(roles, table) for table in naming_tables(fitting, test)]
+        if roles.classes is not None:
+            classes = with_new_classes(roles.classes, parts)
         else:
             classes = choose_classes(parts, names, own.synonyms if own and names else ())
         if len(classes.names) > MOST_CLASSES:
@@ -70,15 +51,15 @@ class Classification:
                 f"{parts[0].column!r} has {len(classes.names):,} classes, and the limit is "
                 f"{MOST_CLASSES:,}. Check --label-column, or pass --task regression."
             )
-        schema = layout.targets.model_copy(update={"aliases": classes.aliases})
-        return cls(layout.task, classes.names, schema), layer if classes.are_the_models else None
+        schema = roles.targets.model_copy(update={"aliases": classes.aliases})
+        return cls(roles.task, classes.names, schema), layer if classes.are_the_models else None
 
-    @staticmethod
-    def table_strata(layout: Layout, table: Table) -> list[str]:
-        return [plain(each) for each in _labels(layout, table).complete()]
+    @classmethod
+    def table_strata(cls, roles: ColumnRoles, table: Table) -> list[str]:
+        return [normalise_name(each) for each in _labels(roles, table).complete()]
 
     def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        return _label_columns(self.schema, table, given, inputs)
+        return self.schema.class_columns(table, given, inputs)
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         return self.schema.read_classes(table, columns, self.labels, label_map)
@@ -87,17 +68,16 @@ class Classification:
         return targets
 
     def identify(self, targets: Array) -> list[str]:
-        names = list(map(plain, self.labels))
+        names = list(map(normalise_name, self.labels))
         return [names[index] for index in targets.tolist()]
 
-    def row_scores(
-        self, prediction: ClassPrediction, targets: Tensor | None, rules: Rules
-    ) -> dict[str, Tensor]:
+    def row_scores(self, prediction: ClassPrediction, labels: Array | None, rules: Rules) -> Frame:
         decided, log_probs = self.decided(prediction, rules), prediction.log_probs
         inside = decided.get("prediction_set")
         sizes = {} if inside is None else {"set_size": inside.sum(dim=1)}
-        if targets is None:
-            return {name: decided[name] for name in ("prediction", "confidence")} | sizes
+        if labels is None:
+            return as_frame({name: decided[name] for name in ("prediction", "confidence")} | sizes)
+        targets = decided["prediction"].new_tensor(labels)
         scores = classification.row_scores(log_probs, targets, decided["prediction"])
         if rules.positive is not None:
             scores["positive_score"] = prediction.log_odds(rules.positive)
@@ -107,10 +87,23 @@ class Classification:
             scores["probabilities"] = log_probs.exp().float()
         if inside is not None:
             scores["covered"] = inside.gather(1, targets[:, None])[:, 0]
-        return scores | sizes
+        return as_frame(scores | sizes)
 
-    def totals(self, prediction: ClassPrediction, targets: Tensor) -> Frame:
-        return {"class_bins": classwise_sums(prediction.log_probs.exp(), targets)}
+    def totals(self, prediction: ClassPrediction, targets: Array) -> Frame:
+        probabilities = prediction.log_probs.exp()
+        labels = torch.tensor(targets, device=probabilities.device)
+        return {"class_bins": classwise_sums(probabilities, labels)}
+
+    def suspects(self, prediction: ClassPrediction, targets: Array) -> dict[str, Any]:
+        chances, names = as_array(prediction.log_probs.exp()), np.array(self.labels, dtype=object)
+        row = np.flatnonzero(chances.argmax(axis=1) != targets)
+        return {
+            "row": row,
+            "label": names[targets[row]],
+            "chance": chances[row, targets[row]],
+            "suggested": names[chances[row].argmax(axis=1)],
+            "confidence": chances[row].max(axis=1),
+        }
 
     def decided(self, prediction: ClassPrediction, rules: Rules) -> dict[str, Tensor]:
         log_probs = ranked = prediction.log_probs
@@ -127,13 +120,12 @@ class Classification:
                 inside = inside | (wider & rules.flagged[:, None])
             found["prediction_set"] = inside | (ranked == top[:, None])
         if rules.abstain_below is not None:
-            is_unsure = ~(found["confidence"] >= rules.abstain_below)
-            found["abstain"] = is_unsure if rules.flagged is None else is_unsure | rules.flagged
+            found["abstain"] = rules.abstains(found["confidence"])
         return found
 
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
         labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
-        decided = {name: as_array(x) for name, x in self.decided(prediction, rules).items()}
+        decided = as_frame(self.decided(prediction, rules))
         return {
             "prediction": labels[decided.pop("prediction")],
             "confidence": decided.pop("confidence"),
@@ -148,8 +140,7 @@ class Classification:
     def outputs(self, prediction: ClassPrediction) -> dict[str, Tensor]:
         return {"probabilities": prediction.log_probs.exp()}
 
-    @staticmethod
-    def attack_loss(prediction: ClassPrediction, targets: Tensor) -> Tensor:
+    def attack_loss(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
         """The log-odds against the label: unlike NLL, it has a slope on confident rows."""
         others = prediction.log_probs.scatter(1, targets[:, None], -torch.inf)
         return (others.logsumexp(dim=1) + prediction.nll(targets)).sum()
@@ -197,6 +188,14 @@ class Classification:
             ],
         }
 
+    @classmethod
+    def findings(cls, report: Report) -> Iterator[str]:
+        commonest, accuracy = report["commonest_class"], report["models"]["fitted"]["accuracy"]
+        yield (
+            f"Accuracy is {percent(accuracy['value'], 1)}; always answering "
+            f"{commonest['name']!r} would give {percent(commonest['share'], 1)}."
+        )
+
     def gallery(self, scored: Scored) -> Gallery:
         frame = scored.frames["fitted"]
         wrong = np.flatnonzero(~frame["correct"])
@@ -223,18 +222,9 @@ def _ranking_curves(frame: Frame) -> dict[str, dict[str, Array]]:
     return ranking.curves(scores, positive) if 0 < positive.sum() < len(positive) else {}
 
 
-def _labels(layout: Layout, table: Table) -> Labels:
-    columns = _label_columns(layout.targets, table, [], layout.inputs)
-    return Labels.of(table, columns, layout.targets.label_map)
-
-
-def _label_columns(
-    schema: TargetSchema, table: Table, given: Sequence[str], inputs: Sequence[str]
-) -> list[str]:
-    """One file may have a column for each class, and another one column of names."""
-    if given or any(map(table.find, schema.columns)):
-        return [table.require(name, "--label-column") for name in given or schema.columns]
-    return [schema.stand_in(table, inputs)]
+def _labels(roles: ColumnRoles, table: Table) -> Labels:
+    columns = roles.targets.class_columns(table, [], roles.inputs)
+    return Labels.of(table, columns, roles.targets.label_map)
 
 
 def _own_classifier(own: OwnHead | None) -> tuple[Linear | None, list[str] | None]:

@@ -1,24 +1,59 @@
-"""The columns that the options name, and a row's inputs once its labels are settled."""
+"""Which columns hold what: those that the options name, and a row's label and inputs."""
 
-from uqtool.data.columns import guess_input_columns
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from uqtool.backbones.generator import Generation
+from uqtool.backbones.spec import OwnHead
+from uqtool.data.guessing import guess_input_columns, guess_label_columns
 from uqtool.data.labels import Labels, parse_label_map
-from uqtool.data.leaks import without_running_numbers
-from uqtool.data.other_tasks import check_not_scores
-from uqtool.data.relations import named_grouping, with_guessed_groups
+from uqtool.data.matching import Classes
+from uqtool.data.misleading import without_running_numbers
+from uqtool.data.other_tasks import (
+    check_not_scores,
+    check_single_labels,
+    refuse_choices,
+    refuse_label_lists,
+)
+from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
+from uqtool.data.scores import LoggedScores
 from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError
-from uqtool.options.declare import flag
 from uqtool.options.groups import ScoringOptions
-from uqtool.options.values import Modality
-from uqtool.tasks.base import Layout
+from uqtool.options.values import Modality, flag
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    """Which columns hold what."""
+
+    task: str
+    modality: Modality
+    inputs: list[str]
+    targets: TargetSchema
+    grouping: Grouping
+    categorical: Sequence[str] = ()  # inputs that the user calls so
+    classes: Classes | None = None  # of the checkpoint that is fitted again
+    scores: LoggedScores | None = None  # if the inputs are a model's outputs
+    own_head: OwnHead | None = None  # which passes those on as they are
+    prompting: dict[str, Any] | None = None  # the settings of the task's own reader
+    generation: Generation | None = None
+
+    def label_columns(self, table: Table) -> list[str]:
+        return self.targets.find_columns(table, [], self.inputs)
+
+
+def naming_tables(fitting: list[Table], test: Table) -> list[Table]:
+    """Return the tables that say which labels exist: the test rows too, if split from one file."""
+    return [*fitting, test] if all(each.arrow is test.arrow for each in fitting) else fitting
 
 
 def named_columns(table: Table, options: ScoringOptions) -> list[list[str]]:
     names = ("input_column", "label_column", "ignore_column", "categorical_column")
     inputs, labels, ignored, categorical = found = [
-        [table.require(column, flag(name)) for column in getattr(options, name, ())]
-        for name in names
+        [table.require(column, flag(name)) for column in getattr(options, name)] for name in names
     ]
     roles = [*(inputs or categorical), *labels, *ignored]
     if len(set(roles)) < len(roles):
@@ -31,6 +66,27 @@ def named_columns(table: Table, options: ScoringOptions) -> list[list[str]]:
     return found
 
 
+def single_labels(
+    table: Table, modality: Modality | None, options: ScoringOptions, *, are_numbers: bool
+) -> list[str]:
+    """Return the columns of one class or number a row, having refused what holds something else."""
+    inputs, labels, ignored, categorical = named_columns(table, options)
+    segments = [c for name in [options.group_column] if name and (c := table.find(name))]
+    grouping = named_grouping(table, options.split_by, options.time_column)
+    if modality == "text" and not inputs:
+        refuse_choices(table, [*labels, *ignored])
+    if modality in ("image", "audio"):  # first, as an id may pass for a label
+        inputs = inputs or guess_input_columns(
+            table, modality, [*labels, *ignored, *grouping.columns]
+        )
+    taken = [*inputs, *ignored, *categorical, *segments, *grouping.columns]
+    labels = labels or guess_label_columns(table, taken, has_model=modality is not None)
+    refuse_label_lists(table, labels)
+    if not are_numbers:
+        check_single_labels(table, labels[0], is_asked=options.task is not None)
+    return labels
+
+
 def with_inputs(
     table: Table,
     task: str,
@@ -39,10 +95,10 @@ def with_inputs(
     options: ScoringOptions,
     *,
     classifies: bool = False,
-) -> Layout:
+) -> ColumnRoles:
     """With no `modality`, there is no backbone: the inputs are embeddings or a table's columns."""
     inputs, _, ignored, categorical = named_columns(table, options)
-    grouping = named_grouping(table, options.split_by, getattr(options, "time_column", None))
+    grouping = named_grouping(table, options.split_by, options.time_column)
     if modality is None:
         free = inputs or [column for column in table.columns if column not in (*ignored, *labels)]
         modality = "vector" if any(is_list(table.type(column)) for column in free) else "table"
@@ -64,4 +120,4 @@ def with_inputs(
     if classifies and modality in ("table", "vector"):
         check_not_scores(table, inputs, labels, is_asked=bool(options.input_column))
     targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
-    return Layout(task, modality, inputs, targets, grouping, categorical)
+    return ColumnRoles(task, modality, inputs, targets, grouping, categorical)

@@ -1,24 +1,103 @@
-"""Everything that a report will score, read and checked before any slow work."""
+"""Tables read as a model reads them, and checked before any slow work: the rows to be scored."""
 
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from uqtool.data.corruptions import CORRUPTIONS
-from uqtool.data.overlap import Seen
+from uqtool.data.inputs import Inputs
+from uqtool.data.labels import parse_label_map
+from uqtool.data.overlap import FittedRowHashes
 from uqtool.data.relations import Grouping
-from uqtool.data.rows import Rows, read_segments
+from uqtool.data.rows import Rows, read_inputs, read_segments
+from uqtool.data.schema import InputSchema
+from uqtool.data.sources import Reader, Source
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.metrics.estimates import Array
-from uqtool.options.groups import ScoringOptions
+from uqtool.options.groups import LabelOptions, ScoringOptions
 from uqtool.sampling import FEWEST_SHARING_ROWS, Positions
-from uqtool.tasks.reader import RowReader
+from uqtool.storage.places import without_name
+from uqtool.tasks.base import Task
 
 RARE_VALUES = "(rare values)"
 FAINTEST_ATTACK = 0.2  # pixel levels; below it, the user probably meant a share of the range
+
+
+def row_hashes(task: Task, rows: Rows) -> list[str]:
+    """Return what identifies each row, its target included."""
+    targets = [""] * len(rows) if rows.targets is None else task.identify(rows.targets)
+    pairs = zip(rows.inputs.digests, targets, strict=True)
+    return [hashlib.sha256(row + repr(each).encode()).hexdigest()[:16] for row, each in pairs]
+
+
+def rows_digest(task: Task, rows: Rows) -> str:
+    return hashlib.sha256("".join(row_hashes(task, rows)).encode()).hexdigest()
+
+
+class RowReader:
+    """The options' columns must be in the `main` data, and apply wherever else a table has them."""
+
+    def __init__(self, schema: InputSchema, task: Task, options: LabelOptions) -> None:
+        self.schema, self.task, self.options = schema, task, options
+        self.sources = Reader(encoding=options.encoding, decimal=options.decimal)
+
+    def labelled(self, name: str, *tables: Table, main: bool = True) -> Rows:
+        def read(table: Table) -> Inputs:
+            given = self._given(table, self.options.input_column, main)
+            return self.task.read_inputs(
+                self.schema, table, given, self.label_columns(table, main=main)
+            )
+
+        inputs, targets = read_inputs(read, tables, self.schema.width), None
+        if self.task.schema.columns:
+            label_map = parse_label_map(self.options.label_map)
+            columns = [self.label_columns(table, main=main) for table in tables]
+            parts = zip(tables, columns, strict=True)
+            targets = np.concatenate([self.task.read_targets(*each, label_map) for each in parts])
+        return Rows(name, tables, inputs, targets, self.task.strata)
+
+    def unlabelled(self, name: str, table: Table, *, main: bool = False) -> Rows:
+        given = self._given(table, self.options.input_column, main)
+        inputs = self.task.read_inputs(self.schema, table, given, self.task.schema.columns)
+        return Rows(name, (table,), inputs)
+
+    def label_columns(self, table: Table, *, main: bool = True) -> list[str]:
+        given = self._given(table, self.options.label_column, main)
+        inputs = self._given(table, self.options.input_column, main) or self.schema.columns
+        return self.task.label_columns(table, given, inputs)
+
+    def named_sets(self, entries: Sequence[Any], option: str) -> dict[str, Rows]:
+        """Read the sets of `--ood` or `--shift`."""
+        sets: dict[str, Rows] = {}
+        for entry in entries:
+            name, source = self._open_named(entry)
+            if name in sets:
+                raise InputError(f"Two {option} sets are called {name}. Name each, as NAME=DATA.")
+            table = source.scored_table()
+            read = self.unlabelled if option == "--ood" else self.labelled
+            sets[name] = read(name, table, main=False).sample(
+                self.options.max_rows, self.options.seed
+            )
+        return sets
+
+    def _open_named(self, entry: Any) -> tuple[str, Source]:
+        name = None
+        if isinstance(entry, Mapping) and len(entry) == 1:
+            ((name, entry),) = entry.items()
+        elif isinstance(entry, str):
+            name, entry = without_name(entry)
+        source = self.sources.open(entry)
+        return name or source.name, source
+
+    @staticmethod
+    def _given(table: Table, names: list[str], main: bool) -> list[str]:
+        return names if main or all(map(table.find, names)) else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +121,7 @@ class Plan:
         count = len(self.test) - len(kept)
         return replace(self.testing_on(kept), left_out=self.left_out + count) if count else self
 
-    def without(self, seen: Seen, *, in_test: bool) -> "Plan":
+    def without(self, seen: FittedRowHashes, *, in_test: bool) -> "Plan":
         """Leave out whatever was fitted on. Outliers, and rows to be predicted, may be related."""
         by_group = self.grouping.finds_copies
 

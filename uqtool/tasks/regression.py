@@ -1,8 +1,6 @@
 """One or several numbers for each row."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,63 +8,42 @@ from torch import Tensor
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.rows import Rows
-from uqtool.data.schema import TargetSchema, read_targets
+from uqtool.data.schema import read_targets
 from uqtool.data.table import Table
-from uqtool.decisions.conformal import intervals
+from uqtool.decisions.policy import Rules
 from uqtool.heads.base import Linear
-from uqtool.heads.predictions import NumberPrediction
+from uqtool.heads.predictions import NumberPrediction, as_array, as_frame
 from uqtool.messages import listing, note, warn
-from uqtool.metrics import regression
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.options.values import TARGETS, Problem
 from uqtool.sampling import strata_of_numbers
-from uqtool.tasks.base import (
-    NO_ANSWERS,
-    NO_GENERATION,
-    Facts,
-    Gallery,
-    Layout,
-    Rules,
-    as_array,
-    mistakes,
-)
-from uqtool.tasks.scored import Scored
+from uqtool.tasks.base import ONE_TARGET, Task
+from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.results import Facts, Gallery, Scored, mistakes
 
 SCATTERED_ROWS = 400
 SCATTERED_TARGETS = 4
 FEWEST_AMOUNTS = 30  # rows, to show that a target is never negative
 OFTEN_ZERO = 0.1
+UNLIKELY = 0.01  # the chance of a suspect number, so far out on either side
 
 
-@dataclass
-class Regression:
-    name: str
-    labels: list[str]
-    schema: TargetSchema
-
-    problem: ClassVar[Problem] = "regression"
-    refused: ClassVar[Mapping[str, str]] = (
-        NO_GENERATION
-        | NO_ANSWERS
-        | dict.fromkeys(
-            ("label_map", "ood_label", "positive", *TARGETS),
-            "is for classifiers (--task classification)",
-        )
-    )
+class Regression(Task):
+    problem = "regression"
+    traits = frozenset(ONE_TARGET)
 
     @classmethod
     def describe(
-        cls, layout: Layout, fitting: list[Table], test: Table, own: OwnHead | None
+        cls, roles: ColumnRoles, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
-        names = layout.targets.columns
-        seen = np.concatenate([read_targets(t, layout.label_columns(t)) for t in fitting or [test]])
+        names = roles.targets.columns
+        seen = np.concatenate([read_targets(t, roles.label_columns(t)) for t in fitting or [test]])
         amounts = (seen.min(axis=0) >= 0) & (len(seen) >= FEWEST_AMOUNTS)
         found = {
             "never_negative": np.array(names)[amounts].tolist(),
             "often_zero": bool(((seen == 0).mean(axis=0) >= OFTEN_ZERO).any()),
         }
-        task = cls(layout.task, names, layout.targets.model_copy(update=found))
+        task = cls(roles.task, names, roles.targets.model_copy(update=found))
         if own and own.may_regress and len(own.bias) == len(names):
             return task, Linear(weight=own.weight, bias=own.bias)
         if own:
@@ -81,12 +58,9 @@ class Regression:
         """A spike on a value that many rows share wins any contest of NLL."""
         return "crps" if self.schema.often_zero else "nll"
 
-    @staticmethod
-    def table_strata(layout: Layout, table: Table) -> Array:
-        return strata_of_numbers(read_targets(table, layout.label_columns(table))[:, 0])
-
-    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        return self.schema.find_columns(table, given, inputs)
+    @classmethod
+    def table_strata(cls, roles: ColumnRoles, table: Table) -> Array:
+        return strata_of_numbers(read_targets(table, roles.label_columns(table))[:, 0])
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         return read_targets(table, columns)
@@ -94,16 +68,12 @@ class Regression:
     def strata(self, targets: Array) -> Array:
         return strata_of_numbers(targets[:, 0])
 
-    def identify(self, targets: Array) -> list[Any]:
-        return targets.tolist()
-
-    def row_scores(
-        self, prediction: NumberPrediction, targets: Tensor | None, rules: Rules
-    ) -> dict[str, Tensor]:
-        if targets is None:
+    def row_scores(self, prediction: NumberPrediction, truth: Array | None, rules: Rules) -> Frame:
+        if truth is None:
             return {}
         (low, high), mean = self._interval(prediction, rules), self._floored(prediction.mean)
-        return {
+        targets = mean.new_tensor(truth)
+        scores = {
             "mean": mean,
             "low": low,
             "error": mean - targets,
@@ -113,9 +83,20 @@ class Regression:
             "covered": (low <= targets) & (targets <= high),
             "interval_width": high - low,
         }
+        return as_frame(scores)
 
-    def totals(self, prediction: NumberPrediction, targets: Tensor) -> Frame:
-        return {}
+    def suspects(self, prediction: NumberPrediction, targets: Array) -> dict[str, Any]:
+        below = as_array(prediction.cdf(prediction.mean.new_tensor(targets)))
+        tails = 2 * np.minimum(below, 1 - below)
+        row = np.flatnonzero(tails.min(axis=1) < UNLIKELY)
+        worst = row, tails[row].argmin(axis=1)
+        return {
+            "row": row,
+            "target": np.array(self.labels, dtype=object)[worst[1]],
+            "label": targets[worst],
+            "chance": tails[worst],
+            "suggested": as_array(prediction.mean)[worst],
+        }
 
     def columns(self, prediction: NumberPrediction, rules: Rules, outliers: Frame) -> Frame:
         low, high = self._interval(prediction, rules)
@@ -137,12 +118,18 @@ class Regression:
         return (prediction.mean - targets).abs().sum()
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
-        return regression.statistics(frame)
+        return {
+            "rmse": Statistic(frame["error"] ** 2, lambda means: np.sqrt(means).mean(axis=-1)),
+            "nll": Statistic.mean(frame["nll"]),
+            "crps": Statistic.mean(frame["crps"]),
+            "coverage": Statistic.share(frame["covered"]),
+            "interval_width": Statistic.mean(frame["interval_width"]),
+        }
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         found: dict[tuple[str, ...], Summary] = {}
         for index, name in enumerate(self.labels) if len(self.labels) > 1 else ():
-            frames = {m: regression.one_target(f, index) for m, f in scored.frames.items()}
+            frames = {m: one_target(f, index) for m, f in scored.frames.items()}
             found["target", name] = summarise(frames, self.statistics, seed, scored.groups)
         return found
 
@@ -151,7 +138,7 @@ class Regression:
         rows = slice(None, None, -(-len(frame["mean"]) // SCATTERED_ROWS))
         return {
             "central_coverage": {
-                model: {"x": levels, "y": regression.central_coverage(each["cdf"], levels)}
+                model: {"x": levels, "y": central_coverage(each["cdf"], levels)}
                 for model, each in scored.frames.items()
             },
             "scatter": {
@@ -165,9 +152,6 @@ class Regression:
                 for index, target in enumerate(self.labels[:SCATTERED_TARGETS])
             },
         }
-
-    def tallies(self, scored: Scored) -> dict[str, Any]:
-        return {}
 
     def gallery(self, scored: Scored) -> Gallery:
         return mistakes(np.argsort(-scored.frames["fitted"]["nll"].sum(axis=1), kind="stable"))
@@ -185,7 +169,7 @@ class Regression:
         if rules.quantile is None:
             low, high = prediction.interval(rules.coverage)
         else:
-            low, high = intervals(prediction, rules.quantile)
+            low, high = prediction.within(rules.quantile)
         if self.schema.often_zero:  # the zeros alone may meet the coverage, and leave no interval
             high = torch.maximum(high, prediction.quantile(rules.coverage))
         return self._floored(low), self._floored(high)
@@ -193,3 +177,13 @@ class Regression:
     def _floored(self, values: Tensor) -> Tensor:  # (rows, targets)
         floors = [0 if name in self.schema.never_negative else -torch.inf for name in self.labels]
         return torch.maximum(values, values.new_tensor(floors))
+
+
+def one_target(frame: Frame, target: int) -> Frame:
+    return {name: values[:, [target]] for name, values in frame.items() if values.ndim == 2}
+
+
+def central_coverage(cdf: Array, levels: Array) -> Array:
+    """Return the share of targets inside the predicted central interval of each level."""
+    needed = np.sort(np.abs(2 * cdf.ravel() - 1))
+    return np.searchsorted(needed, levels, side="right") / len(needed)

@@ -12,14 +12,14 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.loading.examination import SHAPE_ERRORS
-from uqtool.backbones.trunk import Station
+from uqtool.backbones.stages import Stage
 
 FEWEST_CONVOLUTIONS = 3  # a transformer's stem gains nothing
 TOLERANCE = 1e-4
 
 
 @torch.no_grad()
-def speed_up_convolutions(backbone: Backbone, trunk: Sequence[Station]) -> None:
+def speed_up_convolutions(backbone: Backbone, stages: Sequence[Stage]) -> None:
     """Fold batch norms into the convolutions before them, and keep the channels last in memory."""
     convolutions = [x for x in backbone.network.modules() if isinstance(x, nn.Conv2d)]
     if len(convolutions) < FEWEST_CONVOLUTIONS:
@@ -31,11 +31,11 @@ def speed_up_convolutions(backbone: Backbone, trunk: Sequence[Station]) -> None:
         found = backbone(batch)
         return [found.last, *found.layers.values()]
 
-    backbone.taps = plan_taps(trunk, "image")
+    backbone.taps = plan_taps(stages, "image")
     with _finding_pairs(backbone.network, pairs):
         expected = features()
-    # A checkpoint may read any station, and a convolution's output changes with the folding.
-    read = {backbone.network.get_submodule(each.module) for each in trunk}
+    # A checkpoint may read any stage, and a convolution's output changes with the folding.
+    read = {backbone.network.get_submodule(each.module) for each in stages}
     changes: list[Callable[[ExitStack], None]] = [
         lambda undo: _fold([each for each in pairs if each[0] not in read], undo),
         lambda undo: _channels_last(convolutions, undo),

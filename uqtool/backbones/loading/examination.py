@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.depths import plan_taps
-from uqtool.backbones.early_layer import find_early_layer
-from uqtool.backbones.padding import is_same_in_a_batch
+from uqtool.backbones.batching import is_same_in_a_batch
+from uqtool.backbones.depths import find_early_layer, plan_taps
 from uqtool.backbones.precision import agree
 from uqtool.backbones.preprocessing import Batch, ImagePreprocessor, TextPreprocessor
-from uqtool.backbones.spec import Card
-from uqtool.backbones.trunk import Station, find_trunk
+from uqtool.backbones.spec import BackboneInfo
+from uqtool.backbones.stages import Stage, find_stages
 from uqtool.errors import InputError
 
 SHAPE_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
@@ -59,7 +58,7 @@ def _every_nth_pixel(batch: Mapping[str, Any], step: int) -> Batch:
 
 
 @torch.no_grad()
-def examine(backbone: Backbone, modality: str = "image") -> Card:
+def examine(backbone: Backbone, modality: str = "image") -> BackboneInfo:
     """Settle the padding and the layers to read on made-up inputs, and describe the model."""
     preprocessor = backbone.preprocessor
     probes = preprocessor.probes()
@@ -79,32 +78,32 @@ def examine(backbone: Backbone, modality: str = "image") -> Card:
         _choose_padding(backbone, ("right",), probes, alone)
         batch = backbone.prepare(probes[:1] * 3)
         backbone.early_layer = find_early_layer(backbone.network, backbone.run, batch)
-    return Card(
+    return BackboneInfo(
         architecture=backbone.architecture,
         features=str(backbone.last_layer or backbone.pooled),
         width=alone.shape[1],
         preprocessing=preprocessor.settings,
         own_head=backbone.own_head,
         warnings=tuple(backbone.warnings),
-        trunk=tuple(usable_trunk(backbone, modality)),
+        stages=tuple(usable_stages(backbone, modality)),
     )
 
 
-def usable_trunk(backbone: Backbone, modality: str) -> list[Station]:
+def usable_stages(backbone: Backbone, modality: str) -> list[Stage]:
     """Return none unless every tap pools, and gives a row the same values in any batch."""
     probes = backbone.preprocessor.probes()
     rows = 1 if modality == "audio" else 3
     batch = backbone.prepare(probes[:1] * rows)
     try:
-        trunk = find_trunk(backbone.network, lambda: backbone(batch).last, rows)
+        stages = find_stages(backbone.network, lambda: backbone(batch).last, rows)
         if modality == "text":  # where tokens are merged, the mask no longer applies
             tokens = batch["input_ids"].shape[1]
-            trunk = [each for each in trunk if len(each.shape) == 2 and each.shape[0] >= tokens]
-        backbone.taps = plan_taps(trunk, modality)
+            stages = [each for each in stages if len(each.shape) == 2 and each.shape[0] >= tokens]
+        backbone.taps = plan_taps(stages, modality)
         alone = _run_singly(backbone, probes)
         is_padded = backbone.preprocessor.padding != "none"
         together = _run(backbone, probes) if is_padded else alone
-        return trunk if agree(backbone, together, alone) else []
+        return stages if agree(backbone, together, alone) else []
     except (*SHAPE_ERRORS, KeyError):
         return []
     finally:

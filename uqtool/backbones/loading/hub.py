@@ -8,8 +8,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from uqtool.errors import InputError
-from uqtool.hub_errors import cause_of, is_not_found, known_fix
+from uqtool.errors import InputError, cause_of, is_not_found, known_fix
 from uqtool.messages import listing
 
 FILES_AT_ONCE = 8

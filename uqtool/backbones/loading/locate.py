@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uqtool.backbones.loading.hub import cached_folder, download, matches
-from uqtool.backbones.loading.names import find_model
 from uqtool.backbones.spec import BackboneSpec, Runtime
-from uqtool.cache import cache_folder
 from uqtool.errors import InputError
-from uqtool.files import replacing_file
 from uqtool.options.values import Modality
+from uqtool.storage.cache_folder import cache_folder
+from uqtool.storage.places import find_model
+from uqtool.storage.writing import replacing_file
 
 SETTINGS_FILES = (
     *("config.json", "*_config.json", "config_sentence_transformers.json", "modules.json"),
@@ -34,14 +34,14 @@ MODULE_FOLDERS = "[0-9]_*"  # of a sentence-transformers model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Located:
+class ModelFiles:
     folder: Path
     library: Literal["timm", "transformers"]
     modality: Modality
     revision: str | None = None
     weights: list[Path]
     settings: list[Path]
-    base: "Located | None" = None  # of an adapter
+    base: "ModelFiles | None" = None  # of an adapter
 
     def json(self, name: str) -> Any:
         return read_json(self.folder / name)
@@ -106,7 +106,7 @@ def canonical_name(model: str) -> str:
     return hub_id
 
 
-def locate(spec: BackboneSpec, runtime: Runtime) -> Located:
+def locate(spec: BackboneSpec, runtime: Runtime) -> ModelFiles:
     if spec.weights is not None:
         return _weights_file(Path(spec.weights), runtime)
     if not (folder := Path(spec.model)).is_absolute():
@@ -119,7 +119,7 @@ def locate(spec: BackboneSpec, runtime: Runtime) -> Located:
     return _describe(folder, spec, runtime)
 
 
-def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
+def _already_here(spec: BackboneSpec, runtime: Runtime) -> ModelFiles | None:
     """Return a pinned Hub model without the network, if all of its files have been fetched."""
     if spec.weights_hash and (folder := cached_folder(spec.model, spec.revision)):
         with suppress(InputError):  # another library may have fetched only some of the files
@@ -129,7 +129,7 @@ def _already_here(spec: BackboneSpec, runtime: Runtime) -> Located | None:
     return None
 
 
-def _fetch(spec: BackboneSpec, runtime: Runtime) -> Located:
+def _fetch(spec: BackboneSpec, runtime: Runtime) -> ModelFiles:
     safe = _everywhere(*_settings_files(spec), *SAFE_WEIGHTS)
     folder = download(spec.model, spec.revision, safe)
     if runtime.allow_pickle:
@@ -140,7 +140,7 @@ def _fetch(spec: BackboneSpec, runtime: Runtime) -> Located:
     return _describe(folder, spec, runtime)
 
 
-def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
+def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> ModelFiles:
     config, adapter = read_json(folder / "config.json"), read_json(folder / "adapter_config.json")
     if not isinstance(config, dict) or not isinstance(adapter, dict):
         raise InputError(f"The configuration in {folder} is no JSON object. Save the model again.")
@@ -166,7 +166,7 @@ def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> Located:
         )
     base = _adapter_base(folder, adapter, spec, runtime) if adapter else None
     is_timm = "architecture" in config and "model_type" not in config
-    return Located(
+    return ModelFiles(
         folder=folder,
         library="timm" if is_timm else "transformers",
         modality="image" if is_timm else base.modality if base else _modality(folder),
@@ -198,7 +198,7 @@ def _weights(folder: Path, is_adapter: bool, model: str, runtime: Runtime) -> li
     return safe + pickled
 
 
-def _weights_file(path: Path, runtime: Runtime) -> Located:
+def _weights_file(path: Path, runtime: Runtime) -> ModelFiles:
     if not path.is_file():
         raise InputError(
             f"There is no file {path}. Correct --weights or, for a checkpoint, set UQTOOL_MODELS "
@@ -206,14 +206,14 @@ def _weights_file(path: Path, runtime: Runtime) -> Located:
         )
     if path.suffix != ".safetensors" and not runtime.allow_pickle:
         raise InputError(f"{path} is a pickle. If you trust its source, pass --allow-pickle.")
-    return Located(
+    return ModelFiles(
         folder=path.parent, library="timm", modality="image", weights=[path], settings=[]
     )
 
 
 def _adapter_base(
     folder: Path, adapter: dict[str, Any], spec: BackboneSpec, runtime: Runtime
-) -> Located:
+) -> ModelFiles:
     if (folder / "base").is_dir():  # as --bundle lays it out
         return locate(BackboneSpec(model=str(folder / "base"), loader=spec.loader), runtime)
     if not (name := adapter.get("base_model_name_or_path")):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.preprocessing import (
     LONGEST_SOUND,
     ImagePreprocessor,
@@ -15,14 +15,18 @@ from uqtool.backbones.preprocessing import (
 )
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
+from uqtool.messages import listing
 
 FALLBACK_LENGTH = 512  # tokens, for a model that states no limit
 LARGEST_ON_THE_HOST = 2**31  # bytes of weights
 FEWEST_WORDS = 4  # as DNA has
 UNSET_LENGTH = 10**6  # tokenizers write 1e30 for no limit
 
+HEAD_NAMES = ("classifier", "score", "out_proj")
+PREFIX = "base_model.model."
 
-def read_config(located: Located, runtime: Runtime) -> Any:
+
+def read_config(located: ModelFiles, runtime: Runtime) -> Any:
     # Its report of missing weights is replaced by ours, which says what follows from them.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -40,7 +44,7 @@ def read_config(located: Located, runtime: Runtime) -> Any:
 
 
 def read_network(
-    kind: Any, located: Located, runtime: Runtime, config: Any
+    kind: Any, located: ModelFiles, runtime: Runtime, config: Any
 ) -> tuple[Any, set[str]]:
     """Return the network, and the names of the weights that its files did not supply."""
     is_auto = kind.__name__.startswith("Auto")
@@ -66,8 +70,6 @@ def read_network(
     missing = {*information["missing_keys"], *(key for key, *_ in information["mismatched_keys"])}
     network.unused_weights = sorted(information["unexpected_keys"])
     if located.base is not None:
-        from uqtool.backbones.loading.adapters import merge_adapter
-
         network, missing = merge_adapter(network, missing, located)
     # After one short text, BigBird gives up its sparse attention for good.
     for body in [each for each in network.modules() if hasattr(each, "set_attention_type")][:1]:
@@ -77,7 +79,7 @@ def read_network(
 
 
 def read_preprocessor(
-    spec: BackboneSpec, located: Located, runtime: Runtime, network: Any
+    spec: BackboneSpec, located: ModelFiles, runtime: Runtime, network: Any
 ) -> Preprocessor:
     brings_own = any(f.name.startswith(("tokenizer", "preprocessor")) for f in located.settings)
     folder = (located if brings_own or located.base is None else located.base).folder
@@ -166,3 +168,56 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float)
+
+
+def saved_shapes(located: ModelFiles) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each weight in the adapter, under its name in the base model."""
+    weights = _peft().utils.load_peft_weights(str(located.folder), device="cpu")
+    return {k.removeprefix(PREFIX): tuple(v.shape) for k, v in weights.items()}
+
+
+def head_outputs(located: ModelFiles) -> int | None:
+    """Return the size of the head that the adapter saved, which its base cannot know."""
+    sizes = [
+        shape[0]
+        for name, shape in saved_shapes(located).items()
+        if name.endswith(".weight") and name.split(".")[-2] in HEAD_NAMES
+    ]
+    return min(sizes, default=None)
+
+
+def merge_adapter(network: Any, missing: set[str], located: ModelFiles) -> tuple[Any, set[str]]:
+    """Return the merged network, and the weights that neither base nor adapter supplied."""
+    peft = _peft()
+    config = peft.PeftConfig.from_pretrained(str(located.folder))
+    if config.is_prompt_learning:
+        raise InputError(f"{located.folder} is a prompt adapter, which uqtool cannot merge.")
+    saved = saved_shapes(located)
+    missing = missing - saved.keys()
+    if missing and (config.task_type == "SEQ_CLS" or head_outputs(located)):
+        raise InputError(
+            f"Neither the adapter {located.folder} nor its base holds {listing(sorted(missing))}, "
+            "so they would be random. Add them to `modules_to_save`, and save the adapter again."
+        )
+    config.task_type = None  # the wrapper for a task would only add what was saved anyway
+    own = set(network.state_dict())
+    adapted = peft.PeftModel.from_pretrained(network, str(located.folder), config=config)
+    # peft only warns of a weight that finds no layer, or of a layer that gets no weight.
+    state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    needed = {name.removeprefix(PREFIX) for name in state}
+    stray = {name for name in saved.keys() - needed if name.replace(".base_layer", "") not in own}
+    if unmatched := sorted(stray) or sorted(needed - saved.keys()):
+        raise InputError(
+            f"The weights of the adapter {located.folder} do not match the layers of "
+            f"{type(network).__name__} ({listing(unmatched, 3)}). Merge it with "
+            "`merge_and_unload`, and save the result."
+        )
+    return adapted.merge_and_unload(), missing
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("Adapter folders need the peft package: pip install peft") from error
+    return peft

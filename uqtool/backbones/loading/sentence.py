@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from uqtool.backbones.chat import render
-from uqtool.backbones.loading.locate import Located
-from uqtool.backbones.pooling import pool_tokens
-from uqtool.backbones.preprocessing import TextPreprocessor
+from uqtool.backbones.last_layer import pool_tokens
+from uqtool.backbones.loading.locate import ModelFiles
+from uqtool.backbones.preprocessing import TextPreprocessor, render
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.errors import InputError
 
@@ -35,7 +34,7 @@ class Normalise(nn.Module):
 
 
 class SentencePooling(nn.Module):
-    def __init__(self, located: Located, loader: int) -> None:
+    def __init__(self, located: ModelFiles, loader: int) -> None:
         super().__init__()
         self.modes: list[str] = []
         self.steps = nn.Sequential()
@@ -67,13 +66,13 @@ class SentencePooling(nn.Module):
         return ", ".join([first, *steps]) + (f", cut to {self.width}" if self.width else "")
 
 
-def prompt(located: Located) -> str:
+def prompt(located: ModelFiles) -> str:
     config = located.json("config_sentence_transformers.json")
     return config.get("prompts", {}).get(config.get("default_prompt_name"), "")
 
 
 def follow_text_settings(
-    spec: BackboneSpec, located: Located, preprocessor: TextPreprocessor
+    spec: BackboneSpec, located: ModelFiles, preprocessor: TextPreprocessor
 ) -> None:
     config = located.json("sentence_bert_config.json")
     preprocessor.prefix = prompt(located)
@@ -91,7 +90,7 @@ def follow_text_settings(
         preprocessor.max_length = preprocessor.settings["max_length"] = length
 
 
-def _output_path(located: Located) -> list[Any]:
+def _output_path(located: ModelFiles) -> list[Any]:
     modalities = located.json("sentence_bert_config.json").get("modality_config") or {}
     if not (entry := modalities.get("message") or modalities.get("text")):
         return ["last_hidden_state"]
@@ -110,7 +109,7 @@ def _as_chat(preprocessor: TextPreprocessor, form: str | None, texts: Sequence[s
     return render(preprocessor.tokenizer, said, in_parts=form == "structured")
 
 
-def _cannot_follow(located: Located, what: str) -> NoReturn:
+def _cannot_follow(located: ModelFiles, what: str) -> NoReturn:
     raise InputError(
         f"{located.folder} lists a step that uqtool cannot follow: {what}. Compute its embeddings "
         "with sentence-transformers, and give those as --data."
@@ -125,7 +124,7 @@ def _modes(config: dict[str, Any]) -> list[str]:
     return [ours_by_name[name] for name in ([named] if isinstance(named, str) else named)]
 
 
-def _dense(located: Located, path: str, config: dict[str, Any]) -> nn.Sequential:
+def _dense(located: ModelFiles, path: str, config: dict[str, Any]) -> nn.Sequential:
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
     reads_sentence = config.get("module_input_name", "sentence_embedding") == "sentence_embedding"
     if activation not in ACTIVATIONS or config.get("use_residual") or not reads_sentence:

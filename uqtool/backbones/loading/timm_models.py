@@ -15,14 +15,14 @@ from timm.data import (
 )
 
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.loading.timm_weights import build
 from uqtool.backbones.preprocessing import ImagePreprocessor
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.errors import InputError
 
 
-def load_timm(spec: BackboneSpec, located: Located) -> Backbone:
+def load_timm(spec: BackboneSpec, located: ModelFiles) -> Backbone:
     if spec.weights is not None:
         return _from_file(spec)
     create = partial(timm.create_model, f"local-dir:{located.folder}", pretrained=True)

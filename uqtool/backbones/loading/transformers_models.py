@@ -1,6 +1,7 @@
 """transformers models for images, text and sound, with a trained head or without."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,10 @@ import transformers
 from torch import Tensor, nn
 
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.loading.locate import Located
+from uqtool.backbones.last_layer import pool_tokens
+from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
 from uqtool.backbones.loading.sentence import SentencePooling, follow_text_settings
-from uqtool.backbones.loading.unused import unused_weights
-from uqtool.backbones.pooling import pool_tokens
 from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
 from uqtool.errors import InputError
@@ -28,8 +28,21 @@ CLASSIFIERS: dict[Modality, str] = {
 IMAGE_TOWERS = ("clip_vision_model", "siglip_vision_model", "siglip2_vision_model")
 GENERATORS = {"SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM", "CAUSAL_LM": "AutoModelForCausalLM"}
 
+# What only pretraining needs, and stored constants. No user misses these.
+SPARE = re.compile(
+    r"(^|\.)(cls|lm_head|lm_predictions|mask_predictions|vocab_\w+|\w*pooler|quantizer"
+    r"|project_(q|hid)|proj_out|(generator|discriminator)_\w+|mask_token|masked_spec_embed|lm_loss"
+    r"|predictions|final_logits_bias|position_ids|inv_freq|masked_bias|attn\.bias|text_model"
+    r"|text_projection|logit_(scale|bias))(\.|$)|^head\.(dense|norm)\."
+)
+WEIGHT_FILES = (".pkl", ".joblib", ".pt", ".pth", ".bin", ".safetensors")
+TRAINER_FILES = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|(pytorch|openvino|adapter)_model|model\b"
+    r"|consolidated).*"
+)
 
-def load_transformers(spec: BackboneSpec, located: Located, runtime: Runtime) -> Backbone:
+
+def load_transformers(spec: BackboneSpec, located: ModelFiles, runtime: Runtime) -> Backbone:
     config = read_config(located, runtime)
     warnings = []
     if getattr(config, "auto_map", None) and not runtime.trust_remote_code:
@@ -120,10 +133,10 @@ def headless(
     return backbone
 
 
-def _classifier_class(config: Any, located: Located) -> Any:
+def _classifier_class(config: Any, located: ModelFiles) -> Any:
     auto = getattr(transformers, f"AutoModel{CLASSIFIERS[located.modality]}")
     if located.base is not None:
-        from uqtool.backbones.loading.adapters import head_outputs
+        from uqtool.backbones.loading.pretrained import head_outputs
 
         own_labels = located.json("config.json").get("id2label")
         if own_labels:
@@ -140,7 +153,7 @@ def _classifier_class(config: Any, located: Located) -> Any:
 
 
 def _classifier_inputs(
-    spec: BackboneSpec, located: Located, runtime: Runtime, network: Any
+    spec: BackboneSpec, located: ModelFiles, runtime: Runtime, network: Any
 ) -> Preprocessor:
     config = network.config.get_text_config()
     had_padding = getattr(config, "pad_token_id", None) is not None
@@ -152,7 +165,7 @@ def _classifier_inputs(
     return preprocessor
 
 
-def _headless_class(config: Any, located: Located) -> Any:
+def _headless_class(config: Any, located: ModelFiles) -> Any:
     adapter = located.json("adapter_config.json")
     trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
     # The automatic class would add a decoder to T5's encoder, and drop CLIP's projection.
@@ -210,3 +223,25 @@ def _refuse_random_features(backbone: Backbone, network: nn.Module, missing: set
             f"The model's files lack {listing(sorted(random), 5)}, so its features would be "
             "random. Save the whole model again, with the config.json that belongs to it."
         )
+
+
+def unused_weights(network: Any, located: ModelFiles) -> list[str]:
+    """Return a warning, if one is due."""
+    names = [name for name in network.unused_weights if not SPARE.search(name)]
+    # A decoder is spare, unless it is the whole model, as in OPT.
+    if network.config.is_encoder_decoder or not hasattr(network.base_model, "decoder"):
+        names = [name for name in names if "decoder" not in name.split(".")]
+    files = {
+        file.name
+        for file in located.folder.iterdir()
+        if file.suffix in WEIGHT_FILES and not TRAINER_FILES.fullmatch(file.name)
+    }
+    if (located.folder / "config_setfit.json").exists():  # from the Hub, no pickle is fetched
+        files.add("model_head.pkl")
+    if not (unused := [*sorted(files), *names]):
+        return []
+    return [
+        f"The model's trained weights in {listing(unused, 4)} are not used, so no figure here is "
+        "of the model with them. To include a head of your own, pass the whole module to "
+        "uqtool.fit_head."
+    ]

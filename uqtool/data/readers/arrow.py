@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from uqtool.cache import scratch_file
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.options.values import Modality
+from uqtool.storage.cache_folder import scratch_file
 
 SPILL_BYTES = 2**24  # unpacked at a time
 MEDIA_FEATURES: dict[str, Modality] = {"Image": "image", "Audio": "audio"}

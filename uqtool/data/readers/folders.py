@@ -8,15 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from uqtool.data.inputs import media_items
-from uqtool.data.media import modality_of
-from uqtool.data.named_files import NamedFiles
+from uqtool.data.media import NamedFiles, modality_of
 from uqtool.data.names import LABEL_NAMES, is_hidden
 from uqtool.data.readers.delimited import read_text
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.options.values import Modality
-from uqtool.own_files import REPORT_FILES, is_output_folder, is_predictions, is_report_file
+from uqtool.storage.writing import REPORT_FILES, is_output_folder, is_predictions, is_report_file
 
 LISTS_OF_FILES = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
 ANNOTATIONS = "annotations.txt"  # Tiny ImageNet's: a file's name, a tab and its class

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from uqtool.data.names import WORD_NAMES
 from uqtool.data.readers.delimited import read_text
-from uqtool.data.table import Table, plain
+from uqtool.data.table import Table, normalise_name
 from uqtool.errors import InputError
 
 CELLS_PER_CHARACTER = 10  # beyond this, the table would be far larger than its file
@@ -61,7 +61,7 @@ def _holds_a_table(record: Any) -> bool:
 def _columns(records: list[dict[str, Any]], keys: list[str]) -> dict[str, list[Any]]:
     """Keys that differ in case or spaces are one column, unless a record has both."""
     spellings: dict[str, str] = {}
-    first = {key: spellings.setdefault(plain(key), key) for key in keys}
+    first = {key: spellings.setdefault(normalise_name(key), key) for key in keys}
     columns: dict[str, list[Any]] = {}
     for index, record in enumerate(records):
         for key, value in record.items():

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uqtool.data.numbers import unambiguous
-from uqtool.data.readers.grid import table_from_grid
-from uqtool.data.readers.header import Line
+from uqtool.data.readers.grid import Line, table_from_grid
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from uqtool import distributed
+from uqtool.backbones.token_scores import best_temperature, nll_curve
 from uqtool.data.rows import Rows
 from uqtool.fitting.nvib.models import Classifier, Model, Outputs, in_row_order, units_of
 from uqtool.fitting.nvib.search import Confirmation, finite_or_none
+from uqtool.memory import BackOff
 from uqtool.messages import progress, status
 from uqtool.metrics.estimates import Array
-from uqtool.models.temperature import best_temperature, nll_curve
 from uqtool.nvib import Nvib
 from uqtool.nvib.parameters import NvibParameters
 from uqtool.nvib.state import Tuned
-from uqtool.retries import BackOff
 from uqtool.sampling import Positions
 
 PRIOR_STEPS = 8  # the prior is estimated on as many rows as these steps hold

@@ -15,14 +15,13 @@ from uqtool.backbones.batching import plan_batches, token_counts
 from uqtool.backbones.generator import IGNORED, Generator
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.spec import Runtime
+from uqtool.backbones.token_scores import in_batches, nll_curve
 from uqtool.data.inputs import Items
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
+from uqtool.memory import BackOff
 from uqtool.metrics.estimates import Array
-from uqtool.models.temperature import nll_curve
-from uqtool.models.text import in_batches, texts_of
-from uqtool.retries import BackOff
 from uqtool.sampling import Positions, numbered
 
 # On a CPU, padding costs as much as text, and one more pass about as much as this many tokens.
@@ -128,18 +127,18 @@ class TextGenerator(Model):
 
     def logits(self, rows: Rows) -> Outputs:
         references = None if rows.targets is None else rows.targets.tolist()
-        logits, labels = self.reader.logits(texts_of(rows.inputs), references)
+        logits, labels = self.reader.logits(_texts(rows), references)
         real = labels != IGNORED
         return Outputs(logits[real], labels[real], real.sum(dim=1).tolist())
 
     def batches(self, rows: Rows) -> list[Positions]:
-        texts, generator = texts_of(rows.inputs), self.reader
+        texts, generator = _texts(rows), self.reader
         lengths = np.array(generator.preprocessor.lengths([(text,) for text in texts]))
         planned = [np.array(each) for each in generator.batches(texts, generating=False)]
         return _with_little_padding(planned, lengths, generator.runtime.device)
 
     def generate(self, rows: Rows) -> list[str]:
-        texts, generator = texts_of(rows.inputs), self.reader
+        texts, generator = _texts(rows), self.reader
         return in_batches(
             generator, texts, lambda at: generator.generate([texts[i] for i in at]), generating=True
         )
@@ -187,3 +186,8 @@ def _with_little_padding(
                 continue
         parts.append(np.sort(batch))
     return parts
+
+
+def _texts(rows: Rows) -> list[str]:
+    assert isinstance(rows.inputs, Items)
+    return rows.inputs.texts()

@@ -4,39 +4,39 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from uqtool import distributed
 from uqtool.backbones.extractor import Extractor
-from uqtool.backbones.spec import Features
-from uqtool.checkpoint import Tensors
+from uqtool.backbones.features import Features
+from uqtool.backbones.token_scores import open_generator, token_temperature
 from uqtool.data.copies import find_groups
-from uqtool.data.overlap import Seen
+from uqtool.data.overlap import FittedRowHashes
 from uqtool.data.rows import Rows
 from uqtool.data.splits import first_table
-from uqtool.decisions.conformal import rows_needed
+from uqtool.decisions.held_out import rows_needed
+from uqtool.decisions.policy import Decisions
 from uqtool.errors import InputError
-from uqtool.fitting.heads import fit_data, refuse_constant_targets
 from uqtool.fitting.nvib.gradient import drift, fit_by_gradient
 from uqtool.fitting.nvib.models import Classifier, Model, TextGenerator, in_row_order, units_of
 from uqtool.fitting.nvib.search import FEWEST_ROWS, given_taus, search_taus, solve_once, taus_for
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup
-from uqtool.heads.base import Fit, FitData, Fitter, Linear
-from uqtool.heads.baselines import fit_baselines
-from uqtool.heads.probe import PointEstimate, point_estimate
+from uqtool.heads.base import Fit, FitData, Linear
+from uqtool.heads.baselines import PointEstimate, fit_baselines, point_estimate
 from uqtool.messages import listing, note, progress, status
+from uqtool.metrics.detection import auroc
 from uqtool.metrics.estimates import Array
-from uqtool.metrics.ood import auroc
-from uqtool.models.manifest import Decisions, Method, NvibRecord
-from uqtool.models.stored import TUNED
-from uqtool.models.text import open_generator, token_temperature
 from uqtool.nvib import GROUPS, Setting, State, Taus, attach
 from uqtool.nvib.state import to_tensors
+from uqtool.predictor.manifest import Method, NvibRecord
+from uqtool.predictor.stored import TUNED
 from uqtool.sampling import Positions, split
+from uqtool.storage.checkpoint import Tensors
+from uqtool.tasks.fits import HeadMethod, refuse_constant_targets
 
 DEFAULT_TRIALS = 20
 HELD_OUT_SHARE = 0.2
@@ -56,7 +56,7 @@ class Choice:
     state: State
     prior_rows: tuple[str, int]  # their source, and how many
     details: dict[str, Any]
-    head: Fitter | Literal["original", "temperature"] = "temperature"  # of a classifier
+    head: HeadMethod = "temperature"  # of a classifier
     temperature: float | None = None  # of a generator, if it is known already
 
 
@@ -66,7 +66,7 @@ class Regularised:
     method: Method
     record: NvibRecord
     tensors: Tensors
-    head: Fitter | Literal["original", "temperature"]
+    head: HeadMethod
     token_temperatures: dict[str, float]
 
 
@@ -79,9 +79,9 @@ class _Regulariser:
     def __init__(self, setup: Setup, extractor: Extractor) -> None:
         self.options, task = setup.options, setup.task
         distributed.require_same(extractor.key.encode(), setup.fitting.inputs.digests.tobytes())
-        self.given, self.fit_method = given_taus(self.options), self.options.way
+        self.given, self.fit_method = given_taus(self.options), self.options.fit_method
         self.trials = (self.options.trials or DEFAULT_TRIALS) if self.fit_method == "search" else 0
-        self.classifies = setup.generation is None
+        self.classifies = setup.roles.generation is None
         metrics = (task.primary, "accuracy" if self.classifies else "nll")
         self.metric = self.options.metric or task.primary
         if self.metric not in metrics:
@@ -90,10 +90,10 @@ class _Regulariser:
         # before the report loads others.
         self.extractor = extractor.changed(None)
         self.model: Model
-        if setup.generation is None:
+        if setup.roles.generation is None:
             self.model = Classifier(self.extractor.backbone, extractor.runtime)
         else:
-            self.model = TextGenerator(open_generator(extractor, setup.generation))
+            self.model = TextGenerator(open_generator(extractor, setup.roles.generation))
         self.nvib = attach(self.model.reader.network, self.model.reader.probe)
         self.needs_probe = self.classifies and setup.own_head is None
         wanted = self.options.search_rows * (1 + self.needs_probe)
@@ -151,7 +151,7 @@ class _Regulariser:
             "metric": "nll" if self.fit_method == "gradient" else self.metric,
             "trials": self.trials,
         }
-        seen = Seen.of([old.rows] if old else [], setup.layout.grouping)
+        seen = FittedRowHashes.of([old.rows] if old else [], setup.roles.grouping)
         return Regularised(
             replace(setup, plan=plan, also_seen=seen).without_fitted_rows(),
             Method(name="nvib", settings=settings, details=details),
@@ -187,7 +187,7 @@ class _Regulariser:
         if isinstance(model, Classifier):
             if head is None:
                 features = self.extractor.features(pool.inputs, pool.name)  # type: ignore[arg-type]
-                head = point_estimate(fit_data(setup, pool, features).take(kept)).layer
+                head = point_estimate(setup.data_of(pool, features).take(kept)).layer
             model = replace(model, head=head)
         replay_rows = None if old is None else model.with_references(old.rows)
         rows = pool.take(kept), pool.take(held_out)
@@ -230,7 +230,7 @@ class _Regulariser:
         if head is None:
             found = model.over_batches(rows, lambda some: model.logits(some).logits.cpu())
             features = Features(torch.stack(in_row_order(found)))
-            head = point_estimate(fit_data(replace(self.setup, device="cpu"), rows, features)).layer
+            head = point_estimate(replace(self.setup, device="cpu").data_of(rows, features)).layer
         return replace(model, head=head)
 
     def _mass_by_layer(self, state: State) -> dict[str, float]:
@@ -312,7 +312,7 @@ def read_old_domain(setup: Setup, *, must_measure: bool) -> OldDomain | None:
         return None
     table = first_table(other)
     rows, is_labelled = reader.unlabelled(other.name, table), False
-    if must_measure or setup.generation is not None:
+    if must_measure or setup.roles.generation is not None:
         with suppress(InputError):  # labels are welcome, but not needed
             rows, is_labelled = reader.labelled(other.name, table, main=False), True
     for name in ("test", "validation"):

@@ -22,8 +22,7 @@ from uqtool.errors import InputError
 from uqtool.fitting.nvib.models import Model, TextGenerator, units_of
 from uqtool.messages import progress
 from uqtool.metrics.estimates import Array
-from uqtool.metrics.generation import bleu_counts, corpus_bleu, rouge_l
-from uqtool.metrics.scripts import bleu_tokeniser
+from uqtool.metrics.generation import bleu_counts, bleu_tokeniser, corpus_bleu, rouge_l
 from uqtool.nvib import GROUPS, Nvib, Setting, Tau, Taus
 from uqtool.options.commands import NvibOptions
 

@@ -6,26 +6,90 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from uqtool.heads.base import FitData, Linear
-from uqtool.heads.binary.bound import BinaryBound
-from uqtool.heads.binary.head import BinaryHead, plain_inputs, softened
-from uqtool.heads.binary.logistic import Platt, base_logits, log_loss
+from uqtool.heads.binary.head import (
+    BinaryHead,
+    Platt,
+    base_logits,
+    log_loss,
+    plain_inputs,
+    softened,
+)
 from uqtool.heads.core.chunks import chunks
-from uqtool.heads.core.coordinates import Coordinates, Scaler
-from uqtool.heads.core.design import ROWS_THAT_SPAN
+from uqtool.heads.core.coordinates import ROWS_THAT_SPAN, Coordinates, Scaler
 from uqtool.heads.core.folds import held_out_rows, make_folds
+from uqtool.heads.core.solvers import lbfgs
 from uqtool.heads.depth.candidates import RANK, sample_rows
-from uqtool.heads.depth.evidence import block_weights, evidence_rows
-from uqtool.heads.depth.fusion import BlockScaler, Fusion
-from uqtool.heads.depth.head import Layout
+from uqtool.heads.depth.fusion import BlockScaler, Fusion, block_weights, evidence_rows
+from uqtool.heads.depth.head import BlockWidths
 from uqtool.heads.vbll.bound import Posterior
+
+BIAS_VARIANCE = 100.0
+TOLERANCE = 1e-5
 
 PRIOR_VARIANCES = (1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 CENTRED_VARIANCES = (0.01, 0.1, 0.3, *PRIOR_VARIANCES)
 PROBE_VARIANCES = (0.1, 0.3, *PRIOR_VARIANCES, 1e3, 1e4)
 
 Centre = Callable[[Tensor], Linear]  # the plain part, fitted on these rows
+
+
+@dataclass(frozen=True)
+class BinaryBound:
+    """The variational bound of a Bayesian logistic layer, for all its labels at once.
+
+    F = Σ [softplus(μ + v/2) − yμ] + KL(q ‖ prior),   μ = offset + z·m,   v = z²·d
+
+    It is convex in m and log d. With d = 0 and no KL for it, it is the loss of a ridge probe.
+    """
+
+    z: Tensor  # (rows, rank + 1), ending in a constant
+    truth: Tensor  # (rows, labels), float32
+    offset: Tensor  # (rows, labels)
+    is_bayesian: bool = True
+
+    def solve(self, s: float, start: Posterior | None = None) -> Posterior:
+        prior = self.z.new_full((self.truth.shape[1], self.z.shape[1]), s)
+        prior[:, -1] = BIAS_VARIANCE
+        m, squares = torch.zeros_like(prior) if start is None else start.mean, self.z.square()
+        chances = (self.z @ m.T + self.offset).sigmoid().T
+        # In these units both halves of the problem have a curvature near 1.
+        unit = (1 / prior + (chances * (1 - chances)) @ squares).rsqrt()
+        if not self.is_bayesian:
+            m = lbfgs(lambda at: self._probe(at, unit, prior), m / unit, TOLERANCE) * unit
+            return Posterior(mean=m, variance=0 * m, prior_variance=m.new_zeros(()))
+        units = torch.stack([unit, torch.full_like(unit, 2**0.5)])
+
+        def unpack(point: Tensor) -> tuple[Tensor, Tensor]:
+            m, log_d = point * units
+            return m, log_d.minimum(prior.log() + 1).exp()  # keeps a long trial step finite
+
+        def objective(point: Tensor) -> tuple[float, Tensor]:
+            m, d = unpack(point)
+            value = ((m.square() + d) / prior - 1 - (d / prior).log()).sum(dtype=torch.float64) / 2
+            by_mean, precision = m / prior, 1 / prior
+            parts = map(chunks, (self.z, squares, self.truth, self.offset))
+            for z, square, truth, offset in zip(*parts, strict=True):
+                mean = offset.addmm(z, m.T)
+                widened = mean.addmm(square, d.T, alpha=0.5)
+                value += (softplus(widened) - truth * mean).sum(dtype=torch.float64)
+                chances = widened.sigmoid_()
+                by_mean.addmm_((chances - truth).T, z)
+                precision.addmm_(chances.T, square)
+            return float(value), torch.stack([by_mean, (d * precision - 1) / 2]) * units
+
+        first = torch.stack([m, -(1 / prior + chances @ squares).log()]) / units
+        m, d = unpack(lbfgs(objective, first, TOLERANCE))
+        return Posterior(mean=m, variance=d, prior_variance=m.new_tensor(s))
+
+    def _probe(self, point: Tensor, unit: Tensor, prior: Tensor) -> tuple[float, Tensor]:
+        m = point * unit
+        logits = self.offset.addmm(self.z, m.T)
+        value = (softplus(logits) - self.truth * logits).sum(dtype=torch.float64)
+        gradient = (m / prior).addmm_((logits.sigmoid_() - self.truth).T, self.z)
+        return float(value + (m.square() / prior).sum() / 2), gradient * unit
 
 
 @dataclass(frozen=True)
@@ -71,7 +135,7 @@ class View:
         return cls.of(data.features, scaler)
 
     @classmethod
-    def fused(cls, data: FitData, layout: Layout, weights: Tensor) -> "View":
+    def fused(cls, data: FitData, layout: BlockWidths, weights: Tensor) -> "View":
         blocks, some = layout(data.features, data.layers["depths"]), sample_rows(data)
         fusion, _ = Fusion.fit([each[some] for each in blocks], weights, RANK)
         parts = zip(*map(chunks, blocks), strict=True)
@@ -82,11 +146,13 @@ class View:
         return cls.of(rows, scaler, layout=layout, fusion=fusion)
 
 
-def layout_of(widths: Sequence[int]) -> Layout:
-    return Layout(widths=torch.tensor(widths), gauged=torch.zeros(len(widths), dtype=torch.bool))
+def layout_of(widths: Sequence[int]) -> BlockWidths:
+    return BlockWidths(
+        widths=torch.tensor(widths), has_distance=torch.zeros(len(widths), dtype=torch.bool)
+    )
 
 
-def weigh_depths(data: FitData, layout: Layout, targets: Tensor) -> Tensor:
+def weigh_depths(data: FitData, layout: BlockWidths, targets: Tensor) -> Tensor:
     some = evidence_rows(data)
     blocks = [each[some] for each in layout(data.features, data.layers["depths"])]
     parts = BlockScaler.fit(blocks, blocks[0].new_ones(len(blocks))).parts(blocks)
@@ -177,3 +243,10 @@ def _with_platt(
     scaled = platt(logits)
     losses = log_loss(scaled, truth).sum(dim=1)
     return BinaryFit(lambda: BinaryHead.of(**parts(), platt=platt), scaled, losses, details)
+
+
+def fit_baseline(data: FitData) -> BinaryFit:
+    """The model's own head or else a linear probe, with Platt scaling."""
+    if (own := data.own_head) is None:
+        return fit_layer(data, View.last_layer(data, unit_length=False), None, is_bayesian=False)
+    return calibrated(data, lambda _: own)

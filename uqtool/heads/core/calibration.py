@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.base import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
 
 MAX_NEWTON_STEPS = 50

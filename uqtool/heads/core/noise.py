@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Fitter
+from uqtool.heads.base import Fit, FitData, Fitter, Frozen
 from uqtool.heads.core.coordinates import Standardiser
-from uqtool.heads.core.selection import SMALLEST_GAIN, simplest_best
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.core.folds import SMALLEST_GAIN, simplest_best
 from uqtool.heads.predictions import (
     GaussianPrediction,
     NumberPrediction,

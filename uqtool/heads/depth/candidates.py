@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +14,21 @@ from uqtool.errors import FitError, InputError
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.depth.evidence import block_weights, evidence_rows
-from uqtool.heads.depth.fusion import Blocks, BlockScaler, Fusion, unit
-from uqtool.heads.depth.inputs import Depths, Extra
+from uqtool.heads.depth.fusion import (
+    Blocks,
+    BlockScaler,
+    Fusion,
+    block_weights,
+    evidence_rows,
+    unit,
+)
+from uqtool.heads.depth.head import BlockWidths
 from uqtool.heads.predictions import (
     ClassPrediction,
     Prediction,
     concatenate,
 )
-from uqtool.heads.vbll.amounts import AmountHead
+from uqtool.heads.vbll.hurdle import HurdleHead
 
 SAMPLE_ROWS = 5_000  # on which the basis is fitted
 RANK, LARGEST_RANK = 1_024, 2_048
@@ -31,6 +37,33 @@ FEW_ROWS_A_CLASS = 10
 LEAST_NAME_RANK = 0.75  # 0.5 is chance
 # With fewer, weights chosen on all the rows flatter the held-out ones enough to cost coverage.
 CROSS_FITTED_GROUPS, CROSS_FITTED_ROWS = 250, 2_000
+
+
+class Extra(NamedTuple):
+    """Further inputs that went through the backbone."""
+
+    last: Tensor
+    depths: Tensor
+    origin: Tensor  # a name's class, or the fitting row that a copy was made from
+
+
+def _in_memory(rows: int, like: Tensor) -> Tensor:
+    return like.new_empty(rows, like.shape[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depths:
+    layout: BlockWidths  # of `FitData.layers["depths"]`
+    names: Extra | None = None
+    copies: Extra | None = None  # without them, all rows share one temperature
+    allocate: Callable[[int, Tensor], Tensor] = _in_memory
+
+    def blocks(self, data: FitData, rows: Tensor) -> Blocks:
+        return [each[rows] for each in self.layout(data.features, data.layers["depths"])]
+
+    def for_distances(self, data: FitData, rows: Tensor) -> Blocks:
+        blocks = self.layout(data.features, data.layers["depths"])
+        return [each[rows] for each in self.layout.for_distances(blocks)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +91,7 @@ def fit_candidates(data: FitData, fitter: Fitter, depths: Depths) -> list[Candid
     for recipe in recipes:
         with suppress(InputError, FitError):  # too large: the last layer's head stands
             each = recipe(data)
-            if is_small and recipe is recipes[-1] and not isinstance(each.fit.head, AmountHead):
+            if is_small and recipe is recipes[-1] and not isinstance(each.fit.head, HurdleHead):
                 each = replace(each, refit=partial(_on_rows, recipe, data))
             found.append(each)
     return found
@@ -119,8 +152,8 @@ def _fuse(
     rank = RANK if count < MANY_ROWS else min(max(RANK, width), LARGEST_RANK)
     fusion, known = Fusion.fit(depths.layout(last, values), weights, rank)
 
-    anchors = len(known) - len(sample)
-    features = depths.allocate(count + anchors, known)
+    prior_rows = len(known) - len(sample)
+    features = depths.allocate(count + prior_rows, known)
     features[sample], features[count:] = known[: len(sample)], known[len(sample) :]
     every_row = torch.arange(count, device=sample.device)
     for rows in chunks(every_row[~torch.isin(every_row, sample)]) if count > len(sample) else ():
@@ -128,7 +161,9 @@ def _fuse(
         features[rows, -1] = 0
     targets = data.targets if names is None else torch.cat([data.targets, names.origin])
     changes: dict[str, Any] = {"layers": {}, "own_head": None, "is_fused": True}
-    return fusion, replace(data, features=features, targets=targets, anchors=anchors, **changes)
+    return fusion, replace(
+        data, features=features, targets=targets, prior_rows=prior_rows, **changes
+    )
 
 
 def _on_rows(recipe: Recipe, data: FitData, rows: Tensor) -> Candidate:

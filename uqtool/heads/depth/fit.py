@@ -8,20 +8,23 @@ import torch
 
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.chunks import chunks
-from uqtool.heads.core.folds import Fold, held_out_rows, make_folds
-from uqtool.heads.core.selection import has_worse_means, standings
+from uqtool.heads.core.folds import Fold, has_worse_means, held_out_rows, make_folds, standings
 from uqtool.heads.depth.candidates import (
     RANK,
     Candidate,
+    Depths,
     cross_fitted,
     fit_candidates,
     held_out_for,
     sample_rows,
 )
 from uqtool.heads.depth.head import AnyHead, DepthHead, with_outlier_score
-from uqtool.heads.depth.inputs import Depths
-from uqtool.heads.depth.row_temperature import Examples, RowTemperature, fit_row_temperature
-from uqtool.heads.depth.strangeness import Strangeness
+from uqtool.heads.depth.row_temperature import (
+    Examples,
+    LayerDistances,
+    RowTemperature,
+    fit_row_temperature,
+)
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.discriminative import fit_discriminative
 
@@ -33,10 +36,10 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
         return replace(last.fit, details=last.fit.details | details)
 
     best = cross_fitted(data, depths, best)
-    fit, strangeness, temperature = best.fit, None, None
+    fit, layer_distances, temperature = best.fit, None, None
     if depths.copies is not None:
         data.progress("a temperature for each row")
-        fit, strangeness, temperature = _with_row_temperature(data, depths, best)
+        fit, layer_distances, temperature = _with_row_temperature(data, depths, best)
         details["row_temperature"] = bool(temperature.slopes.any())
     if isinstance(fit.held_out, ClassPrediction):
         own = held_out_for(last.fit, fit.held_out_rows)
@@ -46,7 +49,7 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
         last=AnyHead.of(last.fit.head),
         fusion=best.fusion,
         fused=None if best is last else AnyHead.of(fit.head),
-        strangeness=strangeness,
+        layer_distances=layer_distances,
         temperature=temperature,
     )
     return replace(fit, head=head, details=fit.details | details, fold_heads=())
@@ -65,25 +68,25 @@ def _choose(
     if others:
         found["fused_nll"] = min(each.nll for each in ranks[1:])
     if best.fusion is not None:
-        found |= {"weights": best.fusion.scaler.weights.tolist(), "names": best.data.anchors > 0}
+        found |= {"weights": best.fusion.scaler.weights.tolist(), "names": best.data.prior_rows > 0}
     return best, {"depths": found}
 
 
 def _with_row_temperature(
     data: FitData, depths: Depths, best: Candidate
-) -> tuple[Fit, Strangeness, RowTemperature]:
+) -> tuple[Fit, LayerDistances, RowTemperature]:
     assert depths.copies is not None
     folds, layout, copies = make_folds(data), depths.layout, depths.copies
     rows = held_out_rows(folds)
-    strangeness, gauges = _fit_strangeness(data, depths, folds)
+    layer_distances, fold_distances = _fit_layer_distances(data, depths, folds)
     teacher, models = _teacher(best)
     signals, damaged = [], []
-    for fold, gauge, model in zip(folds, gauges, models, strict=True):
-        signals += [gauge(depths.to_gauge(data, part)) for part in chunks(fold.held_out)]
+    for fold, distances, model in zip(folds, fold_distances, models, strict=True):
+        signals += [distances(depths.for_distances(data, part)) for part in chunks(fold.held_out)]
         if (mine := torch.isin(copies.origin, fold.held_out)).any():
             blocks = layout(copies.last[mine], copies.depths[mine])
             log_probs, labels = vars(model(blocks))["log_probs"], data.targets[copies.origin[mine]]
-            damaged.append(Examples(log_probs, gauge(layout.to_gauge(blocks)), labels))
+            damaged.append(Examples(log_probs, distances(layout.for_distances(blocks)), labels))
 
     held_out = held_out_for(best.fit, rows)
     guarded = Examples(held_out.log_probs, torch.cat(signals), data.targets[rows])
@@ -91,7 +94,7 @@ def _with_row_temperature(
     joined = Examples(*map(torch.cat, zip(*damaged, strict=True)))
     temperature = fit_row_temperature(clean, joined, guarded)
     held_out = temperature(held_out, guarded.signals)
-    return replace(best.fit, held_out_rows=rows, held_out=held_out), strangeness, temperature
+    return replace(best.fit, held_out_rows=rows, held_out=held_out), layer_distances, temperature
 
 
 def _teacher(best: Candidate) -> tuple[Fit, Sequence[Candidate]]:
@@ -100,9 +103,9 @@ def _teacher(best: Candidate) -> tuple[Fit, Sequence[Candidate]]:
     return fit, [replace(best, fit=replace(fit, head=each)) for each in fit.fold_heads]
 
 
-def _fit_strangeness(
+def _fit_layer_distances(
     data: FitData, depths: Depths, folds: list[Fold]
-) -> tuple[Strangeness, list[Strangeness]]:
+) -> tuple[LayerDistances, list[LayerDistances]]:
     # By time, or with many rows, the sample may hold few of a fold's rows.
     ends = [each[:RANK] for fold in folds for each in (fold.train, fold.held_out)]
     rows = torch.cat([sample_rows(data), *ends]).unique()
@@ -113,4 +116,4 @@ def _fit_strangeness(
         )
         for each in folds
     ]
-    return Strangeness.by_fold(depths.to_gauge(data, rows), inside)
+    return LayerDistances.by_fold(depths.for_distances(data, rows), inside)

@@ -7,29 +7,27 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Head, LatentSpace, Layers
+from uqtool.heads.base import Frozen, Head, LatentSpace, Layers
 from uqtool.heads.depth.fusion import Blocks, Fusion
-from uqtool.heads.depth.row_temperature import RowTemperature
-from uqtool.heads.depth.strangeness import Strangeness
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.depth.row_temperature import LayerDistances, RowTemperature
 from uqtool.heads.predictions import ClassPrediction, Prediction
 
 LARGEST = 1e15  # of a feature, so that its square is finite
 
 
-class Layout(Frozen):
+class BlockWidths(Frozen):
     widths: Tensor  # (taps,)
-    gauged: Tensor  # (taps,): whether a tap counts towards strangeness
+    has_distance: Tensor  # (taps,): whether the distance at a tap sets a row's temperature
 
-    def __init__(self, *, widths: Tensor, gauged: Tensor) -> None:
-        super().__init__(widths=widths, gauged=gauged)
-        self._widths, self._gauged = widths.tolist(), [True, *gauged.tolist()]
+    def __init__(self, *, widths: Tensor, has_distance: Tensor) -> None:
+        super().__init__(widths=widths, has_distance=has_distance)
+        self._widths, self._has_distance = widths.tolist(), [True, *has_distance.tolist()]
 
     def forward(self, last: Tensor, depths: Tensor) -> Blocks:
         return [last.float(), *depths.split(self._widths, dim=1)]
 
-    def to_gauge(self, blocks: Blocks) -> Blocks:
-        return [each for each, counts in zip(blocks, self._gauged, strict=True) if counts]
+    def for_distances(self, blocks: Blocks) -> Blocks:
+        return [each for each, counts in zip(blocks, self._has_distance, strict=True) if counts]
 
 
 class AnyHead(Frozen):
@@ -54,20 +52,20 @@ class AnyHead(Frozen):
 class DepthHead(Head):
     kind = "depths"
 
-    layout: Layout
+    layout: BlockWidths
     last: AnyHead  # on the last layer; outlier scores come from it, as fused ones are weaker
     fusion: Fusion | None
     fused: AnyHead | None
-    strangeness: Strangeness | None
+    layer_distances: LayerDistances | None
     temperature: RowTemperature | None
 
     def condense(self, last: Tensor, depths: Tensor) -> Tensor:
         """Return all that is needed of the depths: the fused row, and then the signals."""
-        # The fences catch such a row by its last layer, but need a finite prediction to doubt.
+        # The bounds catch such a row by its last layer, but need a finite prediction to flatten.
         blocks = self.layout(last, depths.float().nan_to_num(0).clamp(-LARGEST, LARGEST))
         parts = [self.fusion(blocks)] if self.fusion else []
-        if self.strangeness is not None:
-            parts.append(self.strangeness(self.layout.to_gauge(blocks)))
+        if self.layer_distances is not None:
+            parts.append(self.layer_distances(self.layout.for_distances(blocks)))
         return torch.cat(parts, dim=1)
 
     def read(self, features: Tensor, layers: Layers) -> Prediction:

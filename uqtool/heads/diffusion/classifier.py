@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from uqtool.heads.base import Fit, FitData, Head
+from uqtool.heads.base import Fit, FitData, Frozen, Head
 from uqtool.heads.core.calibration import Calibration, fit_calibration
 from uqtool.heads.core.coordinates import Coordinates
-from uqtool.heads.core.descent import Draws, descend, step_limit
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
-from uqtool.heads.core.memory import TooLargeError, check_linear_fit, require_memory
+from uqtool.heads.core.footprint import TooLargeError, check_linear_fit, require_memory
+from uqtool.heads.core.solvers import Draws, descend, step_limit
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
-from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
-from uqtool.heads.vbll.bound import Posterior
+from uqtool.heads.vbll.bound import Posterior, fold_growth
 from uqtool.heads.vbll.discriminative import choose_linear, refit_linear
-from uqtool.heads.vbll.prior_search import fold_growth
 
 STEPS = 100
 BATCH_ROWS = 1_024

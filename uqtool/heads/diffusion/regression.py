@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from uqtool.heads.base import Fit, FitData, Head
+from uqtool.heads.base import Fit, FitData, Frozen, Head
 from uqtool.heads.core.coordinates import Standardiser, input_standardiser
-from uqtool.heads.core.descent import Draws, descend, step_limit
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
-from uqtool.heads.core.memory import check_linear_fit, require_memory
+from uqtool.heads.core.footprint import check_linear_fit, require_memory
 from uqtool.heads.core.noise import Noise, choose_noise, estimating_the_mean, in_units
 from uqtool.heads.core.ridge import RidgePath
+from uqtool.heads.core.solvers import Draws, descend, step_limit
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
-from uqtool.heads.frozen import Frozen
 from uqtool.heads.predictions import GaussianPrediction, NumberPrediction, concatenate, student_nll
 
 STEPS = 300

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 from torch.special import ndtri
 
-from uqtool.heads.core.descent import Draws
+from uqtool.heads.core.solvers import Draws
 
 KNOTS = (0.5, 1.0, 1.5, 2.0, 2.5, 3.0)
 QUANTILES = 512  # on which the generator's variance is normalised

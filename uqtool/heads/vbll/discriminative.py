@@ -8,8 +8,7 @@ from torch import Tensor
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData, Head, Linear
 from uqtool.heads.core.calibration import Calibration, fit_calibration
-from uqtool.heads.core.coordinates import Coordinates, candidate_scalers
-from uqtool.heads.core.design import Design
+from uqtool.heads.core.coordinates import Coordinates, Design, candidate_scalers
 from uqtool.heads.core.folds import (
     Fold,
     held_out_rows,
@@ -18,11 +17,19 @@ from uqtool.heads.core.folds import (
     scored_rows,
     search_rows,
 )
-from uqtool.heads.core.memory import check_linear_fit
-from uqtool.heads.core.sweeps import blocks_of
+from uqtool.heads.core.footprint import check_linear_fit
+from uqtool.heads.core.solvers import blocks_of
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.vbll.bound import FINAL_TOLERANCE, FOLD_TOLERANCE, Bound, Posterior
-from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, PriorChoice, choose_prior, fold_growth
+from uqtool.heads.vbll.bound import (
+    FINAL_TOLERANCE,
+    FOLD_TOLERANCE,
+    PRIOR_VARIANCES,
+    Bound,
+    Posterior,
+    PriorChoice,
+    choose_prior,
+    fold_growth,
+)
 
 CENTRED_PRIOR_VARIANCES = (0.01, 0.1, *PRIOR_VARIANCES)
 

@@ -3,20 +3,112 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from uqtool.heads.base import Fit, FitData
+import numpy as np
+import scipy
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+from uqtool.heads.base import Fit, FitData, Head, Linear
+from uqtool.heads.core.folds import has_worse_means, simplest_best
 from uqtool.heads.core.noise import estimating_the_mean
-from uqtool.heads.core.selection import has_worse_means, simplest_best
-from uqtool.heads.predictions import GaussianPrediction
-from uqtool.heads.vbll.amounts import with_amounts
-from uqtool.heads.vbll.discriminative import fit_discriminative
+from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
+from uqtool.heads.vbll.discriminative import DiscriminativeHead, fit_discriminative
+from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
 from uqtool.heads.vbll.hidden.classifier import fit_layered_classifier
 from uqtool.heads.vbll.hidden.regression import fit_layered_regression
-from uqtool.heads.vbll.pooled import fit_pooled
+from uqtool.heads.vbll.hurdle import with_amounts
+
+PENALTY = 1.0  # on the squared distance from an even pool, against the summed NLL
 
 FEWEST_ROWS_FOR_A_LAYER = 20  # fewer cannot show that a layer helps
 FEWEST_ROWS_FOR_A_NETWORK = 200
 MOST_NUMBERS_FOR_A_LAYER = 500_000  # rows × targets; a layer holds all its units' outputs
 MOST_COLUMNS_FOR_A_LAYER = 256  # random units cannot cover more
+
+
+class PooledHead(Head):
+    """The default classifier on fused depths: both VBLL heads, with pooled log probabilities.
+
+    The generative one gains from few rows and from images' many weak features, and the
+    discriminative one from many classes. Class names, if there are any, vote too.
+    """
+
+    kind = "vbll-pooled"
+
+    discriminative: DiscriminativeHead
+    generative: GenerativeHead
+    names: Linear | None
+    shares: Tensor  # one for each of those
+
+    def forward(self, features: Tensor) -> ClassPrediction:
+        first, second = self.discriminative(features), self.generative(features)
+        return _pool(first, _votes(first, second, self.names, features), self.shares)
+
+
+def fit_pooled(data: FitData) -> Fit:
+    first, second = fit_discriminative(data), fit_generative(data)
+    rows, names = first.held_out_rows, _name_votes(data)
+    assert isinstance(first.held_out, ClassPrediction)
+    assert isinstance(second.held_out, ClassPrediction)
+    votes = _votes(first.held_out, second.held_out, names, data.features[rows])
+    shares = _fit_shares(votes, data.targets[rows])
+
+    def pooled(discriminative: Head, generative: Head) -> PooledHead:
+        assert isinstance(discriminative, DiscriminativeHead)
+        assert isinstance(generative, GenerativeHead)
+        return PooledHead(
+            discriminative=discriminative, generative=generative, names=names, shares=shares
+        )
+
+    named = dict(zip(("discriminative", "generative", "names"), shares.tolist(), strict=False))
+    return Fit(
+        head=pooled(first.head, second.head),
+        held_out_rows=rows,
+        held_out=_pool(first.held_out, votes, shares),
+        fold_heads=tuple(map(pooled, first.fold_heads, second.fold_heads)),
+        details={"hidden": "none", **second.details, **first.details, "pool": named},
+    )
+
+
+def _name_votes(data: FitData) -> Linear | None:
+    """A row's likeness to each name, on about the scale of log probabilities."""
+    if not data.prior_rows:
+        return None
+    spelt, classes = data.features[-data.prior_rows :], data.targets[-data.prior_rows :]
+    weight = spelt.new_zeros(data.classes, spelt.shape[1])
+    weight[classes] = normalize(spelt - spelt.mean(dim=0))
+    spread = (data.observed().features[:10_000] @ weight.T).std().clamp_min(1e-6)
+    return Linear(weight=weight / spread, bias=weight.new_zeros(data.classes))
+
+
+def _votes(
+    first: ClassPrediction, second: ClassPrediction, names: Linear | None, features: Tensor
+) -> Tensor:  # (rows, classes, voters)
+    votes = [first.log_probs, second.log_probs]
+    return torch.stack(votes if names is None else [*votes, names(features).double()], dim=2)
+
+
+def _pool(first: ClassPrediction, votes: Tensor, shares: Tensor) -> ClassPrediction:
+    """The discriminative posterior says what part of the doubt is epistemic."""
+    assert first.aleatoric is not None and first.epistemic is not None
+    return ClassPrediction.split(votes @ shares, 1 + first.epistemic / (first.aleatoric + 1e-30))
+
+
+def _fit_shares(votes: Tensor, labels: Tensor) -> Tensor:
+    """Minimise the held-out NLL, which is convex, over shares that are not negative."""
+    even = votes.new_tensor([0.5, 0.5, 0.0][: votes.shape[2]])
+    truth = one_hot(labels, votes.shape[1])
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        shares = votes.new_tensor(values)
+        log_probs = (votes @ shares).log_softmax(dim=1)
+        value = PENALTY * (shares - even).square().sum() - (log_probs * truth).sum()
+        gradient = (log_probs.exp() - truth).flatten() @ votes.flatten(0, 1)
+        return float(value), (gradient + 2 * PENALTY * (shares - even)).cpu().numpy()
+
+    bounds = [(0, None)] * len(even)
+    return votes.new_tensor(scipy.optimize.minimize(loss, even.tolist(), jac=True, bounds=bounds).x)
 
 
 def fit_vbll(data: FitData) -> Fit:

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Head
+from uqtool.heads.base import Fit, FitData, Frozen, Head
 from uqtool.heads.core.calibration import Calibration, fit_calibration
 from uqtool.heads.core.chunks import chunks, gram
 from uqtool.heads.core.coordinates import Scaler, candidate_scalers
 from uqtool.heads.core.folds import Fold, held_out_rows, make_folds
-from uqtool.heads.core.memory import check_linear_fit, require_square_matrices
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.core.footprint import check_linear_fit, require_square_matrices
 from uqtool.heads.predictions import ClassPrediction, softening
 
 SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97)

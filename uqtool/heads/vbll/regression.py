@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core.coordinates import Standardiser
-from uqtool.heads.core.memory import check_linear_fit
+from uqtool.heads.core.footprint import check_linear_fit
 from uqtool.heads.core.ridge import RidgePath
 from uqtool.heads.predictions import GaussianPrediction
 

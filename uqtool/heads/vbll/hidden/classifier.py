@@ -7,20 +7,16 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 from torch.special import ndtr
 
-from uqtool.heads.base import Fit, FitData, Head
+from uqtool.heads.base import Fit, FitData, Frozen, Head
 from uqtool.heads.core.calibration import Calibration
-from uqtool.heads.core.coordinates import Coordinates, Scaler, candidate_scalers
-from uqtool.heads.core.descent import Draws, descend, shared_product, step_limit
-from uqtool.heads.core.design import Block
+from uqtool.heads.core.coordinates import Block, Coordinates, Scaler, candidate_scalers
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
-from uqtool.heads.core.memory import check_linear_fit, require_memory
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.core.footprint import check_linear_fit, require_memory
+from uqtool.heads.core.solvers import Draws, descend, shared_product, step_limit
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.vbll.bound import FINAL_TOLERANCE, Bound, Posterior
-from uqtool.heads.vbll.hidden.layers import gaussian_kl, kl_weight
+from uqtool.heads.vbll.bound import FINAL_TOLERANCE, PRIOR_VARIANCES, Bound, Posterior, choose_prior
+from uqtool.heads.vbll.hidden.layers import Warp, gaussian_kl, kl_weight
 from uqtool.heads.vbll.hidden.random import RandomTrainer
-from uqtool.heads.vbll.hidden.warp import Warp
-from uqtool.heads.vbll.prior_search import PRIOR_VARIANCES, choose_prior
 
 UNITS = 64
 STEPS = 150

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core import lbfgs
-from uqtool.heads.core.descent import Draws, step_limit
+from uqtool.heads.core.solvers import Draws, lbfgs, step_limit
 from uqtool.heads.vbll.hidden.layers import (
+    KNOTS,
     HiddenLayer,
     Trained,
+    Warper,
     layer_design,
     student_weights,
 )
 from uqtool.heads.vbll.hidden.readout import Evidence, evidence
-from uqtool.heads.vbll.hidden.warp import KNOTS, Warper
 
 STEPS = 25
 MOST_ROWS = 2_000  # enough to learn one scale a column
@@ -93,7 +93,7 @@ class RandomTrainer:
             loss = (self._evidence(fit, point, weights).loss + penalty) / unit
             return float(loss.detach()), torch.autograd.grad(loss, point)[0]
 
-        return lbfgs.minimise(objective, fit.point, 1e-4, steps)
+        return lbfgs(objective, fit.point, 1e-4, steps)
 
     def _unpack(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         bends, log_scales, log_ridge = point.split(self.sizes)

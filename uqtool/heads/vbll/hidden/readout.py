@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from uqtool.errors import FitError
-from uqtool.heads.frozen import Frozen
+from uqtool.heads.base import Frozen
 from uqtool.heads.predictions import GaussianPrediction, student_nll
 
 INTERCEPT_RIDGE = 1e-6

@@ -8,14 +8,13 @@ from torch.nn.functional import pad
 from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core.coordinates import Standardiser, input_standardiser
 from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
-from uqtool.heads.core.memory import require_memory
+from uqtool.heads.core.footprint import require_memory
 from uqtool.heads.core.noise import Noise, choose_noise, in_units
 from uqtool.heads.predictions import NumberPrediction, concatenate
 from uqtool.heads.vbll.hidden.layers import HiddenLayer, Trained
 from uqtool.heads.vbll.hidden.random import RandomTrainer
 from uqtool.heads.vbll.hidden.readout import Readout, solve
-from uqtool.heads.vbll.hidden.trained import NetworkTrainer
-from uqtool.heads.vbll.hidden.variational import VariationalTrainer
+from uqtool.heads.vbll.hidden.trained import NetworkTrainer, VariationalTrainer
 from uqtool.heads.vbll.regression import fit_regression
 
 TRAINERS: dict[str, type[RandomTrainer | NetworkTrainer | VariationalTrainer]] = {

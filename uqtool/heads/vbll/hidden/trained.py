@@ -1,7 +1,4 @@
-"""`--hidden trained`: a small ensemble of two-layer networks, each at a mode of its posterior.
-
-They are trained under a plain linear output, which the Bayesian readout then replaces.
-"""
+"""Hidden layers trained by gradient, for regression: `--hidden trained` and `variational`."""
 
 import math
 
@@ -10,8 +7,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core.descent import Draws, Rates, descent, step_limit
-from uqtool.heads.vbll.hidden.layers import HiddenLayer, Trained
+from uqtool.heads.core.solvers import Draws, Rates, descend, descent, step_limit
+from uqtool.heads.vbll.hidden.layers import (
+    HiddenLayer,
+    Trained,
+    gaussian_kl,
+    kl_weight,
+    layer_design,
+    student_weights,
+)
+from uqtool.heads.vbll.hidden.readout import evidence
 
 FEWEST_STEPS, MOST_STEPS = 1_000, 5_000
 ROWS_FOR_A_STEP = 8  # between those limits
@@ -22,9 +27,18 @@ DOF = 4.0  # resists outliers, and costs little where there are none
 CHECKS = 10
 PATIENCE = 4  # checks
 
+STEPS = 250
+VARIATIONAL_RATE = 0.08
+VARIATIONAL_BATCH_ROWS = 1_500
+
 
 class NetworkTrainer:
-    """Every weight has the prior N(0, 1). All the networks of all the folds train in step."""
+    """Every weight has the prior N(0, 1). All the networks of all the folds train in step.
+
+    A small ensemble of two-layer networks, each at a mode of its posterior.
+
+    They are trained under a plain linear output, which the Bayesian readout then replaces.
+    """
 
     default_units, stored_draws = 64, 2
 
@@ -91,3 +105,62 @@ class NetworkTrainer:
             float(self._residuals(~mask, slice(index, index + 1)).abs().sum())
             for index, mask in enumerate(self.masks)
         )
+
+
+class VariationalTrainer:
+    """A factorised Gaussian posterior over all the layer's weights, in units of their prior.
+
+    The collapsed bound of arXiv 2404.11599.
+
+    The hidden weights are sampled, and the last layer is integrated out exactly for each draw.
+    """
+
+    default_units, stored_draws = 50, 16
+
+    def __init__(self, data: FitData, x: Tensor, y: Tensor, masks: Tensor) -> None:
+        self.data, self.x, self.y, self.masks = data, x, y, masks
+        self.prior_deviation = 1 / math.sqrt(x.shape[1] + 1)
+        self._restart()
+
+    def train(self, *, student: bool) -> list[Trained]:
+        """Train from the start, since units that outliers have switched off do not come back."""
+        self._restart()
+        row_weights, steps = self.masks.double(), step_limit(self.data, STEPS)
+
+        def loss(step: int) -> Tensor:
+            rows = self.draws.rows(len(self.x), VARIATIONAL_BATCH_ROWS)
+            design = self.sample_design(self.x[rows])
+            fit = evidence(design, self.y[rows], row_weights[:, rows], self.log_ridge)
+            if student:
+                wanted = student_weights(fit.squares) * self.masks[:, rows]
+                row_weights[:, rows] = row_weights[:, rows].lerp(wanted, 0.3)
+            kl = gaussian_kl(self.mean, self.log_deviation).sum()
+            return fit.loss.sum() * len(self.x) / design.shape[1] + kl_weight(step, steps) * kl
+
+        parameters = [self.mean, self.log_deviation, self.log_skip, self.log_ridge]
+        descend(
+            loss, [(parameters, VARIATIONAL_RATE)], steps, "variational layer", self.data.progress
+        )
+        weights = self._weights(self.draws.antithetic(self.stored_draws, 1, *self.mean.shape[1:]))
+        return [
+            Trained(HiddenLayer(warp=None, inner=None, weight=weight, skip=skip), log_ridge)
+            for weight, skip, log_ridge in zip(
+                weights.unbind(dim=1), self.log_skip.exp().flatten(), self.log_ridge, strict=True
+            )
+        ]
+
+    def sample_design(self, x: Tensor) -> Tensor:  # (fits, rows, columns)
+        """Draw the hidden weights once. Nothing else in the bound is sampled."""
+        weight = self._weights(self.draws.normal(*self.mean.shape[1:]))
+        return layer_design(x, weight, self.log_skip.exp())
+
+    def _restart(self) -> None:
+        fits, units = len(self.masks), self.data.settings.hidden_units or self.default_units
+        self.draws = Draws(self.data.seed, self.x.device)
+        self.mean = self.draws.normal(self.x.shape[1] + 1, units).double().repeat(fits, 1, 1)
+        self.log_deviation = torch.full_like(self.mean, math.log(0.1))
+        self.log_skip = self.x.new_full((fits, 1, 1), math.log(self.prior_deviation))
+        self.log_ridge = self.x.new_full((fits,), -3.0)
+
+    def _weights(self, noise: Tensor) -> Tensor:
+        return self.prior_deviation * (self.mean + self.log_deviation.exp() * noise)

@@ -1,0 +1,89 @@
+"""`fit-head`: freeze a backbone, fit a last layer on its features, and report on it."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uqtool import distributed
+from uqtool.commands.saving import manifest_of, save
+from uqtool.errors import InputError
+from uqtool.evaluation.assessment import assess
+from uqtool.fitting.checks import with_guarantees, without_untrained_head
+from uqtool.fitting.cross_validation import (
+    cross_validate,
+    fold_splits,
+    learning_curve,
+    suspect_labels,
+)
+from uqtool.fitting.fit import fit
+from uqtool.fitting.refit import inherited, without_tuned_rows
+from uqtool.fitting.related import keep_related_together
+from uqtool.fitting.setup import open_inputs, set_up
+from uqtool.fitting.taps import tap_depths
+from uqtool.heads.calibrator import CalibratorHead, fit_calibrator
+from uqtool.heads.registry import find_fitter
+from uqtool.options.commands import FitHeadOptions
+from uqtool.options.heads import check_settings
+from uqtool.options.tasks import head_tasks
+from uqtool.predictor.manifest import Method
+from uqtool.predictor.output import WRITERS
+from uqtool.predictor.predictor import ScoredPart
+from uqtool.predictor.stored import NVIB_FILE
+from uqtool.storage.writing import replacing_file
+from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.fits import HeadMethod
+from uqtool.tasks.registry import find_task
+
+
+def fit_head(options: FitHeadOptions) -> dict[str, Any]:
+    opened, classes = inherited(open_inputs(options.model, options))
+    options, parent = opened.options, opened.parent
+    roles = opened.find_roles(head_tasks())
+    roles = replace(roles, classes=None if roles.scores else classes)
+    name, method = _chosen_head(roles, options)
+    setup = with_guarantees(without_tuned_rows(set_up(opened, roles)))
+    if (options.calibration_rows or 0) > len(setup.fitting) / 2:
+        raise InputError(
+            f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
+        )
+
+    tap_depths(setup)
+    setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
+    if options.folds:
+        fold_splits(setup)  # refuses too many folds before any fit
+    fitted = fit(setup, method)
+    fitted.predictor.policy.refuse_unmet(len(setup.fitting))
+    if options.folds:
+        plan, parts = cross_validate(setup, partial(fit, method=method))
+        setup = replace(setup, plan=plan)
+    else:
+        parts = [ScoredPart(fitted.predictor, setup.plan.test, np.arange(len(setup.plan.test)))]
+    settings, nvib = asdict(options.head_settings()), parent and parent.manifest.nvib
+    record = Method(name=name, settings=settings, details=fitted.fit.details)
+    bundled = options.bundle or bool(parent and parent.manifest.bundled)
+    manifest = manifest_of(setup, record, fitted, nvib=nvib, bundled=bundled)
+    assessment = assess(fitted.predictor, manifest, setup.plan, options, "fit-head", parts)
+    if options.learning_curve:
+        assessment.report["learning_curve"] = learning_curve(setup, method, parts)
+    files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}
+    if options.suspects is None:
+        return save(setup, manifest, fitted, files, assessment)
+    suspects = suspect_labels(setup.task, fitted.rows, fitted.fit)
+    assessment.report["suspects"] = len(suspects)
+    report, path = save(setup, manifest, fitted, files, assessment), Path(options.suspects)
+    if distributed.is_first():
+        with replacing_file(path.expanduser()) as draft:
+            WRITERS[path.suffix.lower()](draft, iter([suspects]), [])
+    return report
+
+
+def _chosen_head(roles: ColumnRoles, options: FitHeadOptions) -> tuple[str, HeadMethod]:
+    if (problem := find_task(roles.task).problem) is None:  # the task has a head of its own
+        return options.head, "temperature"
+    check_settings(options.head, problem, options)
+    if roles.scores is not None and problem == "classification" and options.has_default_head:
+        return CalibratorHead.kind, fit_calibrator
+    return options.head, find_fitter(options.head, problem)

@@ -1,0 +1,109 @@
+"""From a fit to its manifest, and on to a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from uqtool import distributed
+from uqtool.backbones.modules import weights_hash
+from uqtool.data.overlap import PRIVATE, SHARED
+from uqtool.decisions.policy import Decisions
+from uqtool.evaluation.assessment import ReportBuilder
+from uqtool.fitting.fit import Fitted
+from uqtool.fitting.setup import Setup
+from uqtool.predictor.manifest import DataRecord, Manifest, Method, ModuleRecord
+from uqtool.predictor.migrations import renamed
+from uqtool.predictor.predictor import STORED_MODELS
+from uqtool.predictor.private import remember, without_folders, without_paths
+from uqtool.predictor.stored import HEAD_FILE, SPLIT_FILE, bundle
+from uqtool.report.files import report_files
+from uqtool.storage import checkpoint
+from uqtool.storage.checkpoint import Tensors
+from uqtool.storage.writing import write_files
+from uqtool.tasks.plan import rows_digest
+
+
+def manifest_of(
+    setup: Setup, method: Method, fitted: Fitted | None = None, **more: Any
+) -> Manifest:
+    extractor, module, task = setup.opened.extractor, setup.opened.module, setup.task
+    has_head = "head" in task.traits
+    if module is not None:
+        name, weights = type(module.module).__name__, weights_hash(module.module)
+        more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
+    if fitted is not None:
+        parts = fitted.predictor.stored_parts()
+        more["heads"] = {name: parts[name].kind for name in STORED_MODELS}
+        more["warnings"] = [*setup.warnings, *fitted.warnings]
+        if module is not None or getattr(parts["fitted"], "layout", None) is not None:
+            more["taps"] = list(setup.source.taps)  # a module's are among its inputs' columns
+    if method.name != "none":
+        more["data"] = _data_record(setup)
+    return Manifest(
+        task=task.name,
+        labels=task.labels,
+        method=method,
+        original="probe" if has_head and setup.own_head is None else "checkpoint",
+        backbone=extractor.spec if extractor else None,
+        dtype=extractor.runtime.dtype if extractor else "float32",
+        preprocessing=setup.source.info.preprocessing if has_head else {},
+        generation=setup.roles.generation,
+        inputs=setup.reader.schema,
+        targets=task.schema,
+        decisions=fitted.predictor.decisions if fitted else Decisions().overridden(setup.options),
+        seed=setup.options.seed,
+        **more,
+    )
+
+
+def save(
+    setup: Setup,
+    manifest: Manifest,
+    fitted: Fitted | None,
+    files: dict[str, Tensors],
+    assessment: ReportBuilder,
+) -> dict[str, Any]:
+    options, extractor, finished = setup.options, setup.opened.extractor, assessment.finished()
+    if distributed.is_first():
+        out = Path(options.out).expanduser()
+        portable, paths = without_paths(manifest, out)
+        stored = portable.model_dump(mode="json")
+        stored["warnings"] = without_folders(stored["warnings"], assessment.private)
+        files = files | {SPLIT_FILE: _split_tensors(setup)}
+        if fitted is not None:
+            files[HEAD_FILE] = renamed(nn.ModuleDict(fitted.predictor.stored_parts()).state_dict())
+        with checkpoint.writing(out, stored, files, overwrite=options.overwrite) as draft:
+            if manifest.bundled and extractor is not None:
+                bundle(extractor.located, draft / checkpoint.BUNDLE)
+            write_files(report_files(draft, finished))
+            remember(draft, paths, setup.seen.tensors(PRIVATE))
+    distributed.wait_for_all()
+    return finished.report
+
+
+def _data_record(setup: Setup) -> DataRecord:
+    return DataRecord(
+        name=setup.opened.data.name,
+        fit_rows=len(setup.fitting) + len(setup.calibration or ()),
+        test_rows=len(setup.plan.test),
+        division=setup.splits.words,
+        test=setup.splits.origin,
+        test_digest=rows_digest(setup.task, setup.plan.test),
+        ood_label=setup.options.ood_label,
+        grouping=setup.roles.grouping,
+        is_split=setup.splits.is_made,
+        folds=setup.options.folds,
+    )
+
+
+def _split_tensors(setup: Setup) -> Tensors:
+    test, split = setup.plan.test, {}
+    if setup.splits.test:
+        split["test_positions"] = test.tables[0].rows
+        if (groups := test.relations.groups) is not None:
+            split["test_groups"] = groups
+    for table in setup.splits.outliers.values():
+        split["outlier_positions"] = table.rows
+    return setup.seen.tensors(SHARED) | {key: torch.tensor(values) for key, values in split.items()}

@@ -1,0 +1,121 @@
+"""Columns that would mislead a fit: those that give its label away, and numbers for "missing"."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uqtool.data.inputs import Vectors
+from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.rows import VECTORS_AT_ONCE, Rows
+from uqtool.data.schema import InputSchema
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import warn
+from uqtool.sampling import Strata, numbered
+
+FEWEST_ROWS = 30
+MOST_ROWS = 5000
+UNEXPLAINED_CLASSES = 0.1  # of the disagreement between any two rows
+UNEXPLAINED_VARIANCE = 0.01
+
+HUGE = 1e15
+DROWNING = 1e9  # times the spread of the column's other values
+APART = 10  # times their whole range
+
+
+def without_running_numbers(table: Table, columns: Sequence[str], classes: Strata) -> list[str]:
+    """Leave out what only counts the rows of a file that is sorted by class."""
+    labels = numbered(classes)
+    if len(table) < FEWEST_ROWS or not _neighbours_agree(labels, classes=True):
+        return list(columns)
+    kept = []
+    for column in columns:
+        steps = np.diff(read_numbers(table, column)) if numeric_share(table, column) == 1 else [0]
+        if len(columns) > 1 and abs(np.median(steps)) == 1 and np.ptp(np.sign(steps)) == 0:
+            warn(
+                f"{column!r} counts the rows of a file that is sorted by label, and so gives the "
+                "label away. It is left out (--input-column)."
+            )
+        else:
+            kept.append(column)
+    return kept
+
+
+def warn_of_giveaways(rows: Rows, schema: InputSchema, *, classes: bool) -> None:
+    """Sort the rows by each column. Where neighbours then agree, the column predicts the label."""
+    if schema.modality != "table" or rows.targets is None or rows.targets.dtype == bool:
+        return
+    assert isinstance(rows.inputs, Vectors)
+    chosen = np.random.default_rng(0).permutation(len(rows))  # so that tied rows are in no order
+    if (groups := rows.relations.groups) is not None:  # which would agree under any column
+        chosen = chosen[np.sort(np.unique(groups[chosen], return_index=True)[1])]
+    if len(chosen := chosen[:MOST_ROWS]) < FEWEST_ROWS:
+        return
+    for name, values in _by_column(rows.inputs.matrix[chosen], schema):
+        targets = rows.targets[chosen[np.lexsort(values.T)]].reshape(len(chosen), -1)
+        if any(_neighbours_agree(each, classes=classes) for each in targets.T):
+            warn(
+                f"{name!r} alone all but gives the label away. If it will not be known when you "
+                "predict, the figures are optimistic: leave it out with --ignore-column."
+            )
+
+
+def _by_column(
+    matrix: NDArray[np.floating], schema: InputSchema
+) -> Iterator[tuple[str, NDArray[np.floating]]]:
+    ends = np.cumsum([column.width for column in schema.encoding])
+    return zip(schema.columns, np.split(matrix, ends[:-1], axis=1), strict=True)
+
+
+def _neighbours_agree(targets: NDArray[np.number], *, classes: bool) -> bool:
+    if not classes:
+        return bool(np.square(np.diff(targets)).mean() < UNEXPLAINED_VARIANCE * 2 * targets.var())
+    counts = np.unique(targets, return_counts=True)[1]
+    # Even in a perfect order, the class changes once for each class after the first.
+    needless = np.count_nonzero(np.diff(targets)) - (len(counts) - 1)
+    by_chance = (len(targets) - 1) * (1 - np.square(counts / len(targets)).sum()) - (
+        len(counts) - 1
+    )
+    return bool(by_chance >= 10 and needless <= UNEXPLAINED_CLASSES * by_chance)
+
+
+def check_sentinels(rows: Rows, schema: InputSchema, targets: list[str]) -> None:
+    """`targets` names the columns of `rows.targets`, if those are numbers."""
+    for name, values in _columns(rows, schema, targets):
+        distinct = np.unique(values)
+        for end, others in ((distinct[0], distinct[1:]), (distinct[-1], distinct[:-1])):
+            if not len(others):
+                continue
+            spread = np.median(np.abs(others - np.median(others))) or np.abs(others).min() or 1.0
+            where = f"{rows.table_of(int((values == end).argmax())).where(0)}: {name!r}"
+            if abs(end) >= HUGE and abs(end - np.median(others)) > DROWNING * spread:
+                raise InputError(
+                    f"{where} holds {end:g}, which would drown its other values. If it stands for "
+                    "a missing value, empty the cell; else correct it."
+                )
+            is_apart = np.abs(others - end).min() > APART * np.ptp(others) > 0
+            if is_apart and re.fullmatch(r"-?9{3,}", f"{end:.15g}"):
+                warn(
+                    f"{where} holds {end:.15g}, far from its other values, and that counts as "
+                    "a number. If it stands for a missing value, empty those cells."
+                )
+
+
+def _columns(
+    rows: Rows, schema: InputSchema, targets: list[str]
+) -> Iterator[tuple[str, NDArray[np.floating]]]:
+    if rows.targets is not None and rows.targets.ndim == 2 and rows.targets.dtype != bool:
+        yield from zip(targets, rows.targets.T, strict=True)
+    if not isinstance(rows.inputs, Vectors):
+        return
+    matrix, start = rows.inputs.matrix, 0
+    if schema.modality == "vector":
+        parts = (matrix[at : at + VECTORS_AT_ONCE] for at in range(0, len(matrix), VECTORS_AT_ONCE))
+        largest = np.concatenate([np.abs(each).max(axis=1) for each in parts])
+        yield from [(schema.columns[0], largest.astype(np.float64))] * int(largest.max() >= HUGE)
+    for column in schema.encoding:
+        if column.categories is None:
+            yield column.name, matrix[:, start]
+        start += column.width

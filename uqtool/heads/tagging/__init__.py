@@ -1,1 +1,0 @@
-"""The head that tags words, and gives each entity its chance of being exactly right."""

@@ -1,1 +1,0 @@
-"""Variational classification (arXiv 2305.10406)."""

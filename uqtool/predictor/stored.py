@@ -1,0 +1,204 @@
+"""From options to a running model, and between a model and its checkpoint folder."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass, fields
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from uqtool.backbones.extractor import Extractor, Runnable, Variant, pinned
+from uqtool.backbones.features import Precomputed
+from uqtool.backbones.loading.entry import choose_device
+from uqtool.backbones.loading.locate import ModelFiles, canonical_name
+from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
+from uqtool.data.overlap import FittedRowHashes
+from uqtool.decisions.held_out import HeldOut
+from uqtool.decisions.ood import Detector
+from uqtool.decisions.reference import Reference
+from uqtool.errors import InputError
+from uqtool.heads.base import Frozen
+from uqtool.heads.registry import KINDS
+from uqtool.options.groups import ModelOptions
+from uqtool.options.parse import refuse_given
+from uqtool.options.values import Dtype, flag
+from uqtool.predictor.manifest import Manifest, NvibRecord
+from uqtool.predictor.migrations import upgraded
+from uqtool.predictor.predictor import STORED_MODELS, Member, Predictor, generators
+from uqtool.predictor.private import remembered_hashes, with_paths
+from uqtool.storage import checkpoint
+from uqtool.storage.checkpoint import Tensors, tensors_digest
+from uqtool.tasks.base import Task
+
+HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
+TUNED = "tuned."  # before the names of fitted numbers, in NVIB_FILE
+
+
+def runtime_of(options: Any, dtype: Dtype = "float32") -> Runtime:
+    """`dtype` serves where the options name none."""
+    given = {f.name: getattr(options, f.name) for f in fields(Runtime) if hasattr(options, f.name)}
+    device = choose_device(options.device)
+    if device == "cuda" and "LOCAL_RANK" in os.environ:
+        device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    given |= {"device": device, "dtype": given.get("dtype") or dtype}
+    return Runtime(**given)
+
+
+def open_backbone(model: str, options: ModelOptions, runtime: Runtime) -> Extractor:
+    settings = {each.name: getattr(options, each.name) for each in fields(ModelOptions)}
+    if options.weights is None:
+        model = canonical_name(model)
+    else:
+        settings["weights"] = str(Path(options.weights).expanduser().resolve())
+    if options.revision and (options.weights or Path(model).is_absolute()):
+        if options.weights or not Path(model, "adapter_config.json").exists():
+            raise InputError(f"--revision is for models on the Hub, not for {model}. Leave it out.")
+        settings |= {"revision": None, "base_revision": options.revision}
+    return Extractor(
+        *pinned(BackboneSpec(model=model, loader=LOADER, **settings), runtime), runtime
+    )
+
+
+def refuse_model_options(options: Any, spec: BackboneSpec | None) -> None:
+    if spec is None:
+        refuse_given(
+            options, ["dtype", "compile", "batch_size"], "needs a MODEL's files to apply to"
+        )
+    for name in (each.name for each in fields(ModelOptions)):
+        if getattr(options, name, None) not in (None, getattr(spec, name, None)):
+            cause = (
+                "would change the checkpoint's features" if spec else "needs a MODEL to apply to"
+            )
+            raise InputError(f"{flag(name)} {cause}. Leave it out.")
+
+
+def nvib_variant(record: NvibRecord, tensors: Tensors) -> Variant | None:
+    from uqtool.nvib import Taus, attach
+
+    taus = Taus.from_json(record.taus)
+
+    def apply(model: Runnable) -> None:
+        controls = attach(model.network, model.probe)
+        controls.load_prior({k: x for k, x in tensors.items() if not k.startswith(TUNED)})
+        if record.tuned:
+            tuned = {k.removeprefix(TUNED): x for k, x in tensors.items() if k.startswith(TUNED)}
+            controls.load_tuned(tuned)
+        else:
+            controls.taus = taus
+
+    if taus.is_identity:
+        return None
+    key = f"nvib/{json.dumps(record.taus, sort_keys=True)}/{tensors_digest(tensors)}"
+    return Variant(key, apply)
+
+
+@dataclass
+class Stored:
+    """A checkpoint, read and verified. Its backbone is found only when asked for."""
+
+    folder: Path
+    manifest: Manifest
+    files: dict[str, Tensors]
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Stored":
+        folder = Path(path).expanduser()
+        manifest, files = checkpoint.read(folder)
+        return cls(folder, with_paths(Manifest.parse(manifest, folder), folder), files)
+
+    def extractor(self, runtime: Runtime) -> Extractor | None:
+        if (spec := self.manifest.backbone) is None:
+            return None
+        found = spec
+        if self.manifest.bundled:
+            bundle = checkpoint.file_of(self.folder, checkpoint.BUNDLE).resolve()
+            place = (
+                {"weights": str(bundle / PureWindowsPath(spec.weights).name)}
+                if spec.weights
+                else {"model": str(bundle)}
+            )
+            found = spec.model_copy(update=place)
+        nvib = self.manifest.nvib
+        variant = nvib_variant(nvib, self.files[NVIB_FILE]) if nvib else None
+        return Extractor(*pinned(found, runtime), runtime, variant)
+
+    def open(self, options: Any) -> tuple[Manifest, Predictor]:
+        """Return the manifest as the options override it, and the model that it describes."""
+        manifest, task = self.manifest, self.manifest.build_task()
+        runtime, decisions = (
+            runtime_of(options, manifest.dtype),
+            manifest.decisions.overridden(options),
+        )
+        task.refuse_options(options)
+        refuse_given(
+            options, task.fixed_options, "would change what was calibrated, and needs a new fit"
+        )
+        if options.task != manifest.task:
+            refuse_given(options, ["task"], f"is {manifest.task} for this checkpoint")
+        refuse_model_options(options, manifest.backbone)
+        if decisions.coverage_column not in (None, manifest.decisions.coverage_by):
+            raise InputError("--coverage-by can name a column only in a fit. Fit again with it.")
+        changes: dict[str, Any] = {"decisions": decisions, "dtype": runtime.dtype}
+        plain = fitted = self.extractor(runtime) or Precomputed(taps=manifest.taps)
+        if isinstance(fitted, Extractor):
+            plain = (
+                fitted.changed(None)
+                if fitted.variant and manifest.method.name == "nvib"
+                else fitted
+            )
+            fitted.tap(manifest.taps)
+        if manifest.generation is not None:
+            assert isinstance(plain, Extractor)
+            generation = changes["generation"] = manifest.generation.overridden(
+                options, plain.located
+            )
+            sources = {"fitted": fitted, "original": plain, "temperature": plain}
+            members = generators(task, sources, generation, manifest.token_temperatures)
+            return manifest.model_copy(update=changes), Predictor(
+                task=task, members=members, decisions=decisions
+            )
+        tensors = {k: x.to(runtime.device) for k, x in upgraded(self.files[HEAD_FILE]).items()}
+        readers = {each: task.reader(each, manifest.inputs.prompting) for each in {plain, fitted}}
+        predictor = Predictor(
+            task=task,
+            members={
+                name: Member(
+                    readers[fitted if name == "fitted" else plain], self._head(task, name, tensors)
+                )
+                for name in STORED_MODELS
+            },
+            decisions=decisions,
+            tabular=manifest.inputs.is_tabular,
+            detector=Detector.from_tensors(tensors, "detector."),
+            held_out=HeldOut.from_tensors(tensors, "held_out."),
+            reference=Reference.from_tensors(tensors, "reference.")
+            if "reference.scores" in tensors
+            else None,
+        )
+        if decisions != manifest.decisions or getattr(options, "target_error", None):
+            predictor.policy.refuse_unmet(manifest.fit_rows)
+        return manifest.model_copy(update=changes), predictor
+
+    def seen(self) -> FittedRowHashes:
+        split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
+        return FittedRowHashes.from_tensors(
+            self.files[SPLIT_FILE] | remembered_hashes(self.folder), split_by
+        )
+
+    def _head(self, task: Task, name: str, tensors: Tensors) -> Frozen:
+        kind = self.manifest.heads[name]
+        if (head_type := task.head_type or KINDS.get(kind)) is None:
+            raise InputError(f"{self.folder} has a {kind} head. Upgrade uqtool to read it.")
+        return head_type.from_tensors(tensors, f"{name}.")
+
+
+def bundle(located: ModelFiles, folder: Path) -> None:
+    for file in (*located.weights, *located.settings):
+        target = folder / file.relative_to(located.folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+    (folder / ".bundled").touch()
+    if located.base is not None:
+        bundle(located.base, folder / "base")

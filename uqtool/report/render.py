@@ -1,0 +1,135 @@
+"""A report as one HTML file with no script and nothing fetched, as JUnit XML and as Markdown."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from xml.etree import ElementTree
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from uqtool.messages import number, percent, printable
+from uqtool.report import words
+from uqtool.report.batch_verdict import moved_classes, moved_columns
+from uqtool.report.words import GATE_WORDS, leading_metrics, model_name, shown_models, with_interval
+from uqtool.tasks.registry import wording_of
+
+MOST_CLASSES_SHOWN = 200
+MOST_SHARES_SHOWN = 12
+
+
+def render_page(
+    report: Mapping[str, Any], curves: Mapping[str, Any], examples: list[dict[str, Any]]
+) -> str:
+    from uqtool.report.figures import figures
+
+    pages = Environment(
+        loader=PackageLoader("uqtool.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "number": number,
+        "percent": percent,
+        "interval": words.interval,
+        "setting": _setting,
+    }
+    pages.globals |= {
+        "words": words,
+        "METRICS": wording_of(report).metrics,
+        "own_slices": {
+            key: each
+            for key, each in wording_of(report).slices.items()
+            if key in report["models"]["fitted"]
+        },
+        "brief": words.tiles(report),
+    }
+    shared = {"report": report, "figures": figures(report, curves), "examples": examples}
+    if not report.get("labelled", True):
+        return pages.get_template("batch.html").render(
+            **shared,
+            moved_columns=moved_columns(report),
+            moved_classes=moved_classes(report)[:MOST_SHARES_SHOWN],
+        )
+    classes = report["models"]["fitted"].get("class", {})
+    with_rows = [name for name, each in classes.items() if each["recall"]["rows"]]
+    return pages.get_template("page.html").render(
+        **shared,
+        weakest_classes=sorted(with_rows, key=lambda name: classes[name]["recall"]["value"])[
+            :MOST_CLASSES_SHOWN
+        ],
+    )
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(
+            f"{key} {_setting(each)}"
+            for key, each in value.items()
+            if each not in (None, "", [], {})
+        )
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_setting, value))})"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def junit_xml(report: Mapping[str, Any]) -> str:
+    gates = report["gates"]
+    failures = sum(gate["status"] != "pass" for gate in gates)
+    root = ElementTree.Element("testsuites")
+    counts = {"tests": str(len(gates)), "failures": str(failures), "errors": "0"}
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="uqtool")
+    for gate in gates:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="uqtool", name=printable(gate["name"])
+        )
+        if gate["status"] == "pass":
+            ElementTree.SubElement(case, "system-out").text = gate["detail"]
+        else:
+            message = f"{GATE_WORDS[gate['status']]}: {gate['detail']}"
+            ElementTree.SubElement(case, "failure", type=gate["status"], message=message)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def markdown(report: Mapping[str, Any]) -> str:
+    verdict, models = report["verdict"], shown_models(report)
+    blocks = [f"## {_text(verdict['headline'])}", _bullets(verdict["findings"])]
+    if report["gates"]:
+        rows = (
+            [gate["name"], GATE_WORDS[gate["status"]], gate["detail"]] for gate in report["gates"]
+        )
+        blocks.append(_table(["Gate", "Result", "Measured"], rows))
+    shown = {
+        wording_of(report).metrics[key].label: [each.get(key) for each in models.values()]
+        for key in leading_metrics(report)
+    }
+    for name in models["fitted"].get("ood", ()):
+        shown[f"AUROC, {name}"] = [each["ood"][name]["auroc"] for each in models.values()]
+    rows = (
+        [name, *(with_interval(f) if f else "" for f in figures)] for name, figures in shown.items()
+    )
+    names = [model_name(report, each) for each in models]
+    blocks.append(_table([f"{report['rows']:,} rows, 95% intervals", *names], rows))
+    for title, lines in (("Warnings", report["warnings"]), ("What to try next", verdict["next"])):
+        blocks += [f"### {title}", _bullets(lines)] if lines else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    """Keep users' names from becoming markup, links or mentions."""
+    escaped = re.sub(
+        r"([\\`*_\[\]|~$#!])", r"\\\1", printable(" ".join(text.split())).replace("`", "")
+    )
+    escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"(@|:(?=//)|www(?=\.))", r"\1&#8203;", escaped)
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in lines)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [map(_text, header), ["---"] * len(header), *(map(_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,1 @@
+"""A language model's answer, and the chance that it is right."""

@@ -1,0 +1,209 @@
+"""Settling what a model is asked, and how its answers are judged."""
+
+import re
+from datetime import date
+from typing import Any
+
+from uqtool.backbones.generator import generator_class, is_causal
+from uqtool.backbones.loading.locate import ModelFiles
+from uqtool.backbones.preprocessing import CLOCK
+from uqtool.data.guessing import first_named, guess_input_columns, media_kind
+from uqtool.data.labels import cell_text, label_key, parse_label_map
+from uqtool.data.lists import first_cells, holds_nested
+from uqtool.data.names import LABEL_NAMES
+from uqtool.data.other_tasks import choice_columns
+from uqtool.data.relations import named_grouping, with_guessed_groups
+from uqtool.data.schema import TargetSchema
+from uqtool.data.table import Table, normalise_name
+from uqtool.errors import InputError
+from uqtool.messages import listing, note
+from uqtool.options.values import Grade
+from uqtool.tasks.answers.prompts import template_of
+from uqtool.tasks.answers.rows import CHOICES, GRADES, Prompting, fields_of
+from uqtool.tasks.columns import ColumnRoles
+
+NAME = "answer"
+NEW_TOKENS, CHAT_TOKENS = 32, 128  # a chat model answers in whole sentences
+MESSAGE_NAMES = ("messages", "conversation", "conversations")
+QUESTION_NAMES = ("question", "query", "problem")
+PROMPT_NAMES = ("prompt", "inputs", "input", "instruction")
+CONTEXT_NAMES = ("context", "passage")
+REFERENCE_NAMES = (
+    *("references", "reference", "gold", "ground truth", "expected", "correct answer"),
+    *("answerkey", "answer key", "answers", "answer", "targets", "target"),
+)
+GRADE_NAMES = ("correct", "is correct", "grade")
+REPLY_NAMES = (
+    "reply",
+    "response",
+    "model answer",
+    "generated",
+    "prediction",
+    "completion",
+    "output",
+)
+MOST_CLASSES = 20
+
+
+def are_questions(table: Table, model: ModelFiles | None, options: Any) -> bool:
+    """Few distinct references are classes, which a classifier serves better."""
+    if any(getattr(options, name, None) for name in ("prompt", "answer_column", "grade")):
+        return True
+    if model is None or generator_class(model) is None:
+        return False
+    if not (options.fits_head or is_causal(model)):  # its references are scored by their overlap
+        return False
+    if not (
+        options.input_column or first_named(table, (*MESSAGE_NAMES, *QUESTION_NAMES, *PROMPT_NAMES))
+    ):
+        return False
+    if choice_columns(table, options.label_column) and not options.input_column:
+        return True
+    if first_named(table, REPLY_NAMES) and first_named(table, GRADE_NAMES):
+        return not options.label_column and not options.input_column and _has_messages(table)
+    if (column := first_named(table, options.label_column or REFERENCE_NAMES)) is None:
+        return False
+    if normalise_name(column) not in REFERENCE_NAMES or (
+        first_named(table, ("label",)) and not options.label_column
+    ):
+        return False
+    if holds_nested(table, column):
+        return True
+    distinct = {cell_text(each) for each in table.column(column).unique().to_pylist()}
+    is_number = all(re.fullmatch(r"[-+\d.,eE]*", each or "") for each in distinct)
+    return len(distinct) > max(MOST_CLASSES, len(table) / 5) and not (
+        is_number and normalise_name(column) in LABEL_NAMES
+    )
+
+
+def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
+    if model is None or generator_class(model) is None:
+        raise InputError("--task answer needs a MODEL that writes text, such as a chat model.")
+    if len(options.label_column) > 1:
+        raise InputError(
+            "--task answer takes one --label-column. List the references in its cells."
+        )
+    given = [table.require(name, "--input-column") for name in options.input_column]
+    named = [table.require(name, "--label-column") for name in options.label_column]
+    answer = options.answer_column and table.require(options.answer_column, "--answer-column")
+    taken = [*named, *given, *options.ignore_column, *filter(None, [answer])]
+    if "vision_config" in (model.base or model).json("config.json"):
+        for column in table.columns:
+            if column not in taken and media_kind(table, column) == "image":
+                raise InputError(
+                    f"Answers are written from text alone, so the model would not see the images "
+                    f"in {column!r}. If it need not, pass --ignore-column {column}."
+                )
+    choices = [] if answer else choice_columns(table, taken)
+    wanted = (*GRADE_NAMES * bool(answer and not options.grade), *REFERENCE_NAMES, "label")
+    if (target := next(iter(named), None) or first_named(table, wanted, taken)) is None:
+        raise InputError(
+            f"{table.name} has no references or grades. Name them, among "
+            f"{listing(map(repr, table.columns), 20)}, with --label-column."
+        )
+    targets = _targets(table, target, answer, choices, options)
+    if not answer and (reply := first_named(table, REPLY_NAMES, [*taken, target])):
+        note(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
+    prompting = _prompting(table, model, given, [*taken, target, *choices], choices, options)
+    prompting = prompting.model_copy(update={"answer": answer})
+    if target in map(table.find, prompting.columns):
+        raise InputError(f"{target!r} holds the truth, so it cannot be in the prompt too.")
+
+    grouping = named_grouping(table, options.split_by, options.time_column)
+    grouping = with_guessed_groups(grouping, table, [*prompting.columns, target], None)
+    context = prompting.context
+    if context and not grouping.is_named and 10 <= len(table.column(context).unique()) < len(table):
+        note(f"Rows that share their {context} stay together (--split-by).")
+        grouping = grouping.model_copy(update={"split_by": [*grouping.split_by, context]})
+    return ColumnRoles(
+        NAME, "question", prompting.columns, targets, grouping, prompting=prompting.model_dump()
+    )
+
+
+def _has_messages(table: Table) -> bool:
+    return any(holds_nested(table, c) for name in MESSAGE_NAMES if (c := table.find(name)))
+
+
+def _targets(
+    table: Table, column: str, answer: str | None, choices: list[str], options: Any
+) -> TargetSchema:
+    cells = {label_key(cell_text(each) or "") for each in first_cells(table, column)}
+    # Yes and no are as likely to be references.
+    are_grades = normalise_name(column) in GRADE_NAMES or (
+        answer
+        and cells <= GRADES.keys() - {"yes", "no"}
+        and normalise_name(column) not in REFERENCE_NAMES
+    )
+    if choices:
+        if options.grade:
+            raise InputError("--grade does not apply to multiple choice. Leave it out.")
+        note(f"Choices: {listing(choices)}, keyed by {column} (--label-column).")
+        return TargetSchema(columns=[column], choices=choices)
+    if (are_grades or options.label_map) and not options.grade:
+        if not answer:
+            raise InputError(f"{column!r} grades answers. Name their column with --answer-column.")
+        note(f"{column!r} says whether each {answer!r} is right (--label-column).")
+        return TargetSchema(
+            columns=[column], grade="given", label_map=parse_label_map(options.label_map)
+        )
+    grade: Grade = options.grade or "contains"
+    note(f"References: {column} (--label-column), graded by the rule {grade} (--grade).")
+    return TargetSchema(columns=[column], grade=grade)
+
+
+def _prompting(
+    table: Table,
+    model: ModelFiles,
+    given: list[str],
+    taken: list[str],
+    choices: list[str],
+    options: Any,
+) -> Prompting:
+    chat = options.prompt is None and bool(template_of(model))
+    shared: dict[str, Any] = {
+        "chat": chat,
+        "date": date.today().isoformat() if chat and CLOCK in template_of(model) else None,
+        "choices": choices,
+        "max_new_tokens": options.max_new_tokens or _new_tokens(model, chat, options.max_length),
+    }
+    if options.prompt is not None:
+        if given:
+            raise InputError("--prompt names the input columns. Leave --input-column out.")
+        template = options.prompt.replace("\\n", "\n")
+        fields = [each for each in fields_of(template) if each != CHOICES or not choices]
+        for name in fields:
+            table.require(name, "{NAME} in --prompt")
+        if not fields or (choices and CHOICES not in fields_of(template)):
+            wanted = "{choices}, and a column" if choices else "a column"
+            raise InputError(f"--prompt must name {wanted} in braces, such as {{question}}.")
+        context = next((each for each in fields if normalise_name(each) in CONTEXT_NAMES), None)
+        return Prompting(template=template, context=context, **shared)
+
+    if len(given) > 2:
+        raise InputError("Give --input-column for a context and a question, or else use --prompt.")
+    names = (*MESSAGE_NAMES, *QUESTION_NAMES, *PROMPT_NAMES)
+    *contexts, question = given or [
+        first_named(table, names, taken) or guess_input_columns(table, "text", taken)[-1]
+    ]
+    if holds_nested(table, question):
+        if choices:
+            raise InputError(
+                "Write the choices into the messages, and give the right letter as reference."
+            )
+        return Prompting(messages=question, **shared)
+    context = next(iter(contexts), None) or first_named(
+        table, CONTEXT_NAMES * (not given), [*taken, question]
+    )
+    is_framed = not chat and (normalise_name(question) not in PROMPT_NAMES or bool(choices))
+    template = f"{{{context}}}\n\n" * bool(context) + "Question: " * is_framed + f"{{{question}}}"
+    if normalise_name(question) == "input" and (task := first_named(table, ["instruction"], taken)):
+        template = f"{{{task}}}\n\n{template}"
+    template += "\n{choices}" * bool(choices) + "\nAnswer:" * is_framed
+    note(f"Prompt: {template!r}{', in the chat template' * chat} (--prompt).")
+    return Prompting(template=template, context=context, **shared)
+
+
+def _new_tokens(model: ModelFiles, chat: bool, max_length: int | None) -> int:
+    """A chat model's answer gets at most an eighth of its length, to leave room for the prompt."""
+    limit = max_length or (model.base or model).json("config.json").get("max_position_embeddings")
+    return max(NEW_TOKENS, min(CHAT_TOKENS, limit // 8 if limit else CHAT_TOKENS) * chat)

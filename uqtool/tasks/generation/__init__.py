@@ -1,0 +1,1 @@
+"""Text that a model generates: summaries, translations and continuations."""

@@ -1,0 +1,237 @@
+"""Generation has no head: its reader gives the scores. A language model has no references."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.generator import Generation, generator_class, is_causal
+from uqtool.backbones.loading.locate import ModelFiles
+from uqtool.data.guessing import (
+    first_named,
+    guess_input_columns,
+    possible_references,
+    stand_in_columns,
+)
+from uqtool.data.inputs import read_texts
+from uqtool.data.names import REFERENCE_NAMES
+from uqtool.data.other_tasks import refuse_choices
+from uqtool.data.relations import named_grouping, with_guessed_groups
+from uqtool.data.rows import Rows
+from uqtool.data.schema import TargetSchema
+from uqtool.data.table import Table, normalise_name
+from uqtool.decisions.policy import Rules
+from uqtool.errors import InputError
+from uqtool.heads.predictions import as_array, as_frame
+from uqtool.messages import listing, note, warn
+from uqtool.metrics import generation
+from uqtool.metrics.calibration import BINS, reliability
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.tasks.base import Batch, Task, Trait
+from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.generation.reader import TextReader
+from uqtool.tasks.results import Facts, Gallery, Scored, texts_from_bytes
+
+LANGUAGE = re.compile(r"(?!id$)[a-z]{2}")
+ANSWER_NAMES = ("answer", "answers", "target", "targets", "completion", "response", "output")
+TRANSLATORS = ("marian", "m2m_100", "mbart", "fsmt")
+
+PRIMARY = {"summarisation": "rouge_l", "translation": "bleu", "language-modelling": "perplexity"}
+SHOWN_AT_EACH_END = 2
+
+
+def find_text_roles(
+    table: Table, located: ModelFiles, task: str | None, options: Any
+) -> ColumnRoles:
+    if task is not None and is_causal(located) != (task == "language-modelling"):
+        suitable = "language-modelling" if is_causal(located) else "summarisation or translation"
+        raise InputError(f"This model cannot do --task {task}. It can do {suitable}.")
+    if len(options.input_column) > 1 or len(options.label_column) > 1:
+        raise InputError("This model reads one --input-column, against one --label-column.")
+    references = [table.require(name, "--label-column") for name in options.label_column]
+    inputs = [table.require(name, "--input-column") for name in options.input_column]
+    grouping = named_grouping(table, options.split_by, options.time_column)
+    languages = [column for column in table.columns if LANGUAGE.fullmatch(normalise_name(column))]
+    if not inputs and len(languages) == 2:
+        free = [column for column in languages if column not in references]
+        inputs = sorted(free, key=lambda column: normalise_name(column) != "en")[:1]
+        note(f"{table.name}: input from {inputs[0]} (--input-column).")
+    if not inputs:
+        refuse_choices(table, references)
+    inputs = inputs or guess_input_columns(table, "text", [*references, *grouping.columns])[:1]
+
+    config = (located.base or located).json("config.json")
+    if is_causal(located):
+        refuse_references(references or options.labels)
+        task = "language-modelling"
+        if answers := first_named(table, ANSWER_NAMES, inputs):
+            warn(f"A language model is scored on {inputs[0]!r} alone, so {answers!r} is not read.")
+    else:
+        if not references:
+            taken = [*inputs, *grouping.columns]
+            found = possible_references(table, taken) or [reference_column(table, taken)]
+            references, rivals = found[:1], f", not {listing(found[1:])}" * (len(found) > 1)
+            (warn if rivals else note)(f"Reference column: {found[0]}{rivals} (--label-column).")
+        translates = {*inputs, *references} <= {*languages} or config.get(
+            "model_type"
+        ) in TRANSLATORS
+        task = task or ("translation" if translates else "summarisation")
+    own = _own_settings(
+        config, task, normalise_name(inputs[0]), normalise_name("".join(references)), options.prefix
+    )
+    generation = own.overridden(options, located)
+    if generation.prefix:
+        note(f"Each text is prefixed with {generation.prefix!r} (--prefix).")
+    grouping = with_guessed_groups(grouping, table, [*inputs, *references], None)
+    targets = TargetSchema(columns=references)
+    return ColumnRoles(task, "text", inputs, targets, grouping, generation=generation)
+
+
+def _own_settings(
+    config: dict[str, Any], task: str, source: str, target: str, prefix: str | None
+) -> Generation:
+    by_task = config.get("task_specific_params") or {}
+    key = {
+        "summarisation": "summarization",
+        "translation": f"translation_{source}_to_{target}",
+    }.get(task)
+    if task == "translation" and key not in by_task:
+        offered = {
+            name: each.get("prefix") for name, each in by_task.items() if "translation" in name
+        }
+        if offered and prefix is None:
+            raise InputError(
+                f"The model needs to be told which way to translate. Pass one of its prefixes as "
+                f"--prefix: {listing(map(repr, offered.values()))}."
+            )
+        key = next((name for name, own in offered.items() if own == prefix), None)
+    settings = dict(by_task.get(key) or {})
+    return Generation(prefix=settings.pop("prefix", ""), settings=settings)
+
+
+def reference_column(table: Table, inputs: Sequence[str]) -> str:
+    columns = possible_references(table, inputs)
+    if len(columns) != 1:
+        found = f"could have them in {listing(map(repr, columns))}" if columns else "has none"
+        raise InputError(
+            f"The model needs reference texts, and {table.name} {found}. Name them with "
+            "--label-column."
+        )
+    return columns[0]
+
+
+def refuse_references(given: object) -> None:
+    if given:
+        raise InputError(
+            "A language model is scored on its input's own tokens, so labels or answers would go "
+            "unread. Leave --label-column and --labels out; to score answers, join each to its "
+            "question in one column."
+        )
+
+
+class TextGeneration(Task):
+    traits = frozenset[Trait]({"generation", "decoding"})
+
+    @classmethod
+    def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
+        return model is not None and generator_class(model) is not None
+
+    @classmethod
+    def find_roles(
+        cls, name: str, table: Table, model: ModelFiles | None, options: Any
+    ) -> ColumnRoles:
+        if model is None or generator_class(model) is None:
+            raise InputError(f"This model does not write text, so it cannot do --task {name}.")
+        return find_text_roles(table, model, options.task, options)
+
+    @classmethod
+    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
+        assert isinstance(source, Extractor)
+        return TextReader(source, settings)
+
+    def scored_features(self, reader: TextReader, rows: Rows) -> Features:
+        return reader.scores(rows, self.primary, self.text_scores)
+
+    def predict(self, head: None, batch: Batch) -> dict[str, Tensor]:
+        return batch.features.layers
+
+    def row_scores(self, prediction: dict[str, Tensor], targets: Any, rules: Rules) -> Frame:
+        return as_frame({key: x for key, x in prediction.items() if key != "output"})
+
+    def decoded(self, prediction: dict[str, Tensor]) -> list[str] | None:
+        return texts_from_bytes(prediction["output"]) if "output" in prediction else None
+
+    def columns(
+        self, prediction: dict[str, Tensor], rules: Rules, outliers: Frame
+    ) -> dict[str, Any]:
+        return {
+            "prediction": self.decoded(prediction),
+            "confidence": as_array(prediction["confidence"]),
+        }
+
+    @property
+    def primary(self) -> str:
+        return PRIMARY[self.name]
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        if not self.schema.columns:
+            refuse_references(given)
+            return []
+        if given or all(map(table.find, self.schema.columns)):
+            return self.schema.find_columns(table, given, inputs)
+        taken = [column for name in inputs if (column := table.find(name))]
+        taken = taken or stand_in_columns(
+            table, "text", inputs, list(filter(None, map(table.find, REFERENCE_NAMES)))
+        )
+        column, lacks = (
+            reference_column(table, taken),
+            f"{table.name} has no {self.schema.columns[0]!r}",
+        )
+        warn(f"{lacks}, so its references are read from {column!r} (--label-column).")
+        return [column]
+
+    def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
+        return np.array(read_texts(table, columns[0]), dtype=object)
+
+    def text_scores(
+        self, outputs: Sequence[str], references: Sequence[str], tokeniser: str
+    ) -> Frame:
+        if self.primary == "bleu":
+            return {"bleu_counts": generation.bleu_counts(outputs, references, tokeniser)}
+        return {"rouge_l": generation.rouge_l(outputs, references)}
+
+    def statistics(self, frame: Frame) -> dict[str, Statistic]:
+        return generation.statistics(frame)
+
+    def curves(self, scored: Scored) -> dict[str, Any]:
+        sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
+        return {"reliability": {model: reliability(each) for model, each in sums.items()}}
+
+    def gallery(self, scored: Scored) -> Gallery | None:
+        if not scored.outputs:
+            return None
+        gains = self._gains(scored)
+        order = np.argsort(
+            gains if gains.any() else self._overlaps(scored, "fitted"), kind="stable"
+        )
+        ends = dict.fromkeys([*order[::-1][:SHOWN_AT_EACH_END], *order[:SHOWN_AT_EACH_END]])
+        reading = "The best rows, then the worst."
+        if gains.any():
+            reading = "The rows that gained most, then those that lost most."
+        return Gallery("What the model wrote", reading, np.array([*ends]))
+
+    def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
+        assert rows.targets is not None
+        models = ["original", "fitted"] if self._gains(scored).any() else ["fitted"]
+        return [("reference", rows.targets[row]), *((m, scored.outputs[m][row]) for m in models)]
+
+    def _gains(self, scored: Scored) -> Array:
+        return self._overlaps(scored, "fitted") - self._overlaps(scored, "original")
+
+    def _overlaps(self, scored: Scored, model: str) -> Array:
+        statistic = self.statistics(scored.frames[model])[self.primary]
+        return statistic.reduce(statistic.columns)

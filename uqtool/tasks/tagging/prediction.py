@@ -1,0 +1,162 @@
+"""Sentences with a head's tags: read as words, sets and entities, and scored by sentence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from uqtool.backbones.features import Features
+from uqtool.decisions.policy import Rules
+from uqtool.heads.predictions import ClassPrediction, as_array
+from uqtool.metrics import ranking
+from uqtool.metrics.calibration import BINS, COUNT, HITS, bin_sums, equal_width_bins
+from uqtool.metrics.estimates import Array, Frame, Statistic
+from uqtool.metrics.generation import pooled_ece
+from uqtool.tasks.results import lists
+from uqtool.tasks.tagging.entities import Scheme, traced_decoding
+from uqtool.tasks.tagging.head import Decoded, TagHead
+from uqtool.tasks.tagging.rows import Sentence
+
+ENTITY = {
+    "text": pa.string(),
+    "type": pa.string(),
+    "start": pa.int64(),
+    "end": pa.int64(),
+    "confidence": pa.float64(),
+}
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """Sentences lie end to end, without the words that are not to be scored."""
+
+    head: TagHead
+    scheme: Scheme
+    words: ClassPrediction
+    rows: Tensor  # of each word
+    sentences: Sequence[Sentence] = ()  # unless only tensors were given
+
+    @cached_property
+    def row(self) -> Array:
+        return as_array(self.rows)
+
+    @cached_property
+    def found(self) -> Decoded:
+        return self.head.decoded(self.words, np.bincount(self.row), self.scheme)
+
+    @property
+    def confidence(self) -> Array:  # of each word
+        return np.exp(-self.nll(self.found.tags))
+
+    def nll(self, tags: Array) -> Array:
+        return -as_array(self.found.words.log_probs)[np.arange(len(tags)), tags]
+
+    def decided(self, rules: Rules) -> dict[str, Tensor]:  # (words, ...) each
+        """An entity's confidence and abstention stand at its first word."""
+        log_probs = self.words.log_probs
+        if torch.compiler.is_compiling():
+            tags, confidence = traced_decoding(log_probs, self.rows, self.scheme, self.head.entity)
+        else:
+            tags, confidence = (
+                self.rows.new_tensor(self.found.tags),
+                log_probs.new_zeros(len(log_probs)),
+            )
+            confidence[self.found.entities.start] = log_probs.new_tensor(self.found.confidence)
+        found = {"prediction": tags, "confidence": log_probs.gather(1, tags[:, None])[:, 0].exp()}
+        if rules.quantile is not None:
+            least = -rules.quantile[self.rows] if rules.quantile.ndim == 2 else -rules.quantile
+            is_tag = tags[:, None] == torch.arange(log_probs.shape[1], device=tags.device)
+            found["prediction_set"] = (log_probs >= least) | is_tag
+        if self.scheme.has_entities:
+            found["entity_confidence"] = confidence
+        if rules.abstain_below is not None:
+            claimed = found.get("entity_confidence", found["confidence"])
+            found["abstain"] = rules.abstains(claimed, self.rows) & (claimed > 0)
+        return found
+
+    def tag_lists(self, labels: list[str]) -> pa.Array:
+        return lists(pa.array(labels).take(self.found.tags), self.found.counts)
+
+    def entities(self, labels: list[str]) -> list[list[dict[str, Any]]]:
+        found, row = self.found, self.row
+        spans = [span for each in self.sentences for span in each.spans]
+        rows: list[list[dict[str, Any]]] = [[] for _ in self.sentences]
+        for first, stop, tag, confidence in zip(*found.entities, found.confidence, strict=True):
+            start, end = spans[first][0], spans[stop - 1][1]
+            values = (
+                self.sentences[row[first]].text[start:end],
+                labels[tag][2:],
+                start,
+                end,
+            )
+            rows[row[first]].append(dict(zip(ENTITY, (*values, float(confidence)), strict=True)))
+        return rows
+
+
+def scored_words(
+    inputs: Any, features: Features, targets: Array | None
+) -> tuple[list[Sentence], Features]:
+    """Return the rows without the words whose tag says to skip them."""
+    sentences = [] if inputs is None else [inputs[row] for row in range(len(inputs))]
+    if targets is None or (is_scored := np.concatenate(list(targets)) >= 0).all():
+        return sentences, features
+    sentences = [
+        each._replace(spans=tuple(x for x, tag in zip(each.spans, tags, strict=True) if tag >= 0))
+        for each, tags in zip(sentences, targets, strict=True)
+    ]
+    assert features.units is not None and features.unit_rows is not None
+    kept = np.flatnonzero(is_scored)
+    return sentences, replace(
+        features, units=features.units[kept], unit_rows=features.unit_rows[kept]
+    )
+
+
+def true_tags(targets: Array) -> Array:
+    tags = np.concatenate(list(targets))
+    return tags[tags >= 0]
+
+
+def binned(confidence: Array, correct: Array, row: Array, rows: int) -> Array:  # (rows, BINS × 5)
+    cells = row * BINS + equal_width_bins(confidence)
+    return bin_sums(confidence, correct, cells, rows * BINS).reshape(rows, -1)
+
+
+def tag_statistics(frame: Frame) -> dict[str, Statistic]:
+    bins = frame["word_bins"].reshape(-1, BINS, 5)
+    words = bins[:, :, COUNT].sum(axis=1)
+    found = {
+        "accuracy": ranking.ratio(bins[:, :, HITS].sum(axis=1), words),
+        "nll": _mean_over(frame["word_nll"], words),
+        "ece": pooled_ece(bins, words),
+    }
+    if "entity_bins" in frame:
+        bins = frame["entity_bins"].reshape(-1, BINS, 5)
+        found |= entity_statistics(frame["entity_counts"].reshape(len(bins), -1, 3).sum(axis=1))
+        found["entity_nll"] = _mean_over(frame["entity_nll"], bins[:, :, COUNT].sum(axis=1))
+        found["entity_ece"] = pooled_ece(bins, bins[:, :, COUNT].sum(axis=1))
+    if "covered" in frame:
+        found["coverage"] = Statistic.share(frame["covered"])
+        found["set_size"] = _mean_over(frame["set_tags"], words)
+    return found
+
+
+def entity_statistics(counts: Array) -> dict[str, Statistic]:  # (rows, 3): right, said and true
+    right, said, true = counts.T
+    return {
+        "precision": ranking.ratio(right, said),
+        "recall": ranking.ratio(right, true),
+        "f1": ranking.ratio(2 * right, said + true),
+    }
+
+
+def _mean_over(totals: Array, counts: Array) -> Statistic:
+    @np.errstate(invalid="ignore")  # with nothing counted, the figure is undefined
+    def quotient(means: Array) -> Array:
+        return means[..., 0] / means[..., 1]
+
+    return Statistic(np.column_stack([totals, counts]), quotient)
