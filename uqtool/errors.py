@@ -1,13 +1,16 @@
 """The errors that uqtool raises on purpose, and the fixes for those of its libraries."""
 
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 TESTED = ">=5.18,<=5.27.1"
 
 LONGEST_CAUSE = 600  # characters
+
+Choices = Mapping[tuple[str, ...], str]  # the arguments for each reading, and what it would read
 
 
 class InputError(ValueError):
@@ -31,6 +34,31 @@ class UnreadableRowsError(InputError):
         return "\n  ".join(
             [f"{len(messages):,} rows cannot be read.", *messages[: self.SHOWN], *rest]
         )
+
+
+class UndecidedError(InputError):
+    """The rows can be read in several ways, and nothing says which is meant."""
+
+    SHOWN = 16
+
+    def __init__(self, cause: str, choices: Choices) -> None:
+        super().__init__(cause, choices)
+        self.cause, self.choices = cause, choices
+
+    def __str__(self) -> str:
+        return self.with_command([])
+
+    def with_command(self, command: Sequence[str]) -> str:
+        def line(choice: tuple[str, ...]) -> str:
+            """A choice of labels takes the place of one that was given."""
+            pairs = zip(["", *command], command, strict=False)
+            kept = [x for last, x in pairs if "--label-column" not in (last, x.partition("=")[0])]
+            return shlex.join([*(kept if "--label-column" in choice else command), *choice])
+
+        lines = [f"{line(choice)}  # {what}" for choice, what in self.choices.items()]
+        if (hidden := len(lines) - self.SHOWN) > 0:
+            lines[self.SHOWN // 2 : -self.SHOWN // 2] = [f"... and {hidden:,} more"]
+        return "\n  ".join([f"{self.cause} Say which:", *lines])
 
 
 class FitError(RuntimeError):

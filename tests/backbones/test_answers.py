@@ -12,7 +12,7 @@ from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.tasks.answers.answering import Answerer
 from uqtool.tasks.answers.prompts import Prompter
 from uqtool.tasks.answers.reader import AnswerReader
-from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.answers.rows import Prompting, Question
 
 MORE = ("A", "B", "C", "user", "assistant", "\n", *map(str, range(10)))
 CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
@@ -36,7 +36,7 @@ def reader(folder, kind, chat=False, **options):
     task = "ForSeq2SeqLM" if kind == "t5" else "ForCausalLM"
     network = tiny.save(folder, kind, task, tokenizer, **SETTINGS[kind], tie_word_embeddings=False)
     return (
-        AnswerReader(tiny.extractor(folder, **options), chat=chat, max_new_tokens=5),
+        AnswerReader(tiny.extractor(folder, **options), Prompting(chat=chat, max_new_tokens=5)),
         network,
         tokenizer,
     )
@@ -130,11 +130,15 @@ def test_a_second_pass_loads_no_model_unless_the_decoding_differs(tmp_path, monk
     first = source.features(rows, "rows")
     monkeypatch.setattr(Answerer, "__init__", lambda *_: pytest.fail("it was loaded"))
 
-    again = AnswerReader(source.extractor, chat=False, max_new_tokens=5).features(rows, "rows")
+    again = AnswerReader(source.extractor, Prompting(chat=False, max_new_tokens=5)).features(
+        rows, "rows"
+    )
 
     assert texts(again) == texts(first) and again.layers["depths"].equal(first.layers["depths"])
     with pytest.raises(pytest.fail.Exception):
-        AnswerReader(source.extractor, chat=False, max_new_tokens=4).features(rows, "rows")
+        AnswerReader(source.extractor, Prompting(chat=False, max_new_tokens=4)).features(
+            rows, "rows"
+        )
 
 
 def test_only_the_context_is_cut_and_a_users_text_cannot_end_its_turn(tmp_path):
@@ -162,7 +166,7 @@ def chatting(folder, template, **options):
     network = tiny.save(
         folder, "llama", "ForCausalLM", tokenizer, vocab_size=len(tokenizer), num_hidden_layers=2
     )
-    source = AnswerReader(tiny.extractor(folder, **options), chat=True, max_new_tokens=5)
+    source = AnswerReader(tiny.extractor(folder, **options), Prompting(chat=True, max_new_tokens=5))
     return source, network, tokenizer
 
 
@@ -177,7 +181,9 @@ def chatting(folder, template, **options):
 )
 def test_a_given_answer_ends_as_the_template_ends_a_turn(tmp_path, template):
     source, _, tokenizer = chatting(tmp_path, template)
-    released = AnswerReader(tiny.extractor(tmp_path, loader=2), chat=True, max_new_tokens=5)
+    released = AnswerReader(
+        tiny.extractor(tmp_path, loader=2), Prompting(chat=True, max_new_tokens=5)
+    )
     question = Question("the dog", answer="red <end> barn")
 
     found, before = (x.answerer.prompter(question, "").answer for x in (source, released))
@@ -228,7 +234,9 @@ def test_no_generation_setting_of_the_model_changes_its_answers(tmp_path, own):
     expected = reader(tmp_path, "llama")[0].features(rows, "rows")
     tiny.edit_json(tmp_path / "generation_config.json", **own)
 
-    found = AnswerReader(tiny.extractor(tmp_path), chat=False, max_new_tokens=5).features(rows, "")
+    found = AnswerReader(
+        tiny.extractor(tmp_path), Prompting(chat=False, max_new_tokens=5)
+    ).features(rows, "")
 
     torch.testing.assert_close(found.layers, expected.layers)
     assert found.layers["truncated"].any()
@@ -275,7 +283,9 @@ def test_every_row_that_is_too_long_is_named_before_anything_is_written(tmp_path
 def test_answers_depend_on_the_given_date_only_if_the_template_prints_it(tmp_path, template):
     source, _, tokenizer = chatting(tmp_path, template)
     first, second = (
-        AnswerReader(source.extractor, chat=True, max_new_tokens=5, date=f"2030-01-0{day}")
+        AnswerReader(
+            source.extractor, Prompting(chat=True, max_new_tokens=5, date=f"2030-01-0{day}")
+        )
         for day in (3, 4)
     )
 
@@ -301,7 +311,7 @@ def test_a_chat_model_with_a_vision_tower_answers_from_text(tmp_path, kind, temp
     network = tiny.save(tmp_path, kind, "ForImageTextToText", tokenizer)
     tiny.image_processor().save_pretrained(tmp_path)
     model = tiny.extractor(tmp_path, max_length=30)
-    source = AnswerReader(model, chat=bool(template), max_new_tokens=1)
+    source = AnswerReader(model, Prompting(chat=bool(template), max_new_tokens=1))
 
     found = source.features(items([Question(each) for each in tiny.TEXTS]), "rows").layers
 

@@ -11,7 +11,7 @@ from uqtool.backbones.spec import Runtime
 from uqtool.backbones.token_scores import in_batches
 from uqtool.nvib import Setting, attach
 from uqtool.tasks.answers.reader import AnswerReader
-from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.answers.rows import Prompting, Question
 from uqtool.tasks.tagging.reader import WordReader
 from uqtool.tasks.tagging.rows import sentences_in_memory
 
@@ -77,7 +77,9 @@ def test_answers(folder, name, given, nvib):
 
     def read(model):
         return vars(
-            AnswerReader(model, chat=False, max_new_tokens=4).features(rows, "", cached=False)
+            AnswerReader(model, Prompting(chat=False, max_new_tokens=4)).features(
+                rows, "", cached=False
+            )
         )
 
     assert_close(*alone_and_together(folder, read, nvib), atol=1e-4, rtol=1e-4)

@@ -8,7 +8,7 @@ from tests.backbones.test_answers import items
 from uqtool.backbones.generator import load_generator
 from uqtool.backbones.precision import without_tf32
 from uqtool.tasks.answers.reader import AnswerReader
-from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.answers.rows import Prompting, Question
 from uqtool.tasks.tagging.reader import WordReader
 from uqtool.tasks.tagging.rows import sentences_in_memory
 
@@ -28,7 +28,7 @@ def write(model):
 READERS = {
     "bert": lambda model: tiny.features(model, tiny.TEXTS, cached=False),
     "tagger": lambda model: WordReader(model).features(sentences_in_memory(tiny.TEXTS), "rows"),
-    "gpt2": lambda model: AnswerReader(model, chat=False, max_new_tokens=2).features(
+    "gpt2": lambda model: AnswerReader(model, Prompting(chat=False, max_new_tokens=2)).features(
         items([Question(each) for each in tiny.TEXTS]), "rows"
     ),
     "t5": write,

@@ -5,7 +5,8 @@ import transformers
 from tests.backbones import tiny
 from uqtool.errors import InputError
 from uqtool.tasks.tagging.reader import WordReader
-from uqtool.tasks.tagging.rows import sentence_of, sentences_in_memory
+from uqtool.tasks.tagging.rows import sentences_in_memory
+from uqtool.tasks.tagging.sentences import sentence_of
 
 
 def logits(reader, rows, **options):

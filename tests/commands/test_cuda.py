@@ -93,7 +93,7 @@ def test_logged_scores_are_calibrated_on_a_gpu(cli):
         (None, "label_sets", {}),
         ("encoder", "texts", {"task": "multi-label"}),
         ("tagger", "tagged", {"target_error": 0.3}),
-        ("gpt2", "graded", {"answer_column": "reply", "target_error": 0.3}),
+        ("gpt2", "graded", {"answer_column": "reply", "target_error": 0.45}),
         ("t5", "questions", {"max_new_tokens": 3}),
     ],
 )
@@ -102,6 +102,7 @@ def test_every_task_fits_and_judges_a_batch_on_a_gpu_as_on_the_cpu(
 ):
     if model is None and dtype != "float32":
         pytest.skip("a table has no backbone")
+    dtype = model and dtype
     data, new = getattr(samples, rows)(90), getattr(samples, rows)(40, 1)
     fit = uqtool.fit_head(
         model and getattr(given, model), data, device="cuda", dtype=dtype, **options
@@ -116,7 +117,7 @@ def test_every_task_fits_and_judges_a_batch_on_a_gpu_as_on_the_cpu(
     moved = uqtool.load(device="cpu").to("cuda").predict(inputs)
 
     on_cpu, on_gpu = (each["models"]["fitted"]["nll"]["value"] for each in again)
-    assert on_gpu == pytest.approx(on_cpu, rel=0.01 if dtype == "float32" else 0.15)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.15 if dtype == "bfloat16" else 0.01)
     assert batch["models"]["fitted"]["flagged"]["value"] == pytest.approx(
         moved.is_ood.mean(), abs=0.05
     )

@@ -14,7 +14,7 @@ from uqtool.report.gates import flatten
 def recipe(given, folder):
     """No count of rows here is even."""
     texts, pairs = ({"data": str(each), "max-rows": 41} for each in (given.texts, given.pairs))
-    nvib = {"trials": 2, "prior-rows": 9, "no-quantised": True}
+    nvib = {"prior-rows": 9, "no-quantised": True}
     sets = {
         "tokens": (given.tagger, "tagged"),
         "answer": (given.gpt2, "graded"),
@@ -36,7 +36,15 @@ def recipe(given, folder):
     steps += [
         {"fit-head": {"model": str(given.encoder), **texts, "out": "head"}},
         {"predict": {"checkpoint": "head", **texts, "out": "head.parquet"}},
-        {"nvib-regularise": {"model": str(given.bert), **texts, **nvib, "out": "searched"}},
+        {
+            "nvib-regularise": {
+                "model": str(given.bert),
+                **texts,
+                **nvib,
+                "trials": 2,
+                "out": "searched",
+            }
+        },
         {
             "nvib-regularise": {
                 "model": str(given.t5),

@@ -166,7 +166,7 @@ def test_a_batch_of_small_percentages_is_read_as_the_fit_was(cli):
     np.testing.assert_allclose(pd.read_csv("p.csv").confidence, expected)
 
 
-def test_shares_stay_shares_whatever_else_is_in_a_later_file():
+def test_shares_stay_shares_whatever_else_is_in_a_later_file(cli):
     uqtool.fit_head(
         data=pd.DataFrame({"p": P[:, 2], "label": LABELS == "cat"}), probability_column="p"
     )

@@ -196,7 +196,7 @@ def test_unreadable_images_are_all_named_or_marked(cli, given, fitted, suffix, m
 
 def test_unreadable_cells_are_marked_when_asked(cli, fitted):
     rows = samples.table(6).astype({"a": object})
-    rows.loc[[1, 3], "a"], rows.loc[4, "b"] = ["n/a", "1e999"], None
+    rows.loc[[1, 3], "a"], rows.loc[4, "b"] = ["many", "1e999"], float("inf")
     predict = (
         "predict",
         fitted("table"),
@@ -211,5 +211,5 @@ def test_unreadable_cells_are_marked_when_asked(cli, fitted):
 
     found = pd.read_csv("p.csv")
     assert [*found.error.notna()] == [False, True, False, True, True, False]
-    assert "line 3: 'a' is 'n/a'" in found.error[1] and [*found.label] == [*rows.label]
+    assert "line 3: 'a' is 'many'" in found.error[1] and [*found.label] == [*rows.label]
     assert "6 rows cannot" in cli(*predict, samples.write(rows.assign(a="x"), "r.csv"), code=2).err

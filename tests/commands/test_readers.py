@@ -45,7 +45,7 @@ def test_a_checkpoint_predicts_the_same_on_any_day(cli, tmp_path, monkeypatch, h
 def test_gemma_3_is_fitted_on_text_and_does_not_pass_over_images(cli, tmp_path):
     model = save_chat(tmp_path / "gemma", CHAT, "gemma3", "ForImageTextToText")
     tiny.image_processor().save_pretrained(model)
-    samples.write(samples.questions(60), "text.csv")
+    samples.write(samples.questions(60).rename(columns={"question": "prompt"}), "text.csv")
     tiny.images(1)[0].save("a.png")
     samples.write(samples.questions(60).assign(picture="a.png"), "seen.csv")
 

@@ -65,12 +65,12 @@ def columns(class_names=None, **cells):
 
 def inputs(rows, modality, taken=()):
     names = guess_input_columns(rows, modality, taken)
-    return InputSchema.describe(modality, names, [rows], []).read(rows)
+    return InputSchema.describe(modality, names, [rows]).read(rows)
 
 
-def fitted(rows, modality):
-    """Return the inputs and each row's class name or targets, with everything guessed."""
-    names = guess_label_columns(rows, [])
+def fitted(rows, modality, names=None):
+    """Return the inputs and each row's class name or targets, with all else guessed."""
+    names = names or guess_label_columns(rows, [])
     if guess_task(rows, names) == "regression":
         targets = read_targets(rows, names).tolist()
     else:
@@ -86,5 +86,7 @@ def examples(rows):
 
 
 def numbers(rows):
-    vectors, targets = fitted(rows, "table")
+    vectors, targets = fitted(
+        rows, "table", [c for c in rows.columns if "label" in c] or rows.columns[-1:]
+    )
     return vectors.matrix.tolist(), targets

@@ -14,7 +14,7 @@ from uqtool.data.schema import InputSchema
     ("names", "expected"),
     [
         (["Label", "text", "source"], ["Label"]),
-        (["area", "price", "HouseId"], ["price"]),
+        (["price", "HouseId"], ["price"]),
         (["stars", "review"], ["stars"]),
         (["text", "label_1", "label_2", "label"], ["label"]),
         (["x", "label_0", "label_1"], ["label_0", "label_1"]),
@@ -44,9 +44,9 @@ def test_the_task_is_guessed(name, cells, task):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([*map(str, range(50)), "n/a"], "row 51: .*not a number"),
+        ([*map(str, range(50)), "many"], "row 51: .*not a number"),
         ([f"{n}.5 kg" for n in range(50)], "Remove the unit"),
-        ([[1], [2]], "several labels a row"),
+        ([[1], [2, 3]], "several labels a row"),
     ],
 )
 def test_spoilt_targets_do_not_become_classes(cells, message):
@@ -64,8 +64,8 @@ def test_one_text_does_not_stand_in_for_a_pair():
         InputSchema(modality="text", columns=["premise", "hypothesis"]).read(columns(text=["a"]))
 
 
-def test_the_longest_prose_is_the_text():
-    rows = columns(user_id=["a" * 40], author=["Ana"], body=["a fine film"])
+def test_the_one_column_of_texts_that_do_not_recur_is_the_text():
+    rows = columns(user_id=[*"abcd"], author=["Ana Maria da Silva"] * 4, body=[*"wxyz"])
     assert guess_input_columns(rows, "text", []) == ["body"]
 
 

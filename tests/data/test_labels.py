@@ -107,15 +107,15 @@ def test_a_split_of_minus_ones_is_unlabelled(declared):
 
 
 def test_minus_one_is_never_the_last_class():
-    with refused("row 2: 'label' is empty or -1"):
+    with refused("row 2: 'label' is empty, NA or -1"):
         labels([0, -1], NLI).indices(NLI, {})
 
 
 def test_minus_one_is_a_class_of_its_own_where_no_names_are_declared(said):
     assert classes_in([labels([1, -1])]) == ["-1", "1"]
     assert said.warnings == []
-    assert classes_in([labels([0, 1, 2, -1])]) == ["-1", "0", "1", "2"]
-    assert "-1 counts as a class" in said.warnings[0]
+    with refused("1 rows have the label -1"):
+        classes_in([labels([0, 1, 2, -1])])
 
 
 def test_an_id_without_a_declared_name_is_named():

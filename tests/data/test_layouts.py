@@ -1,5 +1,6 @@
 """Labels, features and image sets as people publish them: read rightly, or refused by name."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
@@ -24,14 +25,17 @@ def laid_out(data, modality=None, **given):
     if isinstance(data, pd.DataFrame) and not isinstance(data.iloc[0, -1], list | dict):
         data = samples.write(data, "rows.csv")
     options, source = parse_options("fit-head", {"data": data, **given}), Reader().open(data)
-    table, model = first_table(source), modality and SimpleNamespace(modality=modality)
+    table, model = (
+        first_table(source),
+        modality and SimpleNamespace(modality=modality, json=lambda _: {}),
+    )
     with recording(quiet=True) as said:
         return find_roles(table, model, options, lambda: None, get_args(Problem)), table, said
 
 
 def images_and_labels(data, **given):
     layout, table, _ = laid_out(data, "image", **given)
-    images = InputSchema.describe("image", layout.inputs, [table], []).read(table)
+    images = InputSchema.describe("image", layout.inputs, [table]).read(table)
     assert layout.task == "classification"
     return shades(images), Labels.of(table, layout.targets.columns, {}).values
 
@@ -216,21 +220,27 @@ def test_shares_that_are_features_are_read():
     assert len(laid_out(rows)[0].inputs) == 4
 
 
-def test_whole_numbers_that_could_be_either_get_a_warning():
-    def warned(name, values):
-        rows = samples.numbers()[["a", "b"]].assign(**{name: values})
-        layout, _, said = laid_out(rows, label_column=name)
-        return layout.task, bool(said.warnings)
+@pytest.mark.parametrize(
+    ("name", "values", "task"),
+    [
+        ("kind", np.arange(300) % 9, "classification"),
+        ("target", np.arange(300) % 3, "classification"),
+        ("price", np.arange(300) * 950, "regression"),
+        ("n_claims", np.arange(300) % 60, "regression"),
+        ("n_claims", np.arange(300) % 9, None),
+        ("target", np.arange(300) % 60, None),
+    ],
+)
+def test_whole_numbers_are_classes_or_amounts_by_evidence_and_else_asked_about(name, values, task):
+    rows = samples.numbers()[["a", "b"]].assign(**{name: values})
 
-    assert warned("claims", np.arange(300) % 9) == ("classification", True)
-    assert warned("target", np.arange(300) % 3) == ("classification", False)
-    assert warned("target", np.arange(300) % 60) == ("regression", True)
-    assert warned("price", np.arange(300) * 950) == ("regression", False)
+    with nullcontext() if task else refused("--task classification.*\n.*--task regression"):
+        assert laid_out(rows, label_column=name)[0].task == task
 
 
 def encodings(rows, **given):
     layout, table, _ = laid_out(rows, **given)
-    schema = InputSchema.describe("table", layout.inputs, [table], [], layout.categorical)
+    schema = InputSchema.describe("table", layout.inputs, [table], layout.categorical)
     return {column.name: column.categories for column in schema.encoding}
 
 
@@ -251,7 +261,7 @@ def test_a_column_can_be_categorical_or_left_out():
 
 
 def test_long_texts_are_not_taken_for_labels():
-    with refused("holds long texts"):
+    with refused("has no labels"):
         laid_out(
             texts(["a long text " * 20, "and more " * 20]).rename(columns={"label": "x"}), "text"
         )

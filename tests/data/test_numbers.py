@@ -77,10 +77,15 @@ def test_the_option_settles_the_decimal_mark():
     assert read("1.234", decimal="comma") == [1234]
 
 
-@pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "#DIV/0!", "about 3", "10²", "1,2,3", "-"])
+@pytest.mark.parametrize("cell", ["inf", "#DIV/0!", "about 3", "10²", "1,2,3"])
 def test_a_word_among_numbers_is_named(cell):
     with refused("line 3: 'x' is .*not a number.*leave the cell empty"):
         read("1", cell)
+
+
+@pytest.mark.parametrize("cell", ["n/a", "NaN", "NA", " ?", "#N/A", "-", "."])
+def test_a_word_for_missing_is_a_gap(cell):
+    assert np.isnan(read("1", cell, "2.5")).tolist() == [False, True, False]
 
 
 def test_an_overflow_is_named():

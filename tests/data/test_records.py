@@ -46,12 +46,19 @@ def test_a_bad_record_is_named_by_line(second, message):
         examples(records(f"{FIRST}\n\n{second}\n"))
 
 
-@pytest.mark.parametrize(
-    "whole", [{"text": {"0": "a"}, "label": {"0": 1}}, {"text": ["a"]}, {"data": [{"text": "a"}]}]
-)
+@pytest.mark.parametrize("whole", [{"text": {"0": "a"}, "label": {"0": 1}}, {"text": ["a"]}])
 def test_one_object_of_columns_is_not_one_row(whole):
     with refused("one object for each row"):
         records(json.dumps(whole))
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_one_list_of_records_inside_an_object_is_the_rows(indent):
+    rows = records(
+        json.dumps({"classes": ["a"], "data": [{"text": "b"}, {"text": "c"}]}, indent=indent)
+    )
+
+    assert rows.column("text").to_pylist() == ["b", "c"]
 
 
 def test_only_a_line_feed_ends_a_record():

@@ -5,11 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from uqtool.data.schema import TargetSchema
 from uqtool.data.sources import Reader
 from uqtool.errors import InputError
 from uqtool.tasks.answers.rows import Prompting, read_keys, read_references
 from uqtool.tasks.multi_label.label_sets import label_names, read_label_sets
-from uqtool.tasks.tagging.rows import as_bio, read_sentences, read_tags, sentence_of
+from uqtool.tasks.tagging.rows import as_bio, read_sentences, read_tags
+from uqtool.tasks.tagging.sentences import sentence_of
 
 WORDS = [["Ann", "Lee", "saw", "New", "York", "City", "."], ["Hi", "Bo", ","]]
 TAGS = [["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "I-LOC", "O"], ["O", "B-PER", "O"]]
@@ -135,23 +137,24 @@ def test_plain_text_is_split_as_corpora_are():
 def test_sets_of_labels(columns):
     rows = table(columns)
 
-    names = label_names([rows], [*columns], {})
-    found = read_label_sets(rows, [*columns], ["ant", "bee", "cat"], {}, {})
+    schema = TargetSchema(columns=[*columns])
+    names = label_names([rows], schema)
+    found = read_label_sets(rows, [*columns], ["ant", "bee", "cat"], schema, {})
 
     assert sorted(map(str.lower, names)) == ["ant", "bee", "cat"]
     assert found.tolist() == [[1, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 0], [0, 1, 0]]
 
 
 def test_lists_of_0_and_1_mark_labels_and_a_null_is_missing():
-    rows = table({"y": [[1, 0, 1], [0, 0, 0], [0, 1, 1]]})
-    assert read_label_sets(rows, ["y"], [*"012"], {}, {}).tolist() == [
+    rows, schema = table({"y": [[1, 0, 1], [0, 0, 0], [0, 1, 1]]}), TargetSchema(columns=["y"])
+    assert read_label_sets(rows, ["y"], [*"012"], schema, {}).tolist() == [
         [1, 0, 1],
         [0, 0, 0],
         [0, 1, 1],
     ]
 
     with pytest.raises(InputError, match=r"row 2: 'y' is missing"):
-        read_label_sets(table({"y": [["a"], None]}), ["y"], ["a", "b"], {}, {})
+        read_label_sets(table({"y": [["a"], None]}), ["y"], ["a", "b"], schema, {})
 
 
 @pytest.mark.parametrize(

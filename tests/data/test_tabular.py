@@ -6,8 +6,8 @@ from uqtool.data.guessing import guess_input_columns
 from uqtool.data.schema import InputSchema, read_targets
 
 
-def schema_of(fitting, scored=()):
-    schema = InputSchema.describe("table", fitting.columns, [fitting], list(scored))
+def schema_of(fitting):
+    schema = InputSchema.describe("table", fitting.columns, [fitting])
     return InputSchema.model_validate_json(schema.model_dump_json())
 
 
@@ -53,13 +53,15 @@ def test_a_bare_matrix_takes_the_columns_in_order():
 
 def test_a_missing_number_takes_the_middle_of_the_fitting_rows_and_is_marked():
     scored = columns(x=[None, 100.0])
-    schema = schema_of(columns(x=[-90.0, 1, 2, 3, 5, 9, 700]), [scored])
+    schema = schema_of(columns(x=[-90.0, 1, 2, 3, 5, 9, 700, None]))
     assert schema.read(scored).matrix.tolist() == [[4, 1], [100, 0]]
 
 
-def test_a_missing_number_that_the_fit_never_met_is_named():
-    with refused("line 3: 'a' is empty, but it never was"):
-        schema_of(columns(a=[1], b=[2])).read(csv("a,b\n1,2\n,2\n"))
+def test_a_missing_number_that_the_fit_never_met_is_named(said):
+    found = schema_of(columns(a=[1], b=[2])).read(csv("a,b\n1,2\n,2\n"))
+
+    assert np.isnan(found.matrix).tolist() == [[False, False], [True, False]]
+    assert "'a' is missing in 1 rows, and never was" in said.warnings[0]
 
 
 def test_a_missing_target_is_named():

@@ -12,7 +12,7 @@ import pandas as pd
 
 import uqtool
 from tests.backbones import tiny
-from tests.commands import samples
+from tests.commands import samples, scripted
 from uqtool.storage import checkpoint
 
 FOLDER = Path(__file__).parent / str(checkpoint.FORMAT)
@@ -46,6 +46,9 @@ CASES = {  # the model, the rows, and the options
     "tokens": ("bert", "tagged", {"target_error": 0.3}),
     "multi-label": (None, "label_sets", {}),
     "multi-label-depths": ("bert", "topics", {}),
+    "text-centroids": ("bert", "texts", {"target_error": 0.4}),
+    "tokens-converted": ("io-tagger", "tagged", {"target_error": 0.4}),
+    "multi-label-abstaining": (None, "label_sets", {"target_error": 0.4, "coverage_by": "class"}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
     "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
@@ -82,6 +85,9 @@ def save_model(folder):
         tiny.save(folder, "vit", "ForImageClassification", tiny.image_processor())
     elif folder.name == "resnet":
         tiny.save_deep_resnet(folder)
+    elif folder.name == "io-tagger":
+        calls = {"cat": "I-PET", "dog": "I-PET", "red": "I-LOC", "barn": "I-LOC"}
+        scripted.tagger(folder, ["O", "I-PET", "I-LOC"], calls)
     elif folder.name == "bert":
         tiny.save(folder, "bert", id2label={0: "DOG", 1: "BARN", 2: "CAT"})
     else:

@@ -1,5 +1,6 @@
 """From decoded inputs to the tensors that a network takes, by the checkpoint's own recipe."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -152,7 +153,7 @@ class TensorPreprocessor(Preprocessor):
 
 def render(
     tokenizer: Any,
-    turns: Sequence[tuple[str, str]],
+    turns: Sequence[tuple[str, ...]],  # a role, a text, and perhaps further fields as JSON
     date: str | None = None,
     *,
     in_parts: bool = False,  # as models that also read images may want their messages
@@ -160,7 +161,8 @@ def render(
 ) -> str:
     messages = [
         {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
-        for role, text in turns
+        | (json.loads(more[0]) if more else {})
+        for role, text, *more in turns
     ]
     template = tokenizer.get_chat_template()
     if CLOCK in template:

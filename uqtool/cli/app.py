@@ -17,7 +17,7 @@ from typing import Annotated, Any, Optional, get_origin
 import typer
 
 from uqtool import __version__, distributed
-from uqtool.errors import FitError, InputError, UnreadableRowsError
+from uqtool.errors import FitError, InputError, UndecidedError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
 from uqtool.options.values import DATA_OPTIONS, DECISIONS, MAIN, Several, flag
 
@@ -179,8 +179,11 @@ def main(arguments: list[str] | None = None) -> None:
             app(_one_flag_each(arguments), prog_name="uqtool")
     except UnreadableRowsError as error:
         can_skip = arguments[0] == "predict" and "--skip-unreadable" not in arguments
+        advice = "\n--skip-unreadable marks such rows, and goes on." if can_skip else ""
+        _stop(f"{error}{advice}", BAD_INPUT)
+    except UndecidedError as error:
         _stop(
-            f"{error}" + "\n--skip-unreadable marks such rows, and goes on." * can_skip, BAD_INPUT
+            error.with_command([] if arguments[0] == "run" else ["uqtool", *arguments]), BAD_INPUT
         )
     except InputError as error:
         _stop(str(error), BAD_INPUT)

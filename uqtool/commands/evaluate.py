@@ -24,6 +24,7 @@ from uqtool.fitting.fit import plain_model
 from uqtool.fitting.setup import open_inputs, set_up
 from uqtool.messages import listing, note, warn
 from uqtool.options.commands import EvaluateOptions
+from uqtool.options.parse import refuse_given
 from uqtool.options.tasks import TASKS
 from uqtool.options.values import DEFAULT_CHECKPOINT, Several, flag
 from uqtool.predictor.loaders import checked_module, through_module
@@ -97,6 +98,7 @@ def _open_checkpoint(
     options: EvaluateOptions, module: nn.Module | None
 ) -> tuple[Manifest, Predictor, Plan]:
     stored = Stored.read(options.checkpoint)
+    refuse_given(options, ["ignore_column"], "has no effect, as a checkpoint knows its columns")
     if (features := checked_module(stored.manifest, module)) is not None:
         options = through_module(features, options)
     manifest, predictor = stored.open(options)

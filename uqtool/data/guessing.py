@@ -1,4 +1,8 @@
-"""Guessing which columns are the inputs and the labels, and whether those are classes."""
+"""Which columns are the inputs and the labels, and whether those are classes or numbers.
+
+There is one rule: of the candidates with the best evidence there must be exactly one, or the user
+is asked. A name or a declared type is evidence, and a column's place or length is not.
+"""
 
 import re
 from collections import Counter
@@ -6,30 +10,43 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from uqtool.data.dates import holds_dates
 from uqtool.data.labels import is_one_hot, read_marks
+from uqtool.data.lists import first_cells, holds_nested, one_each
 from uqtool.data.media import NamedFiles, modality_of
 from uqtool.data.names import (
     CLASS_NAMES,
     INPUT_NAMES,
     LABEL_NAMES,
+    LABEL_RANKS,
     REFERENCE_NAMES,
     TEXT_NAMES,
     TEXT_PAIRS,
+    TRUTH_NAMES,
     is_identifier,
+    names_a_prediction,
     names_a_serial_number,
     names_a_time,
+    names_an_amount,
+    normalise_name,
 )
 from uqtool.data.numbers import has_units, numeric_share, read_numbers
 from uqtool.data.other_tasks import SEVERAL_LABELS, listed_label_columns, refuse_label_lists
-from uqtool.data.table import Table, is_list, is_text, normalise_name
+from uqtool.data.table import Table, is_list, is_text
 from uqtool.data.tabular import is_categorical, is_numeric
-from uqtool.errors import InputError
+from uqtool.errors import Choices, InputError, UndecidedError
 from uqtool.messages import listing, note, warn
 from uqtool.options.values import Modality, Problem
 
 SAMPLE_CELLS = 9
+SHOWN_CELLS, SHOWN_CHARACTERS = 3, 36
+INPUT_RANKS = {
+    "text": (TEXT_NAMES[:1], TEXT_NAMES[1:]),
+    "image": (("image", "img"),),
+    "audio": (("audio",),),
+    "vector": (("embedding", "embeddings", "features"),),
+}
 FEWEST_SERIAL_NUMBERS = 30
 SHORTEST_CODE = 10  # digits
 
@@ -45,19 +62,52 @@ def first_named(table: Table, names: Collection[str], taken: Collection[str] = (
     return next((c for name in names if (c := table.find(name)) and c not in taken), None)
 
 
+def usually_named(
+    table: Table, ranks: Sequence[Sequence[str]], taken: Collection[str] = ()
+) -> list[str]:
+    """Return the columns with a name of the first rank that has any, or else such inner fields."""
+    for names in ranks:
+        found = [c for name in names if "." not in name and (c := table.find(name))]
+        if found := [column for column in found if column not in taken]:
+            return found
+    paths = [x for x, is_whole in table.paths.items() if is_whole and x not in taken]
+    paths = [path for path in paths if not names_a_prediction(path)]
+    for names in ranks:
+        found = [x for x in paths if x in names]
+        if found := found or [x for x in paths if normalise_name(x.rpartition(".")[2]) in names]:
+            return found
+    return []
+
+
+def only_one(
+    table: Table, candidates: Sequence[str], role: str, option: str, more: Choices | None = None
+) -> str:
+    """Return the one candidate. Columns with the same cells count as one."""
+    first, *others = candidates
+    if all(table.whole(each).equals(table.whole(first)) for each in others):
+        return first
+    raise UndecidedError(
+        f"{table.name}: {len(candidates)} columns could hold {role}.",
+        {(option, column): some_cells(table, column) for column in candidates} | {**(more or {})},
+    )
+
+
+def some_cells(table: Table, column: str) -> str:
+    cells = dict.fromkeys(repr(cell)[:SHOWN_CHARACTERS] for cell in first_cells(table, column))
+    return listing([*cells][:SHOWN_CELLS]) + (", ..." if len(cells) > SHOWN_CELLS else "")
+
+
 def guess_input_columns(
     table: Table, modality: Modality, taken: Collection[str], categorical: Collection[str] = ()
 ) -> list[str]:
     free = [column for column in table.columns if column not in taken]
-    if modality == "text":
-        columns = _text_columns(table, free)
-    elif modality == "table":
+    if modality == "table":
         columns = _feature_columns(table, free, categorical)
-    else:
-        columns = _possible_inputs(table, modality, free)
-        if columns[1:]:
-            _warn_of_guess(table, columns[0], "the first", columns)
-        columns = columns[:1]
+    elif not (columns := _named_inputs(table, modality, taken)):
+        possible = _possible_inputs(table, modality, free)
+        if modality == "text" and possible[1:]:  # a few values that recur are no texts to read
+            possible = [each for each in possible if not is_categorical(table, each)] or possible
+        columns = [only_one(table, possible, "the inputs", "--input-column")] if possible else []
     if not columns:
         found = {kind for column in free if (kind := media_kind(table, column))}
         if modality == "table":
@@ -79,20 +129,19 @@ def stand_in_columns(
 ) -> list[str]:
     """Return the inputs of a table that lacks the stored columns, if they are beyond doubt."""
     free = [column for column in table.columns if column not in taken]
-    named = _named_texts(table, free) if modality == "text" else []
+    named = _named_inputs(table, modality, taken)
     columns = named or _possible_inputs(table, modality, free)
     if not columns:
         return guess_input_columns(table, modality, taken)  # says what the table has instead
     lacks = f"{table.name} has no column {listing(repr(n) for n in stored if not table.find(n))}"
-    if not named and len(columns) > 1:
-        raise InputError(
-            f"{lacks}, which the model was fitted on. Name the one to read, of "
-            f"{listing(map(repr, columns))}, with --input-column."
+    # Any column of words would pass for a text, unless the file has nothing else to offer.
+    is_clear = len(columns) == 1 and (modality != "text" or table.is_listing or free == columns)
+    if not (named or is_clear):
+        raise UndecidedError(
+            f"{lacks}, which the model was fitted on. Another may hold its inputs.",
+            {("--input-column", column): some_cells(table, column) for column in columns},
         )
-    # A folder or a bare matrix has no names to disagree with.
-    is_plain = table.is_listing or len(table.columns) == 1 or modality != "text"
-    say = note if is_plain else warn
-    say(f"{lacks}, so its inputs are read from {listing(map(repr, columns))} (--input-column).")
+    note(f"{lacks}, so its inputs are read from {listing(map(repr, columns))} (--input-column).")
     return columns
 
 
@@ -109,18 +158,11 @@ def _possible_inputs(table: Table, modality: Modality, free: list[str]) -> list[
     return [column for column in named if normalise_name(column) not in LABEL_NAMES]
 
 
-def _warn_of_guess(table: Table, column: str, rule: str, rivals: list[str]) -> None:
-    warn(
-        f"{table.name}: any of {listing(map(repr, rivals))} could be the input, and {rule} is "
-        f"taken: {column!r} (--input-column)."
-    )
-
-
 def possible_references(table: Table, taken: Collection[str]) -> list[str]:
     """Return the column of summaries or translations by its name, or else all that might be."""
-    if named := first_named(table, REFERENCE_NAMES, taken):
-        return [named]
-    return [c for c in table.columns if c not in taken and _is_prose(table, c)]
+    named = usually_named(table, (REFERENCE_NAMES[:-1], REFERENCE_NAMES[-1:]), taken)
+    prose = [c for c in table.columns if c not in taken and _is_prose(table, c)]
+    return named or [column for column in prose if not is_categorical(table, column)] or prose
 
 
 def media_kind(table: Table, column: str) -> Modality | None:
@@ -151,28 +193,21 @@ def _is_prose(table: Table, column: str) -> bool:
         and media_kind(table, column) is None
         and not is_identifier(column)
         and numeric_share(table, column) < 1
+        and not holds_dates(table, column)
     )
 
 
-def _named_texts(table: Table, free: list[str]) -> list[str]:
-    for pair in TEXT_PAIRS:
-        if all((found := [table.find(name) for name in pair])[i] in free for i in (0, 1)):
-            return [str(column) for column in found]
-    if column := first_named(table, TEXT_NAMES, set(table.columns) - set(free)):
-        return [column]
-    return []
-
-
-def _text_columns(table: Table, free: list[str]) -> list[str]:
-    prose = _possible_inputs(table, "text", free)
-    if (named := _named_texts(table, free)) or not prose:
-        return named
-    sample = table.take(np.arange(min(len(table), 200)))
-    lengths = {c: sum(len(cell or "") for cell in sample.column(c).to_pylist()) for c in prose}
-    longest = max(prose, key=lengths.__getitem__)
-    if len(rivals := [c for c in prose if c == longest or not is_categorical(table, c)]) > 1:
-        _warn_of_guess(table, longest, "the longest", rivals)
-    return [longest]
+def _named_inputs(table: Table, modality: Modality, taken: Collection[str]) -> list[str]:
+    if modality == "text":
+        pairs = (
+            [c for name in pair if (c := table.find(name)) and c not in taken]
+            for pair in TEXT_PAIRS
+        )
+        if pair := next((each for each in pairs if len(each) == 2), None):
+            return pair
+    found = usually_named(table, INPUT_RANKS[modality], taken)
+    found = found if modality == "text" else _possible_inputs(table, modality, found)
+    return [only_one(table, found, "the inputs", "--input-column")] if found else []
 
 
 def _feature_columns(table: Table, free: list[str], categorical: Collection[str]) -> list[str]:
@@ -180,7 +215,7 @@ def _feature_columns(table: Table, free: list[str], categorical: Collection[str]
         kind = table.type(column)
         if is_identifier(column) or pa.types.is_nested(kind):
             return False
-        if table.arrow[column].null_count == len(table.arrow) or media_kind(table, column):
+        if table.whole(column).null_count == len(table.arrow) or media_kind(table, column):
             return False
         if is_numeric(table, column):
             return not _is_serial_number(table, column)
@@ -215,71 +250,74 @@ def _is_serial_number(table: Table, column: str) -> bool:
 
 
 def guess_label_columns(
-    table: Table, taken: Collection[str], *, has_model: bool = False
+    table: Table, taken: Collection[str], *, has_model: bool = False, likely: Sequence[str] = ()
 ) -> list[str]:
-    """With a model, the other columns are no features, and so may all be labels."""
+    """With a model, the other columns are no features. `likely` ones have the caller's evidence."""
     several = [c for c in table.columns if re.fullmatch(r"label_\d+", c) and c not in taken]
     if several and not table.find("label"):
         note(f"Label columns: {listing(several)} (--label-column).")
         return several
-    candidates = [
-        column
-        for column in table.columns
-        if column not in taken
-        and not pa.types.is_nested(table.type(column))
-        and media_kind(table, column) is None
-        and not is_identifier(column)
-        and normalise_name(column) not in INPUT_NAMES
-        and table.arrow[column].null_count < len(table.arrow)
-    ]
-    declared = [column for column in candidates if column in table.class_names]
-    column = first_named(table, LABEL_NAMES, taken) or next(iter(declared[-1:]), None)
-    if column is None:
+    has_model = has_model or any(is_list(table.type(each)) for each in table.columns)
+    named = usually_named(table, LABEL_RANKS if has_model else LABEL_RANKS[:-1], taken)
+    if table.find("z"):  # beside it, y is a coordinate
+        named = [column for column in named if normalise_name(column) != "y"]
+    declared = [column for column in table.class_names if column not in taken]
+    if not (candidates := named or declared or likely):
         refuse_label_lists(table, listed_label_columns(table))
-    if table.columns == [column] or not (column or (candidates and len(table.columns) > 1)):
+        candidates = possible_labels(table, taken)
+        if marks := _one_hot_columns(table, candidates, has_model):
+            note(f"Label columns, one for each class: {listing(marks)} (--label-column).")
+            return marks
+    if len(table.columns) == 1 or not candidates:
         raise InputError(
             f"{table.name} has no labels. Give it a label column, or one subfolder for each "
             "class; for a .npy file, pass --labels. If a table lists its files, pass that table."
         )
-    if column is None or (len(declared) > 1 and normalise_name(column) not in LABEL_NAMES):
-        has_model = has_model or any(is_list(table.type(each)) for each in table.columns)
-        return _unnamed_labels(table, declared or candidates, has_model)
+    marks = [c for c in candidates if has_model and (read_marks(table, c) <= 1).all()]
+    together: Choices = {("--task", "multi-label"): f"several labels: {listing(marks)}"}
+    column = only_one(
+        table, candidates, "the labels", "--label-column", together if marks[1:] else {}
+    )
     note(f"Label column: {column} (--label-column).")
     return [column]
 
 
-def _unnamed_labels(table: Table, candidates: list[str], has_model: bool) -> list[str]:
+def possible_labels(table: Table, taken: Collection[str]) -> list[str]:
+    """Return the columns, and the fields inside objects, of numbers or of values that recur."""
+    some = table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))
+    free = [
+        column
+        for column in (*table.columns, *table.paths)
+        if column not in taken
+        and (not holds_nested(some, column) or one_each(some, column))
+        and media_kind(table, column) is None
+        and not is_identifier(column.rpartition(".")[2] if column in table.paths else column)
+        and normalise_name(column.rpartition(".")[2]) not in INPUT_NAMES
+        and table.whole(column).null_count < len(table.arrow)
+    ]
+    texts = {c: [*map(str, some.column(c).to_pylist())] for c in free}
+    free = [c for c in free if sum(map(len, texts[c])) <= LONGEST_LABEL * len(some)]
+    found = [
+        column
+        for column in free
+        if (count := len(set(texts[column]))) > 1
+        and (2 * count <= len(some) or numeric_share(some, column) > 0.5 or has_units(some, column))
+        and not holds_dates(some, column)
+    ]
+    return found or free
+
+
+def _one_hot_columns(table: Table, candidates: list[str], has_model: bool) -> list[str]:
+    """A table's feature may be spread over such columns too, so there only a name tells."""
+    if not has_model:
+        prefixed = [c for c in candidates if normalise_name(c.partition("_")[0]) in LABEL_NAMES]
+        candidates = [each for each in prefixed if not each.lower().startswith("category")]
     some = table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))
     # A stray cell is a mistake for the reading to name.
     marks = {c: m for c in candidates if ((m := read_marks(some, c)) > 1).mean() < 1 - MOSTLY}
-    names = list(marks)
-    runs = [names[start:] for start in range(len(names) - 1)] if candidates[-1] in marks else []
-    for run in [names, *runs] if has_model and len(names) > 1 else runs:
-        if is_one_hot(np.column_stack([marks[c] for c in run])).mean() > MOSTLY:
-            say = note if has_model else warn  # a table's last feature may be spread out so too
-            say(f"Label columns, one for each class: {listing(run)} (--label-column).")
-            return run
-    if has_model and len(runs) > 1:
-        raise InputError(f"{table.name}: {listing(map(repr, names))} hold {SEVERAL_LABELS}")
-    *others, last = candidates
-    if (
-        is_text(table.type(last))
-        and (pc.mean(pc.utf8_length(some.column(last))).as_py() or 0) > LONGEST_LABEL
-    ):
-        raise InputError(
-            f"{table.name} has no labels: its last column, {last!r}, holds long texts. Name the "
-            "column of classes or numbers with --label-column."
-        )
-    classes = [c for c in others if numeric_share(table, c) < 1 and is_categorical(table, c)]
-    if classes or any(numeric_share(table, c) == 1 for c in others):
-        hint = f", perhaps --label-column {classes[0]}" if classes else " with --label-column"
-        warn(
-            f"No column has a usual name for labels, so the last is taken: {last!r}. If that is "
-            f"wrong, name the right one{hint}."
-        )
-    else:
-        note(f"Label column: {last} (--label-column).")
-    return [last]
+    if not 1 < len(marks) == len(candidates):
+        return []
+    return candidates if is_one_hot(np.column_stack([*marks.values()])).mean() > MOSTLY else []
 
 
 def guess_task(table: Table, columns: list[str], outputs: Outputs = lambda: (0, None)) -> Problem:
@@ -302,6 +340,8 @@ def _task_of_several(table: Table, columns: list[str]) -> Problem:
 
 
 def _task_of(table: Table, column: str, outputs: Outputs) -> Problem:
+    if one_each(table, column):
+        return "classification"
     if pa.types.is_nested(table.type(column)):
         raise InputError(
             f"{table.name}: {column!r} holds several values a row. Give one class a row, or one "
@@ -332,14 +372,25 @@ def _task_of(table: Table, column: str, outputs: Outputs) -> Problem:
 
 
 def _task_of_whole_numbers(column: str, values: np.ndarray, rows: int) -> Problem:
-    named = normalise_name(column) in CLASS_NAMES and 2 * len(values) <= rows
-    few = len(values) <= min(MOST_UNNAMED_CLASSES, rows / 2)
-    could_be_ids = -1 <= values[0] <= 2 and 2 * len(values) > values[-1]
-    found = f"{column!r} holds {len(values)} whole numbers from {values[0]:g} to {values[-1]:g}"
-    if named or few:
-        if normalise_name(column) not in LABEL_NAMES or not (could_be_ids or len(values) <= 10):
-            warn(f"{found}, taken for classes. If they are amounts, pass --task regression.")
+    name, (least, most) = normalise_name(column), values[[0, -1]]
+    recur, is_amount = 2 * len(values) <= rows, names_an_amount(column)
+    are_few = recur and len(values) <= MOST_UNNAMED_CLASSES
+    could_be_ids = -1 <= least <= 2 and 2 * len(values) > most
+    is_class = name in CLASS_NAMES or name in TRUTH_NAMES or is_identifier(column)
+    if (
+        recur
+        and (could_be_ids or len(values) <= 10)
+        and (is_class or (are_few and name in LABEL_NAMES))
+    ):
         return "classification"
-    if could_be_ids or normalise_name(column) in CLASS_NAMES or is_identifier(column):
-        warn(f"{found}, taken for amounts. If they are classes, pass --task classification.")
-    return "regression"
+    if are_few and least in (0, 1) and most - least + 1 == len(values) and not is_amount:
+        return "classification"
+    if not (are_few or is_class) and (is_amount or not could_be_ids):
+        return "regression"
+    raise UndecidedError(
+        f"{column!r} holds {len(values)} whole numbers from {least:g} to {most:g}.",
+        {
+            ("--task", "classification"): "they are classes",
+            ("--task", "regression"): "they are amounts",
+        },
+    )

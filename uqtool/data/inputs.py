@@ -17,7 +17,8 @@ from PIL import Image
 
 from uqtool.data.labels import cell_text
 from uqtool.data.media import NamedFiles, decode_image, decode_sound
-from uqtool.data.table import Table
+from uqtool.data.nested import only_item
+from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.options.values import Modality
 
@@ -192,6 +193,7 @@ def text_items(table: Table, columns: Sequence[str]) -> Items:
 
 def read_texts(table: Table, column: str) -> list[str]:
     cells = table.column(column).to_pylist()
+    cells = [*map(only_item, cells)] if is_list(table.type(column)) else cells
     problem = (
         f"{column!r} holds no text. Fill the cell, delete the row, or choose another column with "
         "--input-column."

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from uqtool.data.labels import cell_text, distinct_names
-from uqtool.data.lists import names_in
+from uqtool.data.labels import cell_text, distinct_names, names_in
 from uqtool.data.numbers import numeric_share, read_numbers, unambiguous
 from uqtool.data.table import Table, is_list, is_text
 from uqtool.errors import InputError

@@ -2,20 +2,24 @@
 
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from uqtool.data.names import LABEL_NAMES
-from uqtool.data.numbers import parse
-from uqtool.data.table import Table, normalise_name
-from uqtool.errors import InputError
+from uqtool.data.lists import one_each
+from uqtool.data.names import LABEL_NAMES, normalise_name
+from uqtool.data.numbers import is_gap, is_number, parse
+from uqtool.data.table import Table
+from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, warn
 
+COMMONEST_NEW_CLASS = 0.2  # as a share of the scored rows
 MOST_SPELLINGS = 20  # of 0 and 1 in one column, stray cells included
 _PAIRS = {  # negative, then positive
     *(("0", "1"), ("-1", "1"), ("-1", "+1"), ("label 0", "label 1"), ("false", "true")),
@@ -96,15 +100,15 @@ class Labels:
 
     @classmethod
     def read(cls, table: Table, column: str, label_map: Mapping[str, str]) -> "Labels":
-        if pa.types.is_nested(table.type(column)):
-            raise InputError(
-                f"{table.name}: {column!r} holds several values a row, and this task has one "
-                "class a row. Choose another --label-column."
-            )
-        cells = table.column(column).to_pylist()
-        declared = (
-            distinct_names(table.class_names[column]) if column in table.class_names else None
-        )
+        if (cells := one_each(table, column)) is None:
+            if pa.types.is_nested(table.type(column)):
+                raise InputError(
+                    f"{table.name}: {column!r} holds several values a row, and this task has one "
+                    "class a row. Choose another --label-column."
+                )
+            cells = table.column(column).to_pylist()
+        names = table.class_names.get(column) or table.item_names.get(column)
+        declared = distinct_names(names) if names else None
         loose = {label_key(given): wanted for given, wanted in label_map.items()}
 
         def rename(*spellings: str) -> str:
@@ -118,6 +122,12 @@ class Labels:
             return next(exact, None) or next(near, spellings[0])
 
         texts = {cell: cell_text(cell) for cell in set(cells)}
+        written = [text for text in texts.values() if not is_gap(text)]
+        if 1 < len(written) < len(texts) and all(is_number(str(each)) for each in written):
+            kept = {"none", "-", *map(normalise_name, label_map)}  # which may well be classes
+            texts = {
+                c: None if is_gap(x) and str(x).lower() not in kept else x for c, x in texts.items()
+            }
         if declared is not None:
             declared = [rename(name, str(index)) for index, name in enumerate(declared)]
             named: dict[object, str | None] = dict(enumerate(declared))
@@ -144,25 +154,49 @@ class Labels:
             )
         if None in self.values:
             raise InputError(
-                f"{self.table.where(self.values.index(None))}: {self.column!r} is empty or -1 "
+                f"{self.table.where(self.values.index(None))}: {self.column!r} is empty, NA or -1 "
                 f"({self.values.count(None)} such rows). "
                 "Label the row, or remove it."
             )
         return [value for value in self.values if value is not None]
 
     def indices(self, classes: Sequence[str], aliases: Mapping[str, int]) -> NDArray[np.int64]:
-        """Return each row's class. `aliases` are other names for classes, by `label_key`."""
+        """Return each row's class, or the count of classes for a rare label that is none of them.
+
+        `aliases` are other names for classes, by `label_key`.
+        """
         values = self.complete()
-        find = ClassFinder(classes, aliases)
-        found = {value: find(value) for value in dict.fromkeys(values)}
-        for value, index in found.items():
-            if index is None:
+        find, counts = ClassFinder(classes, aliases), Counter(values)
+        self._refuse_twins(values, classes)
+        found = {value: find(value) for value in counts}
+        unknown = Counter({value: counts[value] for value in counts if found[value] is None})
+        for value, count in unknown.most_common(1):
+            # A class this common would have been among the fitting rows, under another name.
+            if count > COMMONEST_NEW_CLASS * len(values) or 2 * unknown.total() > len(values):
                 raise InputError(
                     f"{self.table.where(values.index(value))}: the model has no class {value!r}. "
                     f"Its classes are {listing(classes)}. Correct the file, or pass "
-                    f"--label-map {value}=CLASS."
+                    f"--label-map {shlex.quote(value)}=CLASS."
                 )
-        return np.array([found[value] for value in values], dtype=np.int64)
+            warn(
+                f"{self.table.name}: {unknown.total():,} rows have a label that is none of the "
+                "model's classes, and count as errors (--label-map).",
+                cells=f"They have {listing(map(repr, unknown), 4)}.",
+            )
+        places = {x: len(classes) if at is None else at for x, at in found.items()}
+        return np.array([places[value] for value in values], dtype=np.int64)
+
+    def _refuse_twins(self, values: list[str], classes: Sequence[str]) -> None:
+        if self.declared is not None:  # these came as ids
+            return
+        written = set(values)
+        for index, name in enumerate(classes):
+            bare = name.removesuffix(f" ({index})")
+            if bare != name and bare in written and bare in classes and name not in written:
+                raise InputError(
+                    f"{self.table.where(values.index(bare))}: the model has two classes called "
+                    f"{bare!r}. Write '{bare} ({classes.index(bare)})' or {name!r}, or give ids."
+                )
 
 
 def is_blank(table: Table, column: str) -> bool:
@@ -212,7 +246,8 @@ class ClassFinder:
         unique = {
             label_key(n): index for n, index in self.exact.items() if counts[label_key(n)] == 1
         }
-        self.loose = {**aliases, **unique}
+        numbered = {label_key(f"{name} ({index})"): index for name, index in self.exact.items()}
+        self.loose = {**numbered, **aliases, **unique}  # as `distinct_names` tells twins apart
 
     def __call__(self, label: str) -> int | None:
         return self.exact.get(label, self.loose.get(label_key(label)))
@@ -233,8 +268,10 @@ def classes_in(parts: Sequence[Labels]) -> list[str]:
             "If they are different classes, rename one with --label-map."
         )
     if {"-1", "0", "1", "2"} <= counts.keys() and "-2" not in counts:
-        warn(
-            f"The label -1 counts as a class. If it means no label, remove its {counts['-1']} rows."
+        raise UndecidedError(
+            f"{counts['-1']:,} rows have the label -1, beside ids from 0. If it means no label, "
+            "remove those rows. Else it may mark outliers, or a class.",
+            {("--ood-label=-1",): "outliers", ("--label-map=-1=other",): "a class"},
         )
     return sorted((each[0] for each in spellings.values()), key=natural_order)
 
@@ -243,3 +280,12 @@ def usual_positive(classes: Sequence[str]) -> int | None:
     """Return the positive one of two classes whose names say which it is, as 0 and 1 do."""
     pair = tuple(map(label_key, classes))
     return 1 if pair in _PAIRS else 0 if pair[::-1] in _PAIRS else None
+
+
+def names_in(table: Table, column: str, items: list[Any]) -> list[str | None]:
+    """Return one cell's items as labels, by name where the file names its ids."""
+    names = table.item_names.get(column, ())
+    return [
+        names[each] if isinstance(each, int) and 0 <= each < len(names) else cell_text(each)
+        for each in items
+    ]

@@ -1,18 +1,11 @@
-"""Cells that hold several values: real lists, or the text that a CSV file makes of them."""
+"""Columns that hold several values a row: real lists, or the text that a file makes of them."""
 
-import ast
-import json
-import re
 from typing import Any
 
 import numpy as np
 
-from uqtool.data.labels import cell_text
-from uqtool.data.table import Table, is_list, is_text
-
-SAMPLE_ROWS = 200
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_ITEM = re.compile(rf"{_QUOTED}|[^\s,'\"]+")
+from uqtool.data.nested import is_bracketed, listed, only_item, parsed
+from uqtool.data.table import SAMPLE_ROWS, Table, is_list, is_text
 
 
 def read_cells(table: Table, column: str) -> list[Any]:
@@ -20,21 +13,21 @@ def read_cells(table: Table, column: str) -> list[Any]:
     cells = table.column(column).to_pylist()
     if not is_text(table.type(column)) or not holds_nested(table, column):
         return cells
-    parsed = [_parsed(cell.strip()) if cell and cell.strip() else None for cell in cells]
+    found = [parsed(cell.strip()) if cell and cell.strip() else None for cell in cells]
     if problems := {
         at: f"{column!r} is not a whole list. Write it as JSON, or save the rows as JSON Lines."
-        for at, each in enumerate(parsed)
+        for at, each in enumerate(found)
         if each is ...
     }:
         table.refuse(problems)
-    return parsed
+    return found
 
 
 def holds_nested(table: Table, column: str) -> bool:
     if not is_text(table.type(column)):
         return bool(table.type(column).num_fields)
     cells = [cell.strip() for cell in first_cells(table, column) if cell.strip()]
-    return 2 * sum(cell[0] + cell[-1] in ("[]", "{}") for cell in cells) > len(cells)
+    return 2 * sum(map(is_bracketed, cells)) > len(cells)
 
 
 def holds_lists(table: Table, column: str) -> bool:
@@ -48,32 +41,10 @@ def first_cells(table: Table, column: str) -> list[Any]:
     return [cell for cell in some.column(column).to_pylist() if cell is not None]
 
 
-def names_in(table: Table, column: str, items: list[Any]) -> list[str | None]:
-    """Return one cell's items as labels, by name where the file names its ids."""
-    names = table.item_names.get(column, ())
-    return [
-        names[each] if isinstance(each, int) and 0 <= each < len(names) else cell_text(each)
-        for each in items
-    ]
-
-
-def _parsed(text: str) -> Any:
-    """Return an ellipsis for what is no list or object."""
-    if text[0] + text[-1] not in ("[]", "{}"):
-        return ...
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        if "{" in (bare := re.sub(_QUOTED, "", text[1:-1])) or "[" in bare or ":" in bare:
-            return ast.literal_eval(text)
-        if "..." in bare:  # numpy has left some out
-            return ...
-        if "," in bare and not re.search(_QUOTED, text):
-            return [each.strip() for each in text[1:-1].split(",") if each.strip()]
-        # numpy writes no commas, and Python would join its strings into one.
-        items = _ITEM.findall(text[1:-1])
-        return [ast.literal_eval(each) if each[0] in "'\"" else each for each in items]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ...
+def one_each(table: Table, column: str) -> list[Any] | None:
+    """Return each row's one label, if the column lists labels and no row has more or none."""
+    some = map(listed, first_cells(table, column) if holds_nested(table, column) else [[]])
+    if any(isinstance(cell, list) and len(cell) != 1 for cell in some):
+        return None
+    cells = [only_item(listed(cell)) for cell in table.column(column).to_pylist()]
+    return None if any(isinstance(cell, list | dict) for cell in cells) else cells

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uqtool.data.labels import ClassFinder, Labels, classes_in, label_key, natural_order
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, note, warn
 
 MANY_CLASSES = 20  # from here on, a sample may well lack the last few ids
+TELLING_ROWS = 30
 SUSPICIOUS_GAIN = 0.1  # in accuracy, from a permutation of the classes
 
 
@@ -159,12 +160,25 @@ def refuse_if_permuted(
     # model's usual answer to the commonest label shows nothing either.
     by_guessing = confusion.sum(axis=1).max() / len(labels)
     noise = np.sqrt(len(used) / len(labels))
+    names = dict(enumerate(classes)) | dict(zip(labels.tolist(), written, strict=False))
     if (
         repaired - accuracy <= SUSPICIOUS_GAIN + noise
         or repaired - by_guessing <= (1 - by_guessing) * noise
     ):
+        are_ids = all(names[each] == str(each) != classes[each] for each in used)
+        by_chance = confusion.sum(axis=1) @ confusion.sum(axis=0)[used] / len(labels) ** 2
+        is_chance = len(labels) >= TELLING_ROWS and accuracy - by_chance < (1 - by_chance) * noise
+        if are_ids and is_chance and not settled:
+            pairs = [x for each in used for x in ("--label-map", f"{each}={classes[each]}")]
+            raise UndecidedError(
+                f"The labels are bare ids, and as the model's classes ({listing(classes, 4)}) it "
+                f"gets {accuracy:.0%} of them right, which is chance.",
+                {
+                    ("--no-own-head",): "they are other classes (for fit-head)",
+                    (*pairs,): "they are the model's",
+                },
+            )
         return
-    names = dict(enumerate(classes)) | dict(zip(labels.tolist(), written, strict=False))
     moved = [label_key(names[a]) for a, b in zip(used, best, strict=True) if a != b]
     if set(moved) <= set(map(label_key, settled)):
         return

@@ -10,7 +10,7 @@ from uqtool.data.inputs import Vectors
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.rows import VECTORS_AT_ONCE, Rows
 from uqtool.data.schema import InputSchema
-from uqtool.data.table import Table
+from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.sampling import Strata, numbered
@@ -41,6 +41,19 @@ def without_running_numbers(table: Table, columns: Sequence[str], classes: Strat
         else:
             kept.append(column)
     return kept
+
+
+def refuse_rejected_rows(table: Table, labels: Sequence[str]) -> None:
+    """Prodigy keeps the rows that its user rejected or skipped, with labels that are not true."""
+    column = table.find("answer")
+    if column is None or column in labels or not is_text(table.type(column)):
+        return
+    answers = table.column(column).to_pylist()
+    if {"accept"} < set(answers) <= {"accept", "reject", "ignore"}:
+        fix = "so its labels are not the truth. Keep only the rows that were accepted."
+        table.refuse(
+            {at: f"{column!r} is {x}, {fix}" for at, x in enumerate(answers) if x != "accept"}
+        )
 
 
 def warn_of_giveaways(rows: Rows, schema: InputSchema, *, classes: bool) -> None:

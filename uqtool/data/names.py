@@ -1,14 +1,30 @@
 """What columns, splits and system files are usually called, in plain form."""
 
 import re
+import unicodedata
 
-from uqtool.data.table import normalise_name
+import regex
 
+TRUTH_NAMES = ("true label", "gold label", "ground truth", "y true")
 CLASS_NAMES = ("label", "labels", "class", "fine label", "intent", "category", "sentiment")
-LABEL_NAMES = (*CLASS_NAMES[:3], "target", *CLASS_NAMES[3:], "y")
+# In ranks: a name counts only if no column has one of an earlier rank. Those of the last are also
+# usual for a table's features. The path is Label Studio's, `cats` spaCy's and `accept` Prodigy's.
+LABEL_RANKS = (
+    (
+        "label",
+        "labels",
+        "target",
+        "fine label",
+        *TRUTH_NAMES,
+        "annotations.0.result.0.value.choices",
+    ),
+    ("class", "y"),
+    ("intent", "category", "sentiment", "cats", "accept"),
+)
+LABEL_NAMES = tuple(name for rank in LABEL_RANKS for name in rank if "." not in name)
 TEXT_NAMES = ("text", "sentence", "article", "document", "dialogue", "review", "content")
 REFERENCE_NAMES = ("summary", "highlights", "target", "reference", "translation", "abstract")
-WORD_NAMES = ("tokens", "words")
+WORD_NAMES = ("tokens", "words", "token", "word")
 TEXT_PAIRS = (
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -27,14 +43,20 @@ SPLIT_NAMES = {
 }
 SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 _OTHER_NAMES = ("id", "path", "file", "filename", "file name", "image", "message", "comment")
-# A lone y is as often an answer as a name.
-_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, _OTHER_NAMES) - {"y"}
+# These are as often a cell as a name.
+_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, _OTHER_NAMES) - {"y", "cats", "accept"}
+PREDICTED = re.compile(r"(.*[ .])?(pred|predicted|predictions?|yhat|y hat)([ .].*)?")
+# The marks of BIO, IOB1, BIOES, BILOU, BMES and BMEWO, before an entity's type or after it.
+MARKED_TAG = regex.compile(
+    r"(?i)(?P<mark>[BIESLUMW])[-_](?P<type>\S.*)|(?P<type>\w+)[-_](?P<mark>[BI])"
+)
 _GROUP = re.compile(
     r"(patient|subject|participant|person|customer|client|user|account|speaker|author|household"
     r"|session|conversation|thread|doc|document|study|video|recording|group)"
     r"[ -]?(id|no\.?|nr\.?|num|number|#|key|code|name)?"
     r"|((full|last|family) ?)?name|surname|e-?mail( address)?|phone( number)?|mrn|ssn"
 )
+_INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 
 
 def split_name(name: str) -> str:
@@ -47,6 +69,21 @@ def is_hidden(file_name: str) -> bool:
 
 def is_usual_name(cell: str) -> bool:
     return normalise_name(cell) in _USUAL
+
+
+def is_entity_tag(cell: str) -> bool:
+    return cell in ("O", "o") or bool(MARKED_TAG.fullmatch(cell))
+
+
+def names_a_prediction(column: str) -> bool:
+    return bool(PREDICTED.fullmatch(words_of(column)))
+
+
+def names_an_amount(column: str) -> bool:
+    amounts = (
+        "count|cnt|price|amount|age|total|sales|cost|days|duration|quantity|qty|revenue|income"
+    )
+    return bool(re.fullmatch(rf"(.*\W)?({amounts})(\W.*)?|(n|num|number) .*", words_of(column)))
 
 
 def names_a_group(column: str) -> bool:
@@ -72,4 +109,10 @@ def words_of(column: str) -> str:
 
 def is_identifier(column: str) -> bool:
     words = normalise_name(re.sub(r"(?<=[a-z])(?=I[dD]\b)", " ", column))  # PassengerId
-    return bool(re.fullmatch(r"(.*[ -])?(id|idx|uuid)|index|row|#|unnamed: \d+", words))
+    return bool(re.fullmatch(r"(.*[ -])?(id|idx|uuid|hash)|index|row|#|unnamed: \d+", words))
+
+
+def normalise_name(name: str) -> str:
+    """Return the form in which names are compared: no letter case, and one space between words."""
+    words = unicodedata.normalize("NFKC", name).casefold().translate(_INVISIBLE)
+    return re.sub(r"[\s_]+", " ", words).strip()

@@ -28,6 +28,8 @@ _TYPOGRAPHY = str.maketrans(
 )
 POINT_OR_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
 SAMPLE_VALUES = 1000
+# Among numbers: as R, pandas, SQL, SAS, spreadsheets and the UCI files write a missing one.
+GAPS = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".", "-"))
 
 
 def parse(cell: str, decimal: Decimal) -> float | None:
@@ -49,6 +51,10 @@ def unambiguous(cell: object) -> str:
     """Spell a typed cell. A fourth decimal keeps 1.234 from reading as a thousand and more."""
     text = str(cell)
     return text + "0" if isinstance(cell, float) and re.match(POINT_OR_THOUSANDS, text) else text
+
+
+def is_gap(cell: str | None) -> bool:
+    return cell is None or cell.strip().lower() in GAPS
 
 
 def is_number(cell: str) -> bool:
@@ -74,11 +80,11 @@ def has_units(table: Table, column: str) -> bool:
 
 
 def some_values(cells: pa.ChunkedArray) -> list[str]:
-    return [cell for cell in cells.unique()[:SAMPLE_VALUES].to_pylist() if cell and cell.strip()]
+    return [cell for cell in cells.unique()[:SAMPLE_VALUES].to_pylist() if not is_gap(cell)]
 
 
 def read_numbers(table: Table, column: str) -> NDArray[np.float64]:
-    """Return the column as numbers, with NaN for an empty cell."""
+    """Return the column as numbers, with NaN for a missing one."""
     cells = table.column(column)
     if is_text(cells.type):
         numbers = _read_texts(table, column, cells)
@@ -98,6 +104,10 @@ def read_numbers(table: Table, column: str) -> NDArray[np.float64]:
 def _read_texts(table: Table, column: str, cells: pa.ChunkedArray) -> NDArray[np.float64]:
     if (numbers := _read_plain(table, cells)) is not None:
         return numbers
+    are_gaps = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), pa.array(GAPS, cells.type))
+    cells = pc.if_else(are_gaps, None, cells)
+    if cells.null_count and (numbers := _read_plain(table, cells)) is not None:
+        return numbers
 
     texts = cells.to_pylist()
     values: dict[str | None, float] = {None: math.nan}
@@ -105,8 +115,7 @@ def _read_texts(table: Table, column: str, cells: pa.ChunkedArray) -> NDArray[np
     for position, text in enumerate(texts):
         if text in values:
             continue
-        readings = _readings(text) if text.strip() else dict.fromkeys(_MARKS, math.nan)
-        if not readings:
+        if not (readings := _readings(text)):
             _refuse_words(table, column, texts)
         if len(set(readings.values())) > 1:
             decimal = decimal or _decimal_mark(table, column, position, text)
@@ -117,7 +126,7 @@ def _read_texts(table: Table, column: str, cells: pa.ChunkedArray) -> NDArray[np
 
 
 def _refuse_words(table: Table, column: str, texts: list[str | None]) -> NoReturn:
-    words = {text for text in set(texts) if text and text.strip() and not is_number(text)}
+    words = {text for text in set(texts) if text and not is_number(text)}
     table.refuse(
         {
             position: f"{column!r} is {listing([repr(text)])}, which is not a number. Correct it, "
@@ -148,12 +157,12 @@ def _readings(cell: str) -> dict[Decimal, float]:
 
 def _decimal_mark(table: Table, column: str, position: int, text: str) -> Decimal:
     """Settle a cell such as 1,234 by the rest of its column, or else by the rest of the file."""
-    own = table.arrow[column].cast(pa.large_string()).drop_null().unique().to_pylist()
+    own = table.whole(column).cast(pa.large_string()).drop_null().unique().to_pylist()
     shown = {mark for cell in own if (mark := _only_reading(cell))} or {
         mark
         for name in table.columns
         if is_text(table.type(name))
-        for cell in some_values(table.arrow[name].cast(pa.large_string()))
+        for cell in some_values(table.whole(name).cast(pa.large_string()))
         # Groups alone prove nothing in another column: 192.168.100.200 is no number.
         if (mark := _only_reading(cell)) and _MARKS[mark][0] in cell
     }

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from uqtool.data.labels import cell_text
-from uqtool.data.names import LABEL_NAMES
+from uqtool.data.lists import first_cells, one_each
+from uqtool.data.names import LABEL_NAMES, is_entity_tag, normalise_name
+from uqtool.data.nested import listed
 from uqtool.data.numbers import is_number, numeric_share, read_numbers
-from uqtool.data.table import Table, is_list, is_text, normalise_name
+from uqtool.data.table import Table, is_list, is_text
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 
 SAMPLE_ROWS = 2000
-TAG = re.compile(r"O|[BIESLU]-\S+")
+FEWEST_FREE_TEXTS = 10
 TAG_NAME = re.compile(r"(.* )?(tags|labels)")
 CHOICES = re.compile(r"(answer )?(choices|options|endings|candidates)|mc\d targets")
 CHOICE = re.compile(r"((answer|choice|option|ending|op|sol) ?[a-e0-4]|[a-e])")
@@ -28,7 +30,7 @@ TAG_SEQUENCES = "a sequence of tags, which `uqtool fit-head MODEL --task tokens`
 
 
 def refuse_label_lists(table: Table, columns: Sequence[str]) -> None:
-    for column in filter(lambda column: is_list(table.type(column)), columns):
+    for column in (c for c in columns if is_list(table.type(c)) and not one_each(table, c)):
         has_tokens = any(table.find(name) for name in ("tokens", "words"))
         if not has_tokens and _sums_to_one(_vectors(table, column)):
             raise InputError(
@@ -48,7 +50,7 @@ def listed_label_columns(table: Table) -> list[str]:
 
 def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
     """`is_asked` says that the user has called the cells classes."""
-    if not is_text(table.type(column)):
+    if not is_text(table.type(column)) or one_each(table, column):
         return
     cells = Counter(filter(None, map(cell_text, _sample(table).column(column).to_pylist())))
     if (found := _what_else(cells, table.decimal == "comma")) is None:
@@ -63,25 +65,46 @@ def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
         )
 
 
+def refuse_free_text(table: Table, column: str, modality: str | None, architecture: str) -> None:
+    """Transcripts and answers would be fitted as one class for each row."""
+    cells = first_cells(table, column)
+    if (
+        table.is_listing
+        or len(cells) < FEWEST_FREE_TEXTS
+        or 2 * len(set(map(str, cells))) <= len(cells)
+    ):
+        return
+    words = np.median([len(str(cell).split()) for cell in cells])
+    if architecture.endswith("ForQuestionAnswering"):
+        what = "answers, and a model that extracts them"
+    elif modality == "audio" and words > 1:
+        what = "transcripts, and speech recognition"
+    else:
+        return
+    raise InputError(
+        f"{table.name}: {column!r} seems to hold {what} is a task that uqtool does not do. If its "
+        "cells are classes, pass --task classification."
+    )
+
+
 def _what_else(cells: Counter[str], has_decimal_commas: bool) -> tuple[str, str] | None:
+    if several := [x for x in cells if x[0] == "{" and isinstance(listed(x), list)]:
+        return SEVERAL_LABELS, several[0]
     lists = {cell: re.findall(r"[^\s,;|'\"\[\](){}]+", cell) for cell in cells}
     if long := [cell for cell, parts in lists.items() if len(parts) > 1]:
-        if all(TAG.fullmatch(part) for cell in long for part in lists[cell]):
+        if all(is_entity_tag(part) for cell in long for part in lists[cell]):
             return TAG_SEQUENCES, long[0]
         if all(re.fullmatch(r"\[.*\]|\{.*\}", cell) for cell in cells) and any(
             "," in c for c in long
         ):
             return SEVERAL_LABELS, long[0]
-    for separator in ";|," if not has_decimal_commas else ";|":
-        if example := _joined_labels(cells, separator):
+    for separator in ";|# " if has_decimal_commas else ";|#, ":
+        if example := joined_labels(cells, separator):
             return SEVERAL_LABELS, example
-    # Names of classes have spaces too, but not only those of other classes.
-    if example := _joined_labels(cells, " "):
-        return SEVERAL_LABELS, example
     return None
 
 
-def _joined_labels(cells: Counter[str], separator: str) -> str | None:
+def joined_labels(cells: Counter[str], separator: str) -> str | None:
     """Labels recur in other company, or alone. The words of one class's name do not."""
     lists = {
         cell: [part.strip() for part in cell.split(separator) if part.strip()] for cell in cells
@@ -92,6 +115,7 @@ def _joined_labels(cells: Counter[str], separator: str) -> str | None:
     later = alone | {part for parts in long.values() for part in parts[1:]}
     free = [cell for cell, parts in long.items() if set(parts[:-1]) <= later or parts[-1] in first]
     whole = [cell for cell, parts in long.items() if set(parts) <= first & later]
+    # Names of classes have spaces too, but not only those of other classes.
     if not whole or 2 * len(whole) < len(long) * (1 if separator == " " else 0.5):
         return None
     if 2 * len(free) < len(long) or (separator == " " and len(whole) < 3):
@@ -123,9 +147,8 @@ def choice_columns(table: Table, taken: Sequence[str]) -> list[str]:
     is_named = len(each) > 1 and any(
         is_text(table.type(c)) and numeric_share(table, c) < 1 for c in each
     )
-    return [column for column in free if CHOICES.fullmatch(normalise_name(column))][:1] or sorted(
-        each, key=normalise_name
-    ) * is_named
+    lists = [column for column in free if CHOICES.fullmatch(normalise_name(column))]
+    return lists[:1] or (sorted(each, key=normalise_name) if is_named else [])
 
 
 def refuse_choices(table: Table, taken: Sequence[str]) -> None:

@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field
 from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
 from uqtool.data.labels import cell_text
-from uqtool.data.names import is_identifier, names_a_group, names_a_time, words_of
+from uqtool.data.lists import one_each
+from uqtool.data.names import is_identifier, names_a_group, names_a_time, normalise_name, words_of
 from uqtool.data.numbers import numeric_share, read_numbers
-from uqtool.data.table import Table, is_text, normalise_name
+from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import note
 from uqtool.sampling import Positions, Relations, numbered
@@ -216,6 +217,8 @@ def _cells(table: Table, name: str) -> list[object]:
             ids = _cells(table, name.removeprefix(PREFIX_OF))
             return [(found := NUMBERED_PART.fullmatch(str(each))) and found[1] for each in ids]
         return [None] * len(table)
+    if cells := one_each(table, column):
+        return cells
     if table.type(column).num_fields:
         raise InputError(f"{table.name}: {column!r} holds several values a row. Change --split-by.")
     return table.column(column).to_pylist()

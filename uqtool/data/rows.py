@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from uqtool.data.inputs import Inputs, Vectors, join
 from uqtool.data.labels import Labels, cell_text
+from uqtool.data.names import normalise_name
 from uqtool.data.relations import relations_of, with_relations
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.sampling import Positions, Relations, sample
 from uqtool.storage.cache_folder import scratch_array

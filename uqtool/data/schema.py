@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from uqtool.data.guessing import first_named, stand_in_columns
+from uqtool.data.guessing import first_named, only_one, some_cells, stand_in_columns, usually_named
 from uqtool.data.inputs import Inputs, Vectors, media_items, text_items
 from uqtool.data.labels import Labels, is_blank
-from uqtool.data.names import LABEL_NAMES
+from uqtool.data.names import LABEL_NAMES, LABEL_RANKS, normalise_name
 from uqtool.data.numbers import read_numbers
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_columns, read_vectors
-from uqtool.errors import InputError
-from uqtool.messages import listing, note, warn
+from uqtool.errors import InputError, UndecidedError
+from uqtool.messages import listing, note
 from uqtool.options.values import MODALITIES, Grade, Modality
 
 WIDTH_ROWS = 101  # enough that a short first row is blamed, and not the second
@@ -38,7 +38,6 @@ class InputSchema(BaseModel, extra="forbid"):
         modality: Modality,
         columns: list[str],
         fitting: list[Table],
-        scored: list[Table],
         categorical: Sequence[str] = (),
         scores: LoggedScores | None = None,
         prompting: dict[str, Any] | None = None,
@@ -60,7 +59,7 @@ class InputSchema(BaseModel, extra="forbid"):
         schema = cls(modality=modality, columns=columns)
         if modality == "table":
             schema.encoding = [
-                describe_column(fitting, scored, column, categorical=column in categorical)
+                describe_column(fitting, column, categorical=column in categorical)
                 for column in columns
             ]
         elif modality == "vector":
@@ -73,10 +72,14 @@ class InputSchema(BaseModel, extra="forbid"):
         """Say whether the features are columns, each with a meaning of its own."""
         return self.modality in ("table", "scores")
 
+    @property
+    def measurements(self) -> int:
+        """How many of a table's columns hold numbers."""
+        return sum(column.categories is None for column in self.encoding)
+
     def gap_weights(self) -> list[float]:
         """Weigh a table's features so that a row sums to 1 if it lacks most of its measurements."""
-        measured = sum(column.categories is None for column in self.encoding)
-        too_many = max(measured // 2 + 1, len(self.encoding) / 3) - 1e-6
+        too_many = max(self.measurements // 2 + 1, len(self.encoding) / 3) - 1e-6
         return [
             weight
             for column in self.encoding
@@ -139,12 +142,15 @@ class TargetSchema(BaseModel, extra="forbid"):
     often_zero: bool = False
     grade: Grade | Literal["given"] | None = None  # how an answer is judged
     choices: list[str] = []  # the columns among which the target names one
+    list_width: int | None = None  # of lists with a 0 or 1 for each label; 0 if they name labels
 
     def find_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         if given or len(self.columns) > 1 or all(map(table.find, self.columns)):
             columns = [table.require(name, "--label-column") for name in given or self.columns]
         else:
-            columns = [self.stand_in(table, inputs)]
+            # Any numbers would pass for the targets, so only one usual name stands for another.
+            is_usual = normalise_name(self.columns[0]) in LABEL_NAMES or table.is_listing
+            columns = [self.stand_in(table, inputs, may_guess=is_usual)]
         if len(columns) != len(self.columns):
             raise InputError(
                 f"The model has {len(self.columns)} targets ({', '.join(self.columns)}), but "
@@ -172,10 +178,10 @@ class TargetSchema(BaseModel, extra="forbid"):
     def _other_labels(self, table: Table, inputs: Sequence[str]) -> str | None:
         taken = [column for name in inputs if (column := table.find(name))]
         declared = [column for column in table.class_names if column not in taken]
-        column = first_named(table, LABEL_NAMES, taken)
-        return column or (declared[0] if len(declared) == 1 else None)
+        found = usually_named(table, LABEL_RANKS, taken) or declared
+        return only_one(table, found, "the labels", "--label-column") if found else None
 
-    def stand_in(self, table: Table, inputs: Sequence[str]) -> str:
+    def stand_in(self, table: Table, inputs: Sequence[str], *, may_guess: bool = True) -> str:
         """Return the labels of a table that lacks the stored column, if they are beyond doubt."""
         column = self._other_labels(table, inputs)
         lacks = f"{table.name} has no column {listing(map(repr, self.columns))}"
@@ -184,8 +190,10 @@ class TargetSchema(BaseModel, extra="forbid"):
                 f"{lacks}, and so has no labels. If one of {listing(map(repr, table.columns), 20)} "
                 "holds them, name it with --label-column."
             )
-        say = note if table.is_listing else warn
-        say(f"{lacks}, so its labels are read from {column!r} (--label-column).")
+        if not may_guess:
+            cause, cells = f"{lacks}. Another may hold the labels.", some_cells(table, column)
+            raise UndecidedError(cause, {("--label-column", column): cells})
+        note(f"{lacks}, so its labels are read from {column!r} (--label-column).")
         return column
 
     def read_classes(

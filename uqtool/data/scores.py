@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy.special import log_softmax
 
-from uqtool.data.numbers import read_numbers
-from uqtool.data.table import Table, is_list, is_text, normalise_name
+from uqtool.data.lists import holds_lists
+from uqtool.data.names import normalise_name
+from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.table import Table, is_list, is_text
 from uqtool.data.tabular import read_vectors
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import note
@@ -27,6 +29,7 @@ Matrix = NDArray[np.float64]
 ABOVE_ONE_IN_PERCENT = 0.05  # of a column's rows; fewer are stray cells
 MOST_ROUNDING = 0.1  # of a row's sum
 TELLING_ROWS = 30
+NEAR_ZERO, FAR_BELOW_ZERO, FEWEST_AT_THE_TOP = -0.5, -2, 10
 SAMPLE_ROWS = 20_000
 
 
@@ -34,6 +37,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
     kind: Kind
     in_percent: bool = False  # of a single column, which has no sum to tell by
     is_list: bool = False  # all in one column
+    is_log: bool = False  # a single column of logits is really a log-probability
 
     @property
     def option(self) -> str:
@@ -41,7 +45,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
 
     @classmethod
     def describe(cls, kind: Kind, table: Table, columns: Sequence[str]) -> "LoggedScores":
-        values = _usual(table, columns)
+        values = readable_sample(table, columns)[1]
         is_unit = len(values) >= TELLING_ROWS and values.min() >= 0 and values.max() <= 1
         if kind == "logit" and is_unit:
             raise InputError(
@@ -53,6 +57,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
             kind=kind,
             in_percent=is_single and _exceed_one(values),
             is_list=values.shape[1] > len(columns),
+            is_log=kind == "logit" and values.shape[1] == 1 and _is_log(table, columns[0], values),
         )
 
     def read(self, table: Table, columns: Sequence[str], width: int | None = None) -> Matrix:
@@ -60,6 +65,11 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         values = _matrix(table, columns)
         if self.kind == "probability":
             values = np.log(self._probabilities(table, columns, values).clip(LEAST_PROBABILITY))
+        elif self.is_log:
+            if len(above := np.flatnonzero(values > 1e-6)):
+                problem = f"{columns[0]!r} is above 0, and so no log-probability. Correct it."
+                table.refuse(dict.fromkeys(above.tolist(), problem))
+            values = np.log(np.hstack([-np.expm1(values), np.exp(values)]).clip(LEAST_PROBABILITY))
         elif self.kind == "logit":
             values = np.pad(values, ((0, 0), (int(values.shape[1] == 1), 0)))
         if width not in (None, values.shape[1]):
@@ -70,7 +80,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         return values if self.kind == "prediction" else log_softmax(values, axis=1)
 
     def _probabilities(self, table: Table, columns: Sequence[str], values: Matrix) -> Matrix:
-        usual = _usual(table, columns)
+        usual = readable_sample(table, columns)[1]
         if values.shape[1] > 1:
             in_percent = np.median(usual.sum(axis=1)) > 10
         else:
@@ -98,7 +108,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         """One column keeps the unit of the first file, unless its cells have a percent sign."""
         if not self.in_percent:
             return False
-        cells = table.arrow[column]
+        cells = table.whole(column)
         if is_text(cells.type) and pc.any(pc.match_substring(cells.cast(pa.string()), "%")).as_py():
             return False
         if usual.max() <= 1 and len(usual) >= TELLING_ROWS:
@@ -116,14 +126,15 @@ def score_columns(table: Table, given: Sequence[str], option: str) -> list[str]:
         if table.find(name) is None and re.search(r"[*?]", name):
             pattern = name.casefold().replace("[", "[[]")
             found = [each for each in table.columns if fnmatchcase(each.casefold(), pattern)]
-            columns += found or [table.require(name, option)]
+            numbers = [c for c in found if numeric_share(table, c) > 0.5 or holds_lists(table, c)]
+            columns += numbers or found or [table.require(name, option)]
         else:
             columns.append(table.require(name, option))
     return list(dict.fromkeys(columns))
 
 
 def outputs_of(table: Table, columns: Sequence[str]) -> int:
-    return _usual(table, columns).shape[1]
+    return readable_sample(table, columns)[1].shape[1]
 
 
 def distinguishing_parts(columns: Sequence[str]) -> list[str]:
@@ -177,15 +188,32 @@ def _lists(table: Table, column: str) -> Matrix:
     return values
 
 
-def _usual(table: Table, columns: Sequence[str]) -> Matrix:
+def readable_sample(table: Table, columns: Sequence[str]) -> tuple[Table, Matrix]:
     """Return readable rows from the whole file, so that all its splits are read alike."""
     rows = np.arange(0, len(table.arrow), -(-len(table.arrow) // SAMPLE_ROWS))
     while True:
         try:
-            return _matrix(replace(table, rows=rows), columns)
+            return (some := replace(table, rows=rows)), _matrix(some, columns)
         except UnreadableRowsError as error:
             if not len(rows := np.delete(rows, list(error.problems))):
                 raise
+
+
+def _is_log(table: Table, column: str, values: Matrix) -> bool:
+    """Log-probabilities crowd up to 0 and stop there. Far below it, a logit means the same."""
+    if values.max() > 1e-6 or "logit" in column.lower():
+        return False
+    if (
+        re.search(r"(?i)log.?(p\b|p_|prob)", column)
+        or (values > NEAR_ZERO).sum() >= FEWEST_AT_THE_TOP
+    ):
+        return True
+    if values.max() > FAR_BELOW_ZERO and len(values) >= TELLING_ROWS:
+        raise InputError(
+            f"{table.name}: {column!r} is never above 0, so it could hold logits or "
+            "log-probabilities. Put logit or logprob in the column's name."
+        )
+    return False
 
 
 def _exceed_one(values: Matrix) -> bool:

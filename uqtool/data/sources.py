@@ -14,6 +14,7 @@ from uqtool.data.joining import joined
 from uqtool.data.media import modality_of
 from uqtool.data.names import SPLIT_NAMES, split_name
 from uqtool.data.readers.arrow import from_dataset, read_arrays, read_parquet
+from uqtool.data.readers.conll import by_sentence
 from uqtool.data.readers.delimited import read_delimited
 from uqtool.data.readers.folders import read_folder, table_of_files, visible
 from uqtool.data.readers.named import digits_splits, hub_splits
@@ -279,4 +280,8 @@ def _naming_system_errors() -> Iterator[None]:
 
 
 def _once(splits: SplitReaders) -> SplitReaders:
-    return {name: cache(_naming_system_errors()(read)) for name, read in splits.items()}
+    @_naming_system_errors()
+    def table(read: Callable[[], Table]) -> Table:
+        return by_sentence(read())
+
+    return {name: cache(partial(table, read)) for name, read in splits.items()}

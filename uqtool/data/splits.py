@@ -12,10 +12,10 @@ from pydantic import BaseModel
 
 from uqtool.data.guessing import first_named
 from uqtool.data.labels import Labels, cell_text, is_blank
-from uqtool.data.names import LABEL_NAMES
+from uqtool.data.names import LABEL_NAMES, normalise_name
 from uqtool.data.relations import Grouping, relate, relations_of
 from uqtool.data.sources import WHOLE, Reader, Source
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 from uqtool.options.groups import FittingOptions, LabelOptions

@@ -1,9 +1,8 @@
 """Rows from any source, each of which remembers where it came from."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,18 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from uqtool.data.names import normalise_name
+from uqtool.data.nested import follow, opened, paths_in, to_array
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import listing
 from uqtool.options.values import Decimal, Modality
 from uqtool.sampling import INDEPENDENT, Relations
 
-_INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
-
-
-def normalise_name(name: str) -> str:
-    """Return the form in which names are compared: no letter case, and one space between words."""
-    words = unicodedata.normalize("NFKC", name).casefold().translate(_INVISIBLE)
-    return re.sub(r"[\s_]+", " ", words).strip()
+SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +40,8 @@ class Table:
     file: Path | None = None  # that it was read from
     records: NDArray[np.int64] | None = None  # each row's place in a file that has empty records
     parts: tuple["Table", ...] = ()  # that were joined to make `arrow`
+    verbatim: Callable[[], dict[int, list[str]]] | None = None  # by line: a text file's own cells
+    _found: dict[str, tuple[pa.Table, Any]] = field(default_factory=dict)  # in `arrow`, by path
 
     @classmethod
     def of(cls, name: str, arrow: pa.Table, **details: Any) -> "Table":
@@ -68,17 +65,46 @@ class Table:
         return replace(self, rows=self.rows[positions])
 
     def type(self, column: str) -> pa.DataType:
-        return self.arrow.schema.field(column).type
+        return self.whole(column).type
+
+    def whole(self, column: str) -> pa.ChunkedArray:
+        """Return the cells of a column or a path in every row of `arrow`."""
+        if self.arrow.schema.get_field_index(column) >= 0:
+            return self.arrow[column]
+        return self._once(column, lambda: self._at_path(column))
+
+    @property
+    def paths(self) -> dict[str, bool]:
+        """The fields inside its objects, and whether each passes over no other item of a list."""
+
+        def find() -> Iterator[tuple[str, bool]]:
+            for name, cells in zip(self.columns, self.arrow.columns, strict=True):
+                kind = str(cells.type)
+                is_written = is_text(cells.type) and any(
+                    re.match(r"[\s[]*\{", cell or "") for cell in cells[:SAMPLE_ROWS].to_pylist()
+                )
+                if is_written or ("struct" in kind and "binary" not in kind):
+                    yield from paths_in([*map(opened, cells.to_pylist())], name)
+
+        return self._once("", lambda: dict(find()))
 
     def column(self, column: str) -> pa.ChunkedArray:
-        cells = self.arrow[column]
+        cells = self.whole(column)
         if pa.types.is_dictionary(cells.type):
             cells = cells.cast(cells.type.value_type)
         is_whole = len(self.rows) == len(cells) and (np.diff(self.rows) == 1).all()
         return cells if is_whole else _take(cells, self.rows)
 
     def cell(self, column: str, position: int) -> Any:
-        return self.arrow[column][int(self.rows[position])].as_py()
+        return self.whole(column)[int(self.rows[position])].as_py()
+
+    def as_written(self, text: str, position: int) -> str:
+        """Return a row's text with the leading spaces and the line ends that its file has."""
+        table, position = self.origin(position)
+        if table.verbatim is None or table.lines is None:
+            return text
+        cells = table.verbatim().get(int(table.lines[table.rows[position]]), [])
+        return next((x for x in cells if x.lstrip().replace("\r\n", "\n") == text.lstrip()), text)
 
     def where(self, position: int) -> str:
         row = int(self.rows[position])
@@ -113,7 +139,7 @@ class Table:
         raise UnreadableRowsError({at: f"{self.where(at)}: {why}" for at, why in problems.items()})
 
     def find(self, wanted: str) -> str | None:
-        """Return the column of that name, whatever its letter case and spaces."""
+        """Return the column of that name, whatever its letter case and spaces, or that path."""
         if self.arrow.schema.get_field_index(wanted) >= 0:
             return wanted
         matches = [
@@ -124,15 +150,32 @@ class Table:
                 f"{self.name}: {wanted!r} could mean the columns {listing(map(repr, matches))}. "
                 "Rename one, or spell the name exactly."
             )
-        return matches[0] if matches else None
+        if matches or "." not in wanted:
+            return matches[0] if matches else None
+        return wanted if self.whole(wanted).null_count < len(self.arrow) else None
 
     def require(self, wanted: str, option: str) -> str:
         if (column := self.find(wanted)) is None:
             raise InputError(
                 f"{self.name} has no column {wanted!r}. Its columns are "
-                f"{listing(map(repr, self.columns), 20)}. Name the right one with {option}."
+                f"{listing(map(repr, [*self.columns, *self.paths]), 40)}. Name the right one with "
+                f"{option}."
             )
         return column
+
+    def _at_path(self, path: str) -> pa.ChunkedArray:
+        steps, columns = path.split("."), {normalise_name(each): each for each in self.columns}
+        for count in range(len(steps) - 1, 0, -1):
+            if column := columns.get(normalise_name(".".join(steps[:count]))):
+                cells = [follow(cell, steps[count:]) for cell in self.arrow[column].to_pylist()]
+                return pa.chunked_array([to_array(cells)])
+        return pa.chunked_array([pa.nulls(len(self.arrow))])
+
+    def _once(self, key: str, find: Callable[[], Any]) -> Any:
+        """Every selection of the same rows shares the result."""
+        if key not in self._found or self._found[key][0] is not self.arrow:
+            self._found[key] = self.arrow, find()
+        return self._found[key][1]
 
 
 def _take(cells: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:

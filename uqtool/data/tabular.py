@@ -19,7 +19,7 @@ from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_val
 from uqtool.data.relations import relations_of
 from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.messages import listing, note
+from uqtool.messages import listing, note, warn
 from uqtool.sampling import FEWEST_SHARING_ROWS
 from uqtool.storage.cache_folder import large_array
 
@@ -56,11 +56,10 @@ class TableColumn(BaseModel, extra="forbid"):
             return self._places(table, column, self.categories)
         numbers = read_numbers(table, column)
         if self.fill is None and (missing := np.isnan(numbers)).any():
-            problem = (
-                f"{column!r} is empty, but it never was in the fitting rows, so the head cannot "
-                "allow for it. Fill the cell or drop the row."
+            warn(
+                f"{table.name}: {column!r} is missing in {missing.sum():,} rows, and never was in "
+                "the fitting rows. Those are predicted from its mean, and flagged as outliers."
             )
-            table.refuse(dict.fromkeys(np.flatnonzero(missing).tolist(), problem))
         return numbers
 
     def encode(self, values: NDArray[Any]) -> NDArray[Any]:  # (rows,) -> (rows, features)
@@ -121,10 +120,7 @@ def is_categorical(table: Table, column: str) -> bool:
     return len(set(_categories(table, column)[0])) <= most
 
 
-def describe_column(
-    fitting: list[Table], others: list[Table], name: str, *, categorical: bool = False
-) -> TableColumn:
-    """`others` are rows to be scored: they say only whether a cell can be empty."""
+def describe_column(fitting: list[Table], name: str, *, categorical: bool = False) -> TableColumn:
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
     if categorical or not is_numeric(*columns[0]):
         found = _are_shared(columns)
@@ -154,14 +150,13 @@ def describe_column(
             f"{error}\nIf the column holds no numbers, pass --categorical-column or "
             f"--ignore-column {name}."
         ) from error
-    scored = [read_numbers(table, table.require(name, "--input-column")) for table in others]
-    if not (missing := int(np.isnan(np.concatenate([numbers, *scored])).sum())):
+    if not (missing := int(np.isnan(numbers).sum())):
         return TableColumn(name=name)
     ordered = np.sort(numbers[~np.isnan(numbers)])
     middle = ordered[max(len(ordered) - FEWEST_SHARING_ROWS, 0) // 2 :][:FEWEST_SHARING_ROWS]
     # The median itself would be one row's cell.
     fill = float(middle.mean()) if len(middle) == FEWEST_SHARING_ROWS else 0.0
-    note(f"{name!r} is empty in {missing} rows: they take a middling value, and are marked.")
+    note(f"{name!r} is missing in {missing} rows: they take a middling value, and are marked.")
     return TableColumn(name=name, fill=fill)
 
 
@@ -201,7 +196,7 @@ def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.flo
         matrix = read_numbers(table, column)[:, None].astype(np.float32)
     else:
         whole = len(table) == len(table.arrow) and bool((np.diff(table.rows) == 1).all())
-        cells = table.arrow[column] if whole else table.column(column)
+        cells = table.whole(column) if whole else table.column(column)
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         expected = width or int(np.median(lengths[lengths > 0] if lengths.any() else 1))
         if len(wrong := np.flatnonzero(lengths != expected)):

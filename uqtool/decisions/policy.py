@@ -13,8 +13,9 @@ from scipy.special import expit
 from torch import Tensor
 
 from uqtool.data.labels import ClassFinder, usual_positive
+from uqtool.data.names import normalise_name
 from uqtool.data.rows import read_segments
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.decisions.held_out import HeldOut, rows_needed
 from uqtool.decisions.reference import Reference, required
 from uqtool.decisions.selection import LEAST_USEFUL, RiskController, fewest_rows, highest_safe_score
@@ -270,7 +271,7 @@ class Policy:
         raise InputError(
             f"--target-precision {decisions.target_precision:g} cannot be promised for {name!r} "
             f"from {len(scores):,} held-out rows. {more}. These rows can promise about "
-            f"{math.floor(100 * (1 - ranking.lowest_promise(useful))) / 100:g}."
+            f"{1 - ranking.lowest_promise(useful):.2f}."
         )
 
 
@@ -284,9 +285,7 @@ def unmet_target(decisions: Mapping[str, Any]) -> str | None:
     if entry.get("labels_needed"):
         more = f"It would take about {entry['labels_needed']:,} labels."
     lowest = decisions.get("lowest_target_error", 1)
-    instead = (
-        f" These can promise about --target-error {lowest + 0.005:.2f}." if lowest < 0.5 else ""
-    )
+    instead = f" These can promise --target-error {lowest:g}." if lowest < 0.5 else ""
     return (
         f"--target-error {target:g} cannot be promised from {decisions['held_out_rows']:,} "
         f"held-out rows: every row would abstain. {more}{instead}"

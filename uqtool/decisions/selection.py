@@ -79,10 +79,11 @@ class RiskController:
         return None
 
     def lowest_promise(self, useful: float) -> float:
-        """Return about the lowest target that these rows could promise on `useful` of them."""
+        """Return the lowest target, in hundredths, that `useful` of these rows can promise."""
         _, rows, mistakes, _ = self._candidates
         bounds = betaincinv(mistakes + 1, (rows - mistakes).clip(min=1e-9), 1 - RISK / 5)
-        return float(bounds[rows >= useful * rows[-1]].min())
+        targets = np.arange(math.ceil(100 * bounds[rows >= useful * rows[-1]].min()), 100) / 100
+        return next((float(x) for x in targets if self.lowest_safe_score(x) < math.inf), 1.0)
 
     @cached_property
     def _candidates(self) -> tuple[Array, Array, Array, Array]:

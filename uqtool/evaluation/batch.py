@@ -264,7 +264,10 @@ def _column_checks(
             (inputs.matrix[:, f] <= cuts[f, at] + 1e-9 * abs(cuts[f, at])).mean()
             for f, at in places
         ]
-        usual = drift.Shares(below[features + start, levels], float(columns.rows))
+        before, block = below[features + start, levels], inputs.matrix[:, start : start + width]
+        if (gaps := np.isnan(block).mean()) > 0:  # which the fitting rows never had
+            before, now = np.append(before, 0), [*now, gaps]
+        usual = drift.Shares(before, float(columns.rows))
         checks[name], start = drift.Check(usual, drift.Shares(np.array(now), rows)), start + width
     return checks
 

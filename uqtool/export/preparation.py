@@ -171,12 +171,14 @@ def example_columns(predictor: Predictor, schema: InputSchema, features: Tensor)
         elif schema.scores.is_list:
             found = {schema.columns[0]: values.numpy()}
         else:
-            rival = values[:, 0] * (schema.scores.kind == "logit")
+            rival = (
+                values[:, 0] if schema.scores.kind == "logit" and not schema.scores.is_log else 0
+            )
             found = {schema.columns[0]: (values[:, 1] - rival).numpy()}
     for column in schema.encoding:
         if column.categories is None:
             found[column.name] = features[:, start].numpy().copy()
-            found[column.name][-1] = found[column.name][-1] if column.fill is None else np.nan
+            found[column.name][-1 if start else -2] = np.nan
         else:
             found[column.name] = np.resize(
                 np.array([*column.categories, NEW_VALUE], dtype=object), rows
@@ -201,7 +203,9 @@ def _codes(categories: list[str], spellings: dict[str, int]) -> dict[str, int]:
 
 def _rule(schema: InputSchema) -> str:
     if schema.scores is None:
-        return "numbers must be finite, and may be NaN only in a column that had empty cells"
+        return "numbers must not be infinite"
+    if schema.scores.is_log:
+        return "a log-probability must not be above 0"
     if schema.scores.kind != "probability":
         return "scores must be finite"
     if len(schema.columns) == 1 and not schema.scores.is_list:
@@ -231,7 +235,10 @@ def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
     more = (
         {"unknown_category": torch.cat(unknown, dim=1).double().sum(dim=1) > 0} if unknown else {}
     )
-    return batch | {"features": _refusing(torch.cat(parts, dim=1))}, more
+    values = torch.cat(parts, dim=1)
+    return batch | {
+        "features": _refusing(values, (values - values == 0) | (values != values))
+    }, more
 
 
 def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
@@ -239,8 +246,9 @@ def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
     cells = [batch.pop(f"column{place}") for place in range(len(schema.columns))]
     values = cells[0] if cells[0].ndim == 2 else torch.stack(cells, dim=1)
     is_single = values.shape[1] == 1
-    if schema.scores.kind == "probability":
+    if schema.scores.kind == "probability" or schema.scores.is_log:
         if is_single:
+            values = values.exp() if schema.scores.is_log else values
             values = values / (100 if schema.scores.in_percent else 1)
             values = torch.cat([1 - values, values], dim=1)
         total = values.sum(dim=1, keepdim=True)

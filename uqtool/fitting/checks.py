@@ -9,9 +9,9 @@ from torch import Tensor
 
 from uqtool.data.labels import Labels, usual_positive
 from uqtool.data.matching import refuse_if_permuted
+from uqtool.data.names import normalise_name
 from uqtool.data.rows import Rows, read_segments
 from uqtool.data.splits import note_absent_classes
-from uqtool.data.table import normalise_name
 from uqtool.decisions.policy import BY_CLASS, Decisions, find_class, too_few_positives
 from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError

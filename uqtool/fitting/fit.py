@@ -149,7 +149,8 @@ def plain_model(setup: Setup) -> list[ScoredPart]:
             original, scaled = fit_baselines(data)
             return [part({"original": original, "temperature": scaled.head}, every)]
         note("The data has one split, so there are no other rows to fit a temperature on.")
-    return [part({"original": task.plain_head(setup.own_head).to(setup.device)}, every)]
+    head = task.plain_head(setup.own_head, partial(setup.source.features, rows.inputs, rows.name))
+    return [part({"original": head.to(setup.device)}, every)]
 
 
 def _spreads_by_fold(setup: Setup) -> Iterator[tuple[Head, Positions]]:
@@ -179,7 +180,7 @@ def _predictor(
         task=setup.task,
         members=members,
         decisions=decisions,
-        tabular=setup.tabular,
+        schema=setup.reader.schema,
         detector=detector,
     )
 

@@ -278,7 +278,6 @@ def _read(opened: RunInputs, roles: ColumnRoles, task: Task, splits: Splits) -> 
             roles.modality,
             roles.inputs,
             tables or splits.test,
-            splits.test,
             roles.categorical,
             roles.scores,
             roles.prompting,

@@ -30,7 +30,8 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
     else:
         found["f1"] = statistic(f1(labels, predicted), fewest)
         if "probabilities" in frame:
-            contests = [(frame["probabilities"][:, k], labels == k) for k in np.flatnonzero(sizes)]
+            known = np.flatnonzero(sizes[: frame["probabilities"].shape[1]])
+            contests = [(frame["probabilities"][:, k], labels == k) for k in known]
     measures: dict[str, Callable[[Array, Array], Linearised]] = {
         "auroc": auroc,
         "average_precision": average_precision,

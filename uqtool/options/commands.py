@@ -63,7 +63,6 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     categorical_column: list[str] = option(
         [], "Read a table's column as categories. Repeatable.", INPUT, metavar="NAME"
     )
-    ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     last_layer: bool = option(False, "Read the last layer alone, with one temperature.", MODEL)
     calibration_rows: int | None = option(

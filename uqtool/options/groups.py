@@ -37,7 +37,6 @@ class Options:
     task: str | None = None
     test_data: Any = None
     time_column: str | None = None
-    ignore_column: Sequence[str] = ()
     categorical_column: Sequence[str] = ()
     folds: int | None = None
     calibration_rows: int | None = None
@@ -76,6 +75,7 @@ class LabelOptions(InputOptions):
     label_column: list[str] = option(
         [], "The column of labels, tags or references. Repeatable.", metavar="NAME"
     )
+    ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
     label_map: list[str] = option(
         [], "Read a label as another class. Repeatable.", INPUT, metavar="LABEL=CLASS"
     )

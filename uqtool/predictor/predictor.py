@@ -17,6 +17,7 @@ from uqtool.backbones.generator import Generation
 from uqtool.data.copies import find_groups
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
+from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
 from uqtool.decisions.held_out import HeldOut
 from uqtool.decisions.ood import HEAD_SCORES, Detector, Scores, check_score, head_scores
@@ -90,7 +91,7 @@ class Predictor:
     task: Task
     members: dict[str, Member]  # `fitted` first
     decisions: Decisions
-    tabular: bool = False
+    schema: InputSchema | None = None  # a generator needs none
     detector: Detector | None = None  # a plain model and a generator have none of these three
     held_out: HeldOut | None = None
     reference: Reference | None = None
@@ -163,9 +164,9 @@ class Predictor:
             plain = original if original.source is fitted.source else fitted
             logits = plain.head.get_submodule("layer")(last)
         scores = head_scores(prediction, logits)
-        if self.detector is not None and batch.out_of_range is not None:
+        if self.detector is not None and batch.flagged is not None:
             scores = self.detector(scores, last, batch.features.layers, only)
-            scores = self.detector.beyond(scores, batch.out_of_range)
+            scores = self.detector.beyond(scores, batch.flagged)
         if self.shift is not None:
             prediction = prediction.shifted(self.shift)
         return Run(prediction, scores, batch)
@@ -270,13 +271,17 @@ class Predictor:
         is_pooled = "row features" in self.task.traits
         features = [reader.features(rows.inputs, rows.name).last] if is_pooled else []
         classes = self.task.classifies and rows.targets is not None
-        return find_groups([rows], features, tabular=self.tabular, classes=classes).groups
+        tabular = self.schema is not None and self.schema.is_tabular
+        return find_groups([rows], features, tabular=tabular, classes=classes).groups
 
     def latent_space(self, rows: Rows) -> dict[str, Any] | None:
         """Return what the report can draw of these rows, if the head has a latent space."""
         fitted, shown = self.members["fitted"], sample(rows.strata(), LATENT_ROWS, 0)
         if not isinstance(fitted.head, Head) or rows.targets is None:
             return None
+        shown = (
+            shown[rows.strata()[shown] < len(self.task.labels)] if self.task.classifies else shown
+        )
         features = fitted.features(rows.inputs, rows.name).take(shown).to(self.device)
         space = fitted.head.latent_space(features.last, features.layers)
         return None if space is None else as_frame(vars(space)) | {"labels": rows.targets[shown]}
@@ -284,8 +289,16 @@ class Predictor:
     def _bounded(self, features: Features) -> Batch:
         if self.detector is None:
             return Batch(features)
-        last, out_of_range = self.detector.bounds(features.last)
-        return Batch(replace(features, last=last), out_of_range, self.detector.bounds.spread)
+        last, bounds, gaps = features.last, self.detector.bounds, None
+        measurements = self.schema.measurements if self.schema else 0
+        if measurements:  # NaN is then a gap in a column that had none in the fit
+            gaps = (last != last).double().sum(dim=1)
+            last = last.where(last == last, self.detector.distances.last.centre.to(last.dtype))
+        last, out_of_range = bounds(last)
+        if gaps is not None:
+            out_of_range = out_of_range | (2 * gaps > measurements)
+        flagged = out_of_range if gaps is None else out_of_range | (gaps > 0)
+        return Batch(replace(features, last=last), out_of_range, bounds.spread, flagged)
 
     def _scored(
         self, features: Mapping[str, Features], rows: Rows, part: slice, segments: Tensor | None

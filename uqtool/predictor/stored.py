@@ -170,7 +170,7 @@ class Stored:
                 for name in STORED_MODELS
             },
             decisions=decisions,
-            tabular=manifest.inputs.is_tabular,
+            schema=manifest.inputs,
             detector=Detector.from_tensors(tensors, "detector."),
             held_out=HeldOut.from_tensors(tensors, "held_out."),
             reference=Reference.from_tensors(tensors, "reference.")

@@ -11,7 +11,7 @@ from uqtool.errors import InputError
 from uqtool.options.values import DATA_OPTIONS, Several
 from uqtool.storage.writing import is_output_folder
 
-CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+CONLL = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".iobes", ".bilou", ".bmes")
 DELIMITED = (".csv", ".tsv", ".tab", *CONLL)
 RECORDS = (".jsonl", ".ndjson", ".json")
 ARRAYS = (".npy", ".npz", ".safetensors")

@@ -5,7 +5,7 @@
 The defaults serve one class or number a row, so a task overrides only what is its own.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -90,6 +90,7 @@ class Batch(NamedTuple):
     features: Features  # within their bounds
     out_of_range: Tensor | None = None  # (rows,): those that were not
     spread: Tensor | None = None  # (targets,): how unsure such a row's numbers are
+    flagged: Tensor | None = None  # (rows,): whatever their score, as out of range or for a new gap
     inputs: Any = None  # unless only tensors were given
     targets: Array | None = None  # only to say which units are not to be scored
 
@@ -128,7 +129,7 @@ class Task:
         cls, name: str, table: Table, model: ModelFiles | None, options: Any
     ) -> ColumnRoles:
         modality, classifies = model.modality if model else None, cls.problem == "classification"
-        labels = single_labels(table, modality, options, are_numbers=not classifies)
+        labels = single_labels(table, model, options, are_numbers=not classifies)
         return with_inputs(table, name, modality, labels, options, classifies=classifies)
 
     @classmethod
@@ -186,8 +187,8 @@ class Task:
     def fit(self, given: FitInputs) -> TaskFit:
         return fit_with_baselines(given, self.labels, self.primary)
 
-    def plain_head(self, own: Linear) -> Frozen:
-        """Return the model's own head, as `predict` takes one."""
+    def plain_head(self, own: Linear, features: Callable[[], Features]) -> Frozen:
+        """Return the model's own head, as `predict` takes one. `features` are the scored rows'."""
         return unscaled(own)
 
     def predict(self, head: Any, batch: Batch) -> Any:

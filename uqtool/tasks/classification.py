@@ -1,18 +1,21 @@
 """One class for each row."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.labels import Labels, distinct_names
 from uqtool.data.matching import choose_classes, with_new_classes
+from uqtool.data.names import normalise_name
 from uqtool.data.rows import Rows
 from uqtool.data.splits import note_absent_classes
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.decisions.held_out import outlier_sets, prediction_sets
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
@@ -20,9 +23,10 @@ from uqtool.heads.base import Linear
 from uqtool.heads.predictions import ClassPrediction, as_array, as_frame
 from uqtool.messages import note, percent, warn
 from uqtool.metrics import classification, ranking
-from uqtool.metrics.calibration import classwise_sums
+from uqtool.metrics.calibration import BINS, classwise_sums
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
+from uqtool.options.values import LEAST_PROBABILITY
 from uqtool.tasks.base import ONE_TARGET, Task, Trait
 from uqtool.tasks.columns import ColumnRoles, naming_tables
 from uqtool.tasks.results import Facts, Gallery, Report, Scored, mistakes, named_sets
@@ -30,6 +34,7 @@ from uqtool.tasks.results import Facts, Gallery, Report, Scored, mistakes, named
 MOST_CLASSES = 30_000
 MOST_RANKED_CLASSES = 50  # for AUROC without --positive, which keeps every probability
 SHOWN_CONFUSIONS = 10
+NO_CLASS = "(none of its classes)"
 
 
 class Classification(Task):
@@ -58,6 +63,11 @@ class Classification(Task):
     def table_strata(cls, roles: ColumnRoles, table: Table) -> list[str]:
         return [normalise_name(each) for each in _labels(roles, table).complete()]
 
+    @property
+    def names(self) -> list[str]:
+        """Of every target. The last stands for any label that the model cannot give."""
+        return [*self.labels, NO_CLASS]
+
     def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         return self.schema.class_columns(table, given, inputs)
 
@@ -68,7 +78,7 @@ class Classification(Task):
         return targets
 
     def identify(self, targets: Array) -> list[str]:
-        names = list(map(normalise_name, self.labels))
+        names = list(map(normalise_name, self.names))
         return [names[index] for index in targets.tolist()]
 
     def row_scores(self, prediction: ClassPrediction, labels: Array | None, rules: Rules) -> Frame:
@@ -78,7 +88,7 @@ class Classification(Task):
         if labels is None:
             return as_frame({name: decided[name] for name in ("prediction", "confidence")} | sizes)
         targets = decided["prediction"].new_tensor(labels)
-        scores = classification.row_scores(log_probs, targets, decided["prediction"])
+        scores = classification.row_scores(_padded(log_probs), targets, decided["prediction"])
         if rules.positive is not None:
             scores["positive_score"] = prediction.log_odds(rules.positive)
             scores["is_positive"] = targets == rules.positive
@@ -86,13 +96,13 @@ class Classification(Task):
         elif len(self.labels) <= MOST_RANKED_CLASSES:
             scores["probabilities"] = log_probs.exp().float()
         if inside is not None:
-            scores["covered"] = inside.gather(1, targets[:, None])[:, 0]
+            scores["covered"] = pad(inside, (0, 1)).gather(1, targets[:, None])[:, 0]
         return as_frame(scores | sizes)
 
     def totals(self, prediction: ClassPrediction, targets: Array) -> Frame:
-        probabilities = prediction.log_probs.exp()
+        probabilities = _padded(prediction.log_probs).exp()
         labels = torch.tensor(targets, device=probabilities.device)
-        return {"class_bins": classwise_sums(probabilities, labels)}
+        return {"class_bins": classwise_sums(probabilities, labels)[:-BINS]}
 
     def suspects(self, prediction: ClassPrediction, targets: Array) -> dict[str, Any]:
         chances, names = as_array(prediction.log_probs.exp()), np.array(self.labels, dtype=object)
@@ -142,8 +152,9 @@ class Classification(Task):
 
     def attack_loss(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
         """The log-odds against the label: unlike NLL, it has a slope on confident rows."""
-        others = prediction.log_probs.scatter(1, targets[:, None], -torch.inf)
-        return (others.logsumexp(dim=1) + prediction.nll(targets)).sum()
+        log_probs, places = _padded(prediction.log_probs), targets[:, None]
+        others = log_probs.scatter(1, places, -torch.inf)[:, :-1]
+        return (others.logsumexp(dim=1) - log_probs.gather(1, places)[:, 0]).sum()
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
         return classification.statistics(frame) | ranking.statistics(frame)
@@ -167,19 +178,20 @@ class Classification(Task):
         }
 
     def tallies(self, scored: Scored) -> dict[str, Any]:
-        frame, size = scored.frames["fitted"], len(self.labels)
+        frame, size = scored.frames["fitted"], len(self.names)
         counts, wrong = np.bincount(frame["label"]), ~frame["correct"]
         pairs, rows = np.unique(
             frame["label"][wrong] * size + frame["prediction"][wrong], return_counts=True
         )
         return {
             "commonest_class": {
-                "name": self.labels[counts.argmax()],
+                "name": self.names[counts.argmax()],
                 "share": float(counts.max() / counts.sum()),
             },
+            **({"unknown_labels": int(counts[-1])} if len(counts) == size else {}),
             "confusions": [
                 {
-                    "label": self.labels[pairs[at] // size],
+                    "label": self.names[pairs[at] // size],
                     "prediction": self.labels[pairs[at] % size],
                     "rows": int(rows[at]),
                     "share_of_label": float(rows[at] / counts[pairs[at] // size]),
@@ -195,6 +207,8 @@ class Classification(Task):
             f"Accuracy is {percent(accuracy['value'], 1)}; always answering "
             f"{commonest['name']!r} would give {percent(commonest['share'], 1)}."
         )
+        if count := report.get("unknown_labels"):
+            yield f"{count:,} rows have none of its classes. Each is an error, and 21 nats of NLL."
 
     def gallery(self, scored: Scored) -> Gallery:
         frame = scored.frames["fitted"]
@@ -207,7 +221,12 @@ class Classification(Task):
             "said",
             f"{self.labels[frame['prediction'][row]]}, {percent(frame['confidence'][row], 1)}",
         )
-        return [said] if rows.targets is None else [said, ("label", self.labels[rows.targets[row]])]
+        return [said] if rows.targets is None else [said, ("label", self.names[rows.targets[row]])]
+
+
+def _padded(log_probs: Tensor) -> Tensor:
+    """Add a column for `NO_CLASS`, which costs as much NLL as a logged probability of 0 does."""
+    return pad(log_probs, (0, 1), value=math.log(LEAST_PROBABILITY))
 
 
 def _ranking_curves(frame: Frame) -> dict[str, dict[str, Array]]:

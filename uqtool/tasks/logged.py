@@ -4,28 +4,42 @@ import re
 from collections.abc import Sequence
 from typing import Any, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.special import softmax
 
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.guessing import guess_label_columns
+from uqtool.data.guessing import guess_label_columns, possible_labels, some_cells
 from uqtool.data.labels import (
     ClassFinder,
     Labels,
+    cell_text,
     classes_in,
     label_key,
     parse_label_map,
     usual_positive,
 )
+from uqtool.data.names import names_a_prediction
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
-from uqtool.data.scores import Kind, LoggedScores, distinguishing_parts, outputs_of, score_columns
+from uqtool.data.scores import (
+    TELLING_ROWS,
+    Kind,
+    LoggedScores,
+    Matrix,
+    distinguishing_parts,
+    readable_sample,
+    score_columns,
+)
 from uqtool.data.table import Table
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, note
 from uqtool.options.values import flag
 from uqtool.tasks.columns import ColumnRoles
 
-PREDICTED = re.compile(r"(.* )?(pred|predicted|prediction|yhat|y hat)( .*)?")
+SURPRISING_ERRORS = 5  # that the scores expect, where labels that show none are suspect
+CONTRADICTION = 0.15  # between a class's mean score and its share of the rows
 
 
 def logged_kind(options: Any) -> Kind | None:
@@ -37,7 +51,7 @@ def logged_kind(options: Any) -> Kind | None:
 
 def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
     option, task = f"--{kind}-column", "regression" if kind == "prediction" else "classification"
-    for name in ("input_column", "categorical_column", "ignore_column", "no_own_head"):
+    for name in ("input_column", "categorical_column", "no_own_head"):
         if getattr(options, name, None):
             raise InputError(f"{flag(name)} does not go with {option}, which names all the inputs.")
     if options.task not in (None, task):
@@ -47,13 +61,16 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
     if both := [column for column in labels if column in columns]:
         raise InputError(f"{option} also names the labels, {both[0]!r}. Name each column.")
     grouping = named_grouping(table, options.split_by, options.time_column)
-    # Logs often hold the predicted class too, which would make the model look perfect.
-    guesses = [column for column in table.columns if PREDICTED.fullmatch(label_key(column))]
-    segments = [c for name in [options.group_column] if name and (c := table.find(name))]
-    labels = labels or guess_label_columns(
-        table, [*columns, *guesses, *segments, *grouping.columns]
+    scores, (some, values) = (
+        LoggedScores.describe(kind, table, columns),
+        readable_sample(table, columns),
     )
-    scores, outputs = LoggedScores.describe(kind, table, columns), outputs_of(table, columns)
+    outputs, others = values.shape[1], [options.group_column, *options.ignore_column]
+    taken = [*columns, *grouping.columns, *(c for x in others if x and (c := table.find(x)))]
+    if task == "classification":
+        labels = _true_classes(some, columns, _as_shares(scores, values), labels, taken)
+    guesses = [column for column in table.columns if names_a_prediction(column)]
+    labels = labels or guess_label_columns(table, [*taken, *guesses], has_model=True)
     targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
     if task == "regression":
         if outputs != len(labels):
@@ -67,6 +84,14 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
         found = [name for name in found if label_key(name) != label_key(options.ood_label or "")]
         if outputs == 1:
             names = _pair(columns[0], found, options.positive)
+            if kind == "probability":
+                shares = _as_shares(scores, values)[:, 1]
+                truth = Labels.of(some, labels, targets.label_map).values
+                rate = np.mean([label_key(each or "") == label_key(names[1]) for each in truth])
+                is_named = options.positive is not None or label_key(names[1]) in label_key(
+                    columns[0]
+                )
+                _refuse_top_scores(some, columns[0], shares, None if is_named else float(rate))
         else:
             names = _classes(columns, outputs, found, labels[0] in table.class_names)
     identity = torch.eye(len(names), dtype=torch.float64)
@@ -76,6 +101,84 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
     classes = labels[0] if task == "classification" else None
     grouping = with_guessed_groups(grouping, table, [*columns, *labels], classes)
     return ColumnRoles(task, "scores", columns, targets, grouping, scores=scores, own_head=head)
+
+
+def _as_shares(scores: LoggedScores, values: Matrix) -> Matrix:  # (rows, classes)
+    """Return probabilities, without the checks by which `LoggedScores.read` refuses rows."""
+    if scores.kind == "logit" and not scores.is_log:
+        return softmax(np.pad(values, ((0, 0), (int(values.shape[1] == 1), 0))), axis=1)
+    values = np.exp(values) if scores.is_log else values / (100 if scores.in_percent else 1)
+    values = np.hstack([1 - values, values]) if values.shape[1] == 1 else values
+    return values / values.sum(axis=1, keepdims=True).clip(min=1e-9)
+
+
+def _true_classes(
+    table: Table, columns: list[str], shares: Matrix, named: list[str], taken: list[str]
+) -> list[str]:
+    """Logs often hold the predicted class too, which would make the model look perfect."""
+    cells = {
+        column: np.array([label_key(str(cell_text(x))) for x in table.column(column).to_pylist()])
+        for column in (*possible_labels(table, taken), *named)
+        if not table.type(column).num_fields
+        and 1 < len(table.column(column).unique()) <= shares.shape[1] + 2  # with gaps or outliers
+    }
+    could_err = (1 - shares.max(axis=1)).sum() >= SURPRISING_ERRORS
+    copies = [c for c in cells if could_err and _follow_from(cells[c], shares)]
+    others = [c for c in cells if c not in copies and not names_a_prediction(c)]
+    suspects = [c for c in copies if c in named or not (named or names_a_prediction(c))]
+    if not suspects or len(named) > 1:
+        classes = {label_key(x) for x in (*columns, *distinguishing_parts(columns))}
+        likely = [column for column in others if set(cells[column]) <= classes] or others
+        if named or (len(columns) == len(others) == shares.shape[1] and likely == others):
+            return named  # a column of 0 and 1 for each class is found like any other
+        guesses = [column for column in table.columns if names_a_prediction(column)]
+        return guess_label_columns(table, [*taken, *guesses], has_model=True, likely=likely)
+    suspect = suspects[0]
+    if named:  # a model may be perfect, unless another column looks like the truth that it missed
+        chance = max(np.unique(cells[suspect], return_counts=True)[1]) / len(table)
+        others = [
+            c
+            for c in others
+            if (cells[c] == cells[suspect]).mean() > max(chance, 0.6) or names_a_prediction(suspect)
+        ]
+        if not others:
+            return named
+    ignored = [each for column in others for each in ("--ignore-column", column)]
+    raise UndecidedError(
+        f"{table.name}: {suspect!r} is the class that the scores give on every row, so it may be "
+        "the model's prediction, and not the truth.",
+        {("--label-column", column): some_cells(table, column) for column in others}
+        | {
+            (*(() if named else ("--label-column", suspect)), *ignored): "the model made no mistake"
+        },
+    )
+
+
+def _follow_from(labels: NDArray[np.str_], shares: Matrix) -> bool:
+    """Say whether the labels are the likeliest class or, of two, what some threshold gives."""
+    parts = [shares[labels == each] for each in np.unique(labels)]
+    if shares.shape[1] == len(parts) == 2:
+        low, high = sorted((each[:, 1] for each in parts), key=np.mean)
+        return bool(low.max() <= high.min())
+    tops = [(each >= each.max(axis=1, keepdims=True)).all(axis=0) for each in parts]
+    return all(map(np.any, tops)) and np.any(tops, axis=0).sum() >= len(parts)
+
+
+def _refuse_top_scores(table: Table, column: str, shares: Matrix, rate: float | None) -> None:
+    """`rate` is the share of rows with the score's class, unless the user has named that class."""
+    if len(shares) < TELLING_ROWS or shares.min() < 0.5:
+        return
+    both = np.column_stack([1 - shares, shares])
+    guesses = [c for c in table.columns if c != column and names_a_prediction(c)]
+    cells = (np.array([*map(str, table.column(each).to_pylist())]) for each in guesses)
+    has_either_class = any(len(set(x)) == 2 and not _follow_from(x, both) for x in cells)
+    if has_either_class or (rate is not None and rate < shares.mean() - CONTRADICTION):
+        raise InputError(
+            f"{table.name}: {column!r} is never below a half, so it seems to be the confidence of "
+            "whichever class was predicted. Log one class's probability, or each one's (in "
+            "PyCaret, raw_score=True)."
+            + ("" if has_either_class else " If it is one class's, name that with --positive.")
+        )
 
 
 def _pair(column: str, found: list[str], positive: str | None) -> list[str]:

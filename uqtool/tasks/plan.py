@@ -11,6 +11,7 @@ import numpy as np
 from uqtool.data.corruptions import CORRUPTIONS
 from uqtool.data.inputs import Inputs
 from uqtool.data.labels import parse_label_map
+from uqtool.data.misleading import refuse_rejected_rows
 from uqtool.data.overlap import FittedRowHashes
 from uqtool.data.relations import Grouping
 from uqtool.data.rows import Rows, read_inputs, read_segments
@@ -58,7 +59,9 @@ class RowReader:
         if self.task.schema.columns:
             label_map = parse_label_map(self.options.label_map)
             columns = [self.label_columns(table, main=main) for table in tables]
-            parts = zip(tables, columns, strict=True)
+            parts = list(zip(tables, columns, strict=True))
+            for each in parts:
+                refuse_rejected_rows(*each)
             targets = np.concatenate([self.task.read_targets(*each, label_map) for each in parts])
         return Rows(name, tables, inputs, targets, self.task.strata)
 
@@ -70,6 +73,9 @@ class RowReader:
     def label_columns(self, table: Table, *, main: bool = True) -> list[str]:
         given = self._given(table, self.options.label_column, main)
         inputs = self._given(table, self.options.input_column, main) or self.schema.columns
+        stored = self.task.schema
+        if self.schema.scores and not (given or any(map(table.find, stored.columns))):
+            stored.stand_in(table, inputs, may_guess=False)  # a log's `label` may be the prediction
         return self.task.label_columns(table, given, inputs)
 
     def named_sets(self, entries: Sequence[Any], option: str) -> dict[str, Rows]:

@@ -52,10 +52,9 @@ def find_roles(
         return len(own.bias), "regression" if own.may_regress else own.problem
 
     modality = model.modality if model else None
-    own = (
-        own_head() if isinstance(options, EvaluateOptions) else None
-    )  # a plain model does only what it was made for
+    # A plain model does only what it was made for.
+    own = own_head() if isinstance(options, EvaluateOptions) else None
     are_numbers = bool(own and own.problem == "regression")
-    labels = single_labels(table, modality, options, are_numbers=are_numbers)
+    labels = single_labels(table, model, options, are_numbers=are_numbers)
     name = "regression" if are_numbers else guess_task(table, labels, outputs)
     return with_inputs(table, name, modality, labels, options, classifies=name == "classification")

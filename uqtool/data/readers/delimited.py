@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -38,9 +39,11 @@ LARGEST_CELL = 2**27  # characters
 BLOCK_BYTES = 2**22
 
 
-def read_text(path: Path, encoding: str | None, characters: int = -1) -> str:
+def read_text(
+    path: Path, encoding: str | None, characters: int = -1, newline: str | None = None
+) -> str:
     try:
-        with path.open(encoding=encoding or "utf-8") as file:
+        with path.open(encoding=encoding or "utf-8", newline=newline) as file:
             return file.read(characters).removeprefix("\ufeff")
     except UnicodeError as error:
         raise InputError(
@@ -59,6 +62,7 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
     samples = {each: _sample(start, each) for each in (declared[1] if declared else SEPARATORS)}
     separator, sample = max(samples.items(), key=lambda each: _fit(each[1]))
     layout: dict[str, Any] = details | {"folder": path.parent, "separator": separator}
+    layout["verbatim"] = cache(partial(_verbatim_cells, path, encoding, separator))
     is_plain = suffix in (".csv", ".tsv") and not (encoding or declared or is_conll)
     is_large = path.stat().st_size > SAMPLE_CHARACTERS
     if is_plain and is_large and (table := read_bulk(path, sample, **layout)):
@@ -76,6 +80,15 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
         return _one_text_a_line(path, text)
     lines = _tab_lines(path, text) if separator == "\t" else _quoted_lines(path, text, separator)
     return table_from_grid(str(path), lines, ragged=False, **layout)
+
+
+def _verbatim_cells(path: Path, encoding: str | None, separator: str) -> dict[int, list[str]]:
+    """Return each record's cells by its first line, with their own line ends and spaces."""
+    text = io.StringIO(read_text(path, encoding, newline=""), newline="")
+    reader, records = csv.reader(text, delimiter=separator), {}
+    while (line := reader.line_num + 1) and (cells := next(reader, None)) is not None:
+        records[line] = cells
+    return records
 
 
 def _sample(text: str, separator: str) -> list[Line]:

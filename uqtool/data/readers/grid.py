@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from uqtool.data.media import modality_of
-from uqtool.data.names import is_usual_name
+from uqtool.data.names import is_usual_name, normalise_name
 from uqtool.data.numbers import is_number, parse
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.values import Decimal

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from uqtool.data.media import decode_image
+from uqtool.data.nested import to_array
 from uqtool.data.readers.arrow import from_arrays, from_dataset
-from uqtool.data.readers.records import to_array
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -315,6 +316,8 @@ def read_old_domain(setup: Setup, *, must_measure: bool) -> OldDomain | None:
     if must_measure or setup.roles.generation is not None:
         with suppress(InputError):  # labels are welcome, but not needed
             rows, is_labelled = reader.labelled(other.name, table, main=False), True
+        if setup.classifies and is_labelled:  # a label that is no class cannot be fitted on
+            rows = rows.take(np.flatnonzero(rows.strata() < len(setup.task.labels)))
     for name in ("test", "validation"):
         if name in other.splits and other.splits[name]() is not table:
             try:

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,12 +16,24 @@ from uqtool.backbones.generator import Generator
 from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.stages import first_tensor
 from uqtool.errors import InputError
+from uqtool.tasks.answers.grading import REASONING_ENDS, REASONING_STARTS
 from uqtool.tasks.answers.prompts import Prompt, Prompter
 
 STATISTICS = 11  # the first is the answer's log-probability, and the last its log-odds
 LETTER_MASS = 3  # for choices, the statistic that holds the letters' total log-probability
 BYTES_A_TOKEN = 48  # in the cache, whose columns have one width
 SUREST = -1e-6  # log-probability
+
+
+@dataclass
+class Draft:
+    """An answer as it is written. `start`, `spelt` and `text` leave out finished reasoning."""
+
+    tokens: list[int] = field(default_factory=list)
+    start: int = 0  # among the tokens
+    spelt: str = ""  # with special tokens
+    text: str = ""
+    is_done: bool = False
 
 
 class Answerer:
@@ -37,7 +50,7 @@ class Answerer:
         self.middle = blocks[max(round(len(blocks) / 2) - 1, 0)]
         ends = self.network.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), *prompter.ends}
-        self._spelling = cache(partial(self.tokenizer.decode, skip_special_tokens=True))
+        self._spelling = cache(self.tokenizer.decode)
 
     @torch.no_grad()
     @without_tf32()
@@ -55,8 +68,7 @@ class Answerer:
     def _write(self, prompts: Sequence[Prompt]) -> Columns:
         batch = self.generator.pad([each.tokens for each in prompts], generating=True)
         limit = self.prompter.new_tokens
-        written: list[list[int]] = [[] for _ in prompts]
-        is_done, has_text = [False] * len(prompts), [False] * len(prompts)
+        drafts = [Draft(spelt=self.prompter.forced_start) for _ in prompts]
         steps: list[Tensor] = []
         states: list[Tensor] = []
         logits: list[Tensor] = []
@@ -66,26 +78,18 @@ class Answerer:
             states.append(seen[self.middle][:, -1].float().clone())
             if len(steps) == 1:
                 pooled.append(self._pooled(seen, batch["attention_mask"]))
-            for row, token in enumerate(tokens[:, -1].tolist()):
-                if not is_done[row]:
-                    written[row].append(token)
-                    text = self._spelling(token)
-                    line = text if has_text[row] else text.lstrip()
-                    is_done[row], has_text[row] = (
-                        token in self.ends or "\n" in line,
-                        has_text[row] or bool(line),
-                    )
-            return torch.tensor(is_done, device=tokens.device)
+            for draft, token in zip(drafts, tokens[:, -1].tolist(), strict=True):
+                if not draft.is_done:
+                    self._extend(draft, token)
+            return torch.tensor([each.is_done for each in drafts], device=tokens.device)
 
         pooled: list[Tensor] = []
         keep = self.network.register_forward_hook(lambda *x: logits.append(x[2].logits[:, -1]))
         with keep, self._watching() as seen:
             self.generator.write(batch, max_new_tokens=limit, stopping_criteria=[after_step])
-        counts = torch.tensor(list(map(len, written)), device=steps[0].device)
+        counts = torch.tensor([len(each.tokens) for each in drafts], device=steps[0].device)
         is_real = torch.arange(len(steps), device=counts.device) < counts[:, None]
-        said = [row[:-1] if row[-1] in self.prompter.ends else row for row in written]
-        texts = self.tokenizer.batch_decode(said, skip_special_tokens=True)
-        lines = [text.strip().partition("\n")[0].strip().encode(errors="replace") for text in texts]
+        lines = [self._final_text(each).encode(errors="replace") for each in drafts]
         size = BYTES_A_TOKEN * limit
         return {
             "last": pooled[0],
@@ -93,8 +97,25 @@ class Answerer:
             "text": torch.tensor(
                 [list(x[:size].ljust(size, b"\0")) for x in lines], dtype=torch.uint8
             ),
-            "truncated": ~torch.tensor(is_done),
+            "truncated": torch.tensor([not each.is_done for each in drafts]),
         }
+
+    def _extend(self, draft: Draft, token: int) -> None:
+        draft.tokens.append(token)
+        draft.spelt += self._spelling(token)
+        draft.text += self._spelling(token, skip_special_tokens=True)
+        if REASONING_ENDS.search(draft.spelt):
+            draft.start, draft.spelt, draft.text = len(draft.tokens), "", ""
+        has_a_line = "\n" in draft.text.lstrip() and not REASONING_STARTS.search(draft.spelt)
+        draft.is_done = token in self.ends or (has_a_line and self.prompter.stops_at_a_line)
+
+    def _final_text(self, draft: Draft) -> str:
+        """Reasoning that never ended leaves only its opening tag."""
+        if reasoning := REASONING_STARTS.search(draft.spelt):
+            return reasoning[0]
+        tokens = draft.tokens[draft.start : -1 if draft.tokens[-1] in self.prompter.ends else None]
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        return text.partition("\n")[0].strip() if self.prompter.stops_at_a_line else text
 
     def _judge(self, prompts: Sequence[Prompt]) -> Columns:
         logits, states, is_real, pooled = self._forced(prompts)

@@ -7,14 +7,20 @@ from typing import Any
 from uqtool.backbones.generator import generator_class, is_causal
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.preprocessing import CLOCK
-from uqtool.data.guessing import first_named, guess_input_columns, media_kind
+from uqtool.data.guessing import (
+    first_named,
+    guess_input_columns,
+    media_kind,
+    only_one,
+    usually_named,
+)
 from uqtool.data.labels import cell_text, label_key, parse_label_map
 from uqtool.data.lists import first_cells, holds_nested
-from uqtool.data.names import LABEL_NAMES
+from uqtool.data.names import LABEL_NAMES, normalise_name
 from uqtool.data.other_tasks import choice_columns
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.values import Grade
@@ -28,11 +34,15 @@ MESSAGE_NAMES = ("messages", "conversation", "conversations")
 QUESTION_NAMES = ("question", "query", "problem")
 PROMPT_NAMES = ("prompt", "inputs", "input", "instruction")
 CONTEXT_NAMES = ("context", "passage")
-REFERENCE_NAMES = (
-    *("references", "reference", "gold", "ground truth", "expected", "correct answer"),
-    *("answerkey", "answer key", "answers", "answer", "targets", "target"),
+# In ranks: beside a `reference`, a column called `answer` is a model's.
+REFERENCE_RANKS = (
+    ("references", "reference", "gold", "ground truth", "expected", "correct answer"),
+    ("answerkey", "answer key"),
+    ("answers", "answer", "targets", "target"),
 )
-GRADE_NAMES = ("correct", "is correct", "grade")
+REFERENCE_NAMES = tuple(name for rank in REFERENCE_RANKS for name in rank)
+ANSWER_ALONE = "Give the answer alone, in a few words.\n\n"
+GRADE_NAMES = ("correct", "is correct", "grade", "exact match")
 REPLY_NAMES = (
     "reply",
     "response",
@@ -95,12 +105,13 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
                     f"in {column!r}. If it need not, pass --ignore-column {column}."
                 )
     choices = [] if answer else choice_columns(table, taken)
-    wanted = (*GRADE_NAMES * bool(answer and not options.grade), *REFERENCE_NAMES, "label")
-    if (target := next(iter(named), None) or first_named(table, wanted, taken)) is None:
+    ranks = (GRADE_NAMES if answer and not options.grade else (), *REFERENCE_RANKS, ("label",))
+    if not (candidates := named or usually_named(table, ranks, taken)):
         raise InputError(
             f"{table.name} has no references or grades. Name them, among "
-            f"{listing(map(repr, table.columns), 20)}, with --label-column."
+            f"{listing(map(repr, [*table.columns, *table.paths]), 40)}, with --label-column."
         )
+    target = only_one(table, candidates, "the references", "--label-column")
     targets = _targets(table, target, answer, choices, options)
     if not answer and (reply := first_named(table, REPLY_NAMES, [*taken, target])):
         note(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
@@ -163,6 +174,7 @@ def _prompting(
     shared: dict[str, Any] = {
         "chat": chat,
         "date": date.today().isoformat() if chat and CLOCK in template_of(model) else None,
+        "whole_turn": chat,
         "choices": choices,
         "max_new_tokens": options.max_new_tokens or _new_tokens(model, chat, options.max_length),
     }
@@ -181,29 +193,40 @@ def _prompting(
 
     if len(given) > 2:
         raise InputError("Give --input-column for a context and a question, or else use --prompt.")
-    names = (*MESSAGE_NAMES, *QUESTION_NAMES, *PROMPT_NAMES)
-    *contexts, question = given or [
-        first_named(table, names, taken) or guess_input_columns(table, "text", taken)[-1]
-    ]
+    ranks = (MESSAGE_NAMES, QUESTION_NAMES, *([name] for name in PROMPT_NAMES))
+    if not given and (named := usually_named(table, ranks, taken)):
+        question = only_one(table, named, "the questions", "--input-column")
+        beside = [question.rpartition(".")[0] + f".{name}" for name in CONTEXT_NAMES]
+        context = first_named(table, (*CONTEXT_NAMES, *beside), taken)
+    else:
+        *contexts, question = given or guess_input_columns(table, "text", taken)
+        context = next(iter(contexts), None)
     if holds_nested(table, question):
         if choices:
             raise InputError(
                 "Write the choices into the messages, and give the right letter as reference."
             )
         return Prompting(messages=question, **shared)
-    context = next(iter(contexts), None) or first_named(
-        table, CONTEXT_NAMES * (not given), [*taken, question]
-    )
-    is_framed = not chat and (normalise_name(question) not in PROMPT_NAMES or bool(choices))
-    template = f"{{{context}}}\n\n" * bool(context) + "Question: " * is_framed + f"{{{question}}}"
-    if normalise_name(question) == "input" and (task := first_named(table, ["instruction"], taken)):
-        template = f"{{{task}}}\n\n{template}"
-    template += "\n{choices}" * bool(choices) + "\nAnswer:" * is_framed
-    note(f"Prompt: {template!r}{', in the chat template' * chat} (--prompt).")
+    name = normalise_name(question.rpartition(".")[2])
+    is_bare = name not in PROMPT_NAMES or bool(choices)  # the user has not worded it for a model
+    is_framed = is_bare and not chat
+    task = first_named(table, ["instruction"], taken) if name == "input" else None
+    parts = [
+        (ANSWER_ALONE, is_bare and chat and not (choices or options.answer_column)),
+        (f"{{{task}}}\n\n", task),
+        (f"{{{context}}}\n\n", context),
+        ("Question: ", is_framed),
+        (f"{{{question}}}", True),
+        ("\n{choices}", choices),
+        ("\nAnswer:", is_framed),
+    ]
+    template = "".join(part for part, is_used in parts if is_used)
+    note(f"Prompt: {template!r}{', in the chat template' if chat else ''} (--prompt).")
     return Prompting(template=template, context=context, **shared)
 
 
 def _new_tokens(model: ModelFiles, chat: bool, max_length: int | None) -> int:
     """A chat model's answer gets at most an eighth of its length, to leave room for the prompt."""
     limit = max_length or (model.base or model).json("config.json").get("max_position_embeddings")
-    return max(NEW_TOKENS, min(CHAT_TOKENS, limit // 8 if limit else CHAT_TOKENS) * chat)
+    most = min(CHAT_TOKENS, limit // 8 if limit else CHAT_TOKENS)
+    return max(NEW_TOKENS, most) if chat else NEW_TOKENS

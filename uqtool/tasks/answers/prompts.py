@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from uqtool.backbones.loading.locate import ModelFiles, chat_template
 from uqtool.backbones.preprocessing import render
 from uqtool.errors import InputError
+from uqtool.tasks.answers.grading import REASONING_ENDS, REASONING_STARTS
 from uqtool.tasks.answers.rows import LETTERS, Question
 
 ASKED, SAID = ("user", "Question"), ("assistant", "Zyx")  # turns that show a template's form
@@ -37,10 +38,13 @@ class Prompter:
         new_tokens: int,
         date: str | None,
         loader: int,
+        whole_turn: bool = False,
     ) -> None:
         self.tokenizer, self.limit, self.new_tokens = tokenizer, limit, new_tokens
         self.is_causal, self.chat, self.date = is_causal, chat, date
         self.ends = {tokenizer.eos_token_id}
+        self.stops_at_a_line = not whole_turn
+        self.forced_start = ""  # of reasoning, with which some templates end the prompt
         self._opening, self._ending, self._in_parts = "", [tokenizer.eos_token_id], False
         if chat:  # a template that wants each message in parts may drop a plain text silently
             with suppress(TemplateError):
@@ -88,7 +92,8 @@ class Prompter:
             tokens = self.tokenizer(text)["input_ids"]
             is_closed = self.is_causal and tokens[1:] and tokens[-1] == self.tokenizer.eos_token_id
             return tokens[:-1] if is_closed else tokens
-        turns = [(role, self._as_text(x)) for role, x in (*question.history, ("user", text))]
+        turns = [*question.history, ("user", text)] if text else question.history
+        turns = [(role, *map(self._as_text, parts)) for role, *parts in turns]
         try:
             text = self._render(turns, add_generation_prompt=True)
         except TemplateError as error:
@@ -96,9 +101,9 @@ class Prompter:
                 f"{where}: the model's chat template refuses these messages ({error}). Change "
                 "them, or write the prompt yourself with --prompt."
             ) from error
-        return self._plain(text + "Answer:" * bool(question.choices))
+        return self._plain(f"{text}Answer:" if question.choices else text)
 
-    def _render(self, turns: Sequence[tuple[str, str]], **options: Any) -> str:
+    def _render(self, turns: Sequence[tuple[str, ...]], **options: Any) -> str:
         return render(
             self.tokenizer,
             turns,
@@ -111,10 +116,14 @@ class Prompter:
     def _follow_the_template(self) -> None:
         """Learn the space before an answer, and its end: up to an added token or a line break."""
         prompt = self._render([ASKED], add_generation_prompt=True)
+        if REASONING_STARTS.search(
+            last := REASONING_ENDS.split(prompt)[-1].rpartition(ASKED[1])[2]
+        ):
+            self.forced_start = last
         # Some templates end a turn only by starting the next.
         for turns in ([ASKED, SAID], [ASKED, SAID, ASKED]):
             before, _, after = self._render(turns).partition(SAID[1])
-            self._opening = " " * (before == f"{prompt} ")
+            self._opening = " " if before == f"{prompt} " else ""
             ending = self._plain(after.partition(ASKED[1])[0].lstrip(" "))
             for count, token in enumerate(ending, 1):
                 if "\n" in (text := self.tokenizer.decode(token)) or (
@@ -122,6 +131,7 @@ class Prompter:
                 ):
                     self._ending = ending[:count]
                     self.ends |= {token} if "\n" not in text else set()
+                    self.stops_at_a_line |= "\n" in text
                     return
 
     def _answer(self, question: Question) -> list[int]:
@@ -130,9 +140,9 @@ class Prompter:
         if not self.is_causal:
             return self.tokenizer(text_target=text)["input_ids"]
         if self.chat:
-            lead = ":" * bool(self._opening)  # at a text's start, a tokenizer may add a space
+            lead = ":" if self._opening else ""  # a tokenizer may add a space to a text's start
             return self._plain(lead + self._opening + text)[len(self._plain(lead)) :] + self._ending
-        tokens = self._plain(" " * (not str(question)[-1].isspace()) + text + "\n")
+        tokens = self._plain(f"{text}\n" if str(question)[-1].isspace() else f" {text}\n")
         return tokens or [self.tokenizer.eos_token_id]
 
     def _as_text(self, text: str) -> str:

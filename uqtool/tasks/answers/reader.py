@@ -18,8 +18,9 @@ from uqtool.memory import BackOff
 from uqtool.messages import note, progress, status, warn
 from uqtool.tasks.answers.answering import LETTER_MASS, Answerer
 from uqtool.tasks.answers.prompts import Prompt, Prompter, template_of
+from uqtool.tasks.answers.rows import Prompting
 
-ANSWERS_VERSION = 2  # raise it with any change to how questions become answers and states
+ANSWERS_VERSION = 3  # raise it with any change to how questions become answers and states
 TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch, the new ones included
 MOST_ROWS = {"cpu": 64, "cuda": 256}
 ROWS_AT_ONCE = 4096
@@ -30,12 +31,12 @@ LEAST_LETTER_MASS = 0.5
 class AnswerReader(FeatureSource):
     """A row's digest holds its whole prompt, so the key needs only what else shapes the answer."""
 
-    def __init__(
-        self, extractor: Extractor, *, chat: bool, max_new_tokens: int, date: str | None = None
-    ) -> None:
-        self.extractor, self.chat, self.max_new_tokens = extractor, chat, max_new_tokens
-        self.date = date if chat and CLOCK in template_of(extractor.located) else None
-        self._identity = repr((ANSWERS_VERSION, extractor.key, chat, max_new_tokens, self.date))
+    def __init__(self, extractor: Extractor, prompting: Prompting) -> None:
+        self.extractor, self.prompting = extractor, prompting
+        is_dated = prompting.chat and CLOCK in template_of(extractor.located)
+        self.date = prompting.date if is_dated else None
+        settings = prompting.model_dump(include={"chat", "max_new_tokens", "whole_turn"})
+        self._identity = repr((ANSWERS_VERSION, extractor.key, settings, self.date))
 
     @cached_property
     def answerer(self) -> Answerer:
@@ -48,10 +49,11 @@ class AnswerReader(FeatureSource):
             generator.preprocessor.tokenizer,
             generator.preprocessor.max_length,
             is_causal=generator.is_causal,
-            chat=self.chat,
-            new_tokens=self.max_new_tokens,
+            chat=self.prompting.chat,
+            new_tokens=self.prompting.max_new_tokens,
             date=self.date,
             loader=extractor.spec.loader,
+            whole_turn=self.prompting.whole_turn,
         )
         return Answerer(generator, prompter)
 
@@ -82,8 +84,8 @@ class AnswerReader(FeatureSource):
         if "truncated" in columns and columns["truncated"].float().mean() > NOTABLE_SHARE:
             warn(
                 f"{name}: {columns['truncated'].float().mean():.0%} of the answers were cut at "
-                f"{self.max_new_tokens} tokens. Fit with a higher --max-new-tokens, or ask for "
-                "less."
+                f"{self.prompting.max_new_tokens} tokens. Fit with a higher --max-new-tokens, "
+                "or ask for less."
             )
         if "choice" in columns:
             mass = columns["statistics"][:, LETTER_MASS].exp().mean()
@@ -118,7 +120,7 @@ class AnswerReader(FeatureSource):
         generator, size = self.answerer.generator, self.extractor.runtime.batch_size
         device = generator.network.device.type
         writes = not (prompts[0].choices or prompts[0].answer)
-        new = self.max_new_tokens * writes
+        new = self.prompting.max_new_tokens * writes
         lengths = np.array([len(each.tokens) + len(each.answer) + new for each in prompts])
         planned = by_length(lengths, TOKENS[device], MOST_ROWS[device], size=size)
 

@@ -1,5 +1,6 @@
 """Questions, from a template over columns or from messages, and their references or grades."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from pydantic import BaseModel
 from uqtool.data.inputs import Items, read_texts
 from uqtool.data.labels import cell_text, label_key
 from uqtool.data.lists import read_cells
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.names import normalise_name
+from uqtool.data.nested import only_item
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing
 
@@ -29,13 +32,15 @@ class Question(NamedTuple):
     before: str
     context: str = ""
     after: str = ""
-    history: tuple[tuple[str, str], ...] = ()  # the role and the content of each earlier turn
+    history: tuple[
+        tuple[str, ...], ...
+    ] = ()  # the turns before the user's, or all if it is not last
     choices: tuple[str, ...] = ()  # the prompt lists them already
     answer: str | None = None  # if the user brings it
 
     def __str__(self) -> str:
         context = self.context if len(self.context) <= 120 else f"{self.context[:119]}…"
-        return self.before + context + self.after
+        return self.before + context + self.after or (self.history[-1][1] if self.history else "")
 
 
 def fields_of(template: str) -> list[str]:
@@ -53,6 +58,7 @@ class Prompting(BaseModel, extra="forbid", frozen=True):
     chat: bool = False  # the prompt goes through the model's chat template
     date: str | None = None  # of the fit, as YYYY-MM-DD, if that template prints the date
     max_new_tokens: int
+    whole_turn: bool = False  # an answer runs to the end of its turn, and not of its first line
 
     @property
     def asking(self) -> list[str]:
@@ -134,7 +140,7 @@ def _conversations(table: Table, column: str, chat: bool) -> list[Question]:
     questions, problems = [], {}
     for at, cell in enumerate(read_cells(table, column)):
         turns = [_turn(each) for each in cell] if isinstance(cell, list) else []
-        if not turns or not all(role and text for role, text in turns):
+        if not turns or not all(role and any(parts) for role, *parts in turns):
             problems[at] = f"{column!r} must list messages, each with a role and a text as content."
         elif turns[-1][0] == "assistant":
             problems[at] = (
@@ -142,23 +148,27 @@ def _conversations(table: Table, column: str, chat: bool) -> list[Question]:
                 "and name it with --answer-column, or with --label-column if it is the reference."
             )
         elif chat:
-            questions.append(Question(turns[-1][1], history=tuple(turns[:-1])))
+            asked = turns.pop()[1] if turns[-1][0] == "user" else ""
+            questions.append(Question(asked, history=tuple(turns)))
         else:
-            lines = "".join(f"{role.capitalize()}: {text}\n" for role, text in turns)
+            lines = "".join(f"{role.capitalize()}: {' '.join(parts)}\n" for role, *parts in turns)
             questions.append(Question(f"{lines}Assistant:"))
     if problems:
         table.refuse(problems)
     return questions
 
 
-def _turn(message: Any) -> tuple[str, str]:
+def _turn(message: Any) -> tuple[str, ...]:
     if not isinstance(message, dict):
         return "", ""
     role = normalise_name(str(message.get("role") or message.get("from") or ""))
     text = message.get("content") or message.get("value")
     if isinstance(text, list) and all(isinstance(x, dict) and x.get("text") for x in text):
         text = "\n".join(part["text"] for part in text)
-    return ROLES.get(role, role), text if isinstance(text, str) else ""
+    turn = ROLES.get(role, role), text if isinstance(text, str) else ""
+    names = ("tool_calls", "tool_call_id", "name") if role == "tool" else ("tool_calls",)
+    more = {name: message[name] for name in names if message.get(name)}
+    return (*turn, json.dumps(more, ensure_ascii=False, default=str)) if more else turn
 
 
 def read_references(table: Table, column: str) -> list[tuple[str, ...]]:
@@ -178,7 +188,7 @@ def _texts(cell: Any) -> list[str]:
 
 
 def read_grades(table: Table, column: str, renamed: Mapping[str, str]) -> list[bool]:
-    texts = [cell_text(cell) or "" for cell in table.column(column).to_pylist()]
+    texts = [cell_text(only_item(cell)) or "" for cell in table.column(column).to_pylist()]
     grades = [GRADES.get(label_key(renamed.get(text, text))) for text in texts]
     if problems := {
         at: f"{column!r} is {texts[at]!r}. Write true or false, or pass --label-map GRADE=true."

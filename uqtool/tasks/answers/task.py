@@ -1,7 +1,8 @@
 """Judging answers: the head, the grades, and what a report shows of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -37,9 +38,16 @@ from uqtool.metrics import classification
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.answers.answering import STATISTICS
 from uqtool.tasks.answers.columns import are_questions, find_answer_roles
-from uqtool.tasks.answers.grading import is_right
+from uqtool.tasks.answers.grading import REASONING_STARTS, final_reference, is_right
 from uqtool.tasks.answers.reader import AnswerReader
-from uqtool.tasks.answers.rows import LETTERS, Prompting, read_grades, read_keys, read_references
+from uqtool.tasks.answers.rows import (
+    LETTERS,
+    Prompting,
+    Question,
+    read_grades,
+    read_keys,
+    read_references,
+)
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.fits import FitInputs, TaskFit, binary_fit
@@ -56,7 +64,7 @@ from uqtool.tasks.results import (
 
 FEWEST_OF_A_GRADE = 3
 RULES = {
-    "contains": "it contains a reference, as whole words",
+    "contains": "its final answer asserts a reference, as whole words or as a number's value",
     "exact": "it is a reference, but for case, punctuation and articles",
     "f1": "its words overlap a reference's with an F1 of 0.5",
 }
@@ -73,6 +81,7 @@ SHOWN_OF_EACH_KIND = 2
 
 @dataclass(frozen=True)
 class Answered:
+    questions: Sequence[Question]
     texts: list[str]
     layers: dict[str, Tensor]  # what the reader gave beside them
     chance: BinaryPrediction
@@ -104,8 +113,7 @@ class Answers(Task):
     @classmethod
     def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
         assert isinstance(source, Extractor)
-        prompting = Prompting(**settings).model_dump(include={"chat", "max_new_tokens", "date"})
-        return AnswerReader(source, **prompting)
+        return AnswerReader(source, Prompting(**settings))
 
     def refit_options(self, schema: InputSchema, table: Table, options: Any) -> dict[str, Any]:
         """A chat's prompt follows from the columns again."""
@@ -137,8 +145,15 @@ class Answers(Task):
         return objects(read_references(table, columns[0]))
 
     def fit(self, given: FitInputs) -> TaskFit:
-        texts, layers = _texts(given.inputs, given.features), given.data.layers
-        correct = self._graded(texts, layers, given.targets)
+        questions, layers = _questions(given.inputs), given.data.layers
+        texts = _texts(questions, given.features)
+        correct = self._graded(questions, texts, layers, given.targets)
+        unfinished = sum(bool(REASONING_STARTS.fullmatch(each)) for each in texts)
+        if 2 * unfinished > len(texts):
+            raise InputError(
+                f"The model was still reasoning when {unfinished} of the {len(texts)} answers were "
+                "cut off. Raise --max-new-tokens."
+            )
         if min(right := int(correct.sum()), len(correct) - right) < FEWEST_OF_A_GRADE:
             raise InputError(
                 f"{right} of the {len(correct)} answers are graded right, so there is nothing to "
@@ -148,20 +163,22 @@ class Answers(Task):
         data = replace(given.data, targets=torch.tensor(correct[:, None]).to(given.data.targets))
         fit = binary_fit(fit_baseline(data), _candidates(data), held_out_rows(make_folds(data)))
         rows = as_array(fit.held_out_rows)
-        held_out = [texts[row] for row in rows], {name: x[rows] for name, x in layers.items()}
-        return replace(fit, held_out=Answered(*held_out, fit.held_out))
+        asked, said = [questions[row] for row in rows], [texts[row] for row in rows]
+        layers = {name: x[rows] for name, x in layers.items()}
+        return replace(fit, held_out=Answered(asked, said, layers, fit.held_out))
 
-    def plain_head(self, own: Linear) -> BinaryHead:
+    def plain_head(self, own: Linear, features: Callable[[], Features]) -> BinaryHead:
         return BinaryHead.of(centre=own)
 
     def predict(self, head: BinaryHead, batch: Batch) -> Answered:
-        features = batch.features
+        features, questions = batch.features, _questions(batch.inputs)
         chance = head(features.last, features.layers)
-        return Answered(_texts(batch.inputs, features), features.layers, chance)
+        return Answered(questions, _texts(questions, features), features.layers, chance)
 
     def claims(self, prediction: Answered, targets: Array | None) -> Claims:
         texts, confidence = prediction.texts, as_array(prediction.chance.logits.sigmoid())[:, 0]
-        correct = None if targets is None else self._graded(texts, prediction.layers, targets)
+        graded = partial(self._graded, prediction.questions, texts, prediction.layers)
+        correct = None if targets is None else graded(targets)
         return Claims(np.arange(len(texts)), confidence, correct)
 
     def row_scores(self, prediction: Answered, targets: Array | None, rules: Rules) -> Frame:
@@ -260,33 +277,47 @@ class Answers(Task):
         )
         return [*facts, *truth, ("graded", "right" if frame["correct"][row] else "wrong")]
 
-    def _graded(self, texts: list[str], layers: Mapping[str, Tensor], targets: Array) -> Array:
+    def _graded(
+        self,
+        questions: Sequence[Question],
+        texts: list[str],
+        layers: Mapping[str, Tensor],
+        targets: Array,
+    ) -> Array:
         grade = self.schema.grade
         if grade is None:
             return as_array(layers["choice"]) == targets
         if grade == "given":
             return targets
-        return np.array([is_right(*pair, grade) for pair in zip(texts, targets, strict=True)])
+        rows = zip(texts, targets, questions, strict=True)
+        return np.array([is_right(x, truth, grade, q.before + q.after) for x, truth, q in rows])
 
     def _truth(self, target: Any) -> str:
         if self.schema.choices:
             return LETTERS[target]
-        return str(target) if self.schema.grade == "given" else listing(target, 3)
+        return (
+            str(target)
+            if self.schema.grade == "given"
+            else listing(map(final_reference, target), 3)
+        )
 
 
 def _prompting(schema: InputSchema) -> Prompting:
     return Prompting.model_validate(schema.prompting)
 
 
-def _texts(inputs: Inputs, features: Features) -> list[str]:
+def _questions(inputs: Inputs) -> list[Question]:
     assert isinstance(inputs, Items)
+    return [inputs[row] for row in range(len(inputs))]
+
+
+def _texts(questions: Sequence[Question], features: Features) -> list[str]:
     if "choice" in features.layers:
-        return [
-            inputs[row].choices[at] for row, at in enumerate(features.layers["choice"].tolist())
-        ]
+        chosen = zip(questions, features.layers["choice"].tolist(), strict=True)
+        return [question.choices[at] for question, at in chosen]
     if "text" in features.layers:
         return texts_from_bytes(features.layers["text"])
-    return [inputs[row].answer for row in range(len(inputs))]
+    return [each.answer or "" for each in questions]
 
 
 def _candidates(data: FitData) -> list[BinaryFit]:

@@ -14,16 +14,17 @@ from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.data.guessing import (
     first_named,
     guess_input_columns,
+    only_one,
     possible_references,
     stand_in_columns,
 )
 from uqtool.data.inputs import read_texts
-from uqtool.data.names import REFERENCE_NAMES
+from uqtool.data.names import REFERENCE_NAMES, normalise_name
 from uqtool.data.other_tasks import refuse_choices
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.rows import Rows
 from uqtool.data.schema import TargetSchema
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import Table
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
 from uqtool.heads.predictions import as_array, as_frame
@@ -32,7 +33,7 @@ from uqtool.metrics import generation
 from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.base import Batch, Task, Trait
-from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.columns import ColumnRoles, named_columns
 from uqtool.tasks.generation.reader import TextReader
 from uqtool.tasks.results import Facts, Gallery, Scored, texts_from_bytes
 
@@ -55,14 +56,16 @@ def find_text_roles(
     references = [table.require(name, "--label-column") for name in options.label_column]
     inputs = [table.require(name, "--input-column") for name in options.input_column]
     grouping = named_grouping(table, options.split_by, options.time_column)
+    unread = [*grouping.columns, *named_columns(table, options)[2]]
     languages = [column for column in table.columns if LANGUAGE.fullmatch(normalise_name(column))]
     if not inputs and len(languages) == 2:
         free = [column for column in languages if column not in references]
-        inputs = sorted(free, key=lambda column: normalise_name(column) != "en")[:1]
+        english = [column for column in free if normalise_name(column) == "en"]
+        inputs = [only_one(table, english or free, "the texts to translate", "--input-column")]
         note(f"{table.name}: input from {inputs[0]} (--input-column).")
     if not inputs:
         refuse_choices(table, references)
-    inputs = inputs or guess_input_columns(table, "text", [*references, *grouping.columns])[:1]
+    inputs = inputs or guess_input_columns(table, "text", [*references, *unread])[:1]
 
     config = (located.base or located).json("config.json")
     if is_causal(located):
@@ -72,10 +75,8 @@ def find_text_roles(
             warn(f"A language model is scored on {inputs[0]!r} alone, so {answers!r} is not read.")
     else:
         if not references:
-            taken = [*inputs, *grouping.columns]
-            found = possible_references(table, taken) or [reference_column(table, taken)]
-            references, rivals = found[:1], f", not {listing(found[1:])}" * (len(found) > 1)
-            (warn if rivals else note)(f"Reference column: {found[0]}{rivals} (--label-column).")
+            references = [reference_column(table, [*inputs, *unread])]
+            note(f"Reference column: {references[0]} (--label-column).")
         translates = {*inputs, *references} <= {*languages} or config.get(
             "model_type"
         ) in TRANSLATORS
@@ -114,14 +115,12 @@ def _own_settings(
 
 
 def reference_column(table: Table, inputs: Sequence[str]) -> str:
-    columns = possible_references(table, inputs)
-    if len(columns) != 1:
-        found = f"could have them in {listing(map(repr, columns))}" if columns else "has none"
+    if not (columns := possible_references(table, inputs)):
         raise InputError(
-            f"The model needs reference texts, and {table.name} {found}. Name them with "
+            f"The model needs reference texts, and {table.name} has none. Name them with "
             "--label-column."
         )
-    return columns[0]
+    return only_one(table, columns, "the references", "--label-column")
 
 
 def refuse_references(given: object) -> None:
@@ -191,7 +190,7 @@ class TextGeneration(Task):
             reference_column(table, taken),
             f"{table.name} has no {self.schema.columns[0]!r}",
         )
-        warn(f"{lacks}, so its references are read from {column!r} (--label-column).")
+        note(f"{lacks}, so its references are read from {column!r} (--label-column).")
         return [column]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:

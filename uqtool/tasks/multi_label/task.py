@@ -1,6 +1,6 @@
 """Any number of labels for each row, each with its own probability."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -37,7 +37,12 @@ from uqtool.metrics.summary import Summary, summarise
 from uqtool.tasks.base import Task, Trait
 from uqtool.tasks.columns import ColumnRoles, named_columns, naming_tables, with_inputs
 from uqtool.tasks.fits import FitInputs, TaskFit, binary_fit
-from uqtool.tasks.multi_label.label_sets import label_names, read_label_sets, set_columns
+from uqtool.tasks.multi_label.label_sets import (
+    label_names,
+    list_width,
+    read_label_sets,
+    set_columns,
+)
 from uqtool.tasks.results import (
     Facts,
     Gallery,
@@ -113,8 +118,10 @@ class MultiLabel(Task):
     def describe(
         cls, roles: ColumnRoles, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
-        schema = roles.targets
-        names = label_names(naming_tables(fitting, test), schema.columns, schema.label_map)
+        tables, columns = naming_tables(fitting, test), roles.targets.columns
+        width = list_width(tables[0], columns[0]) if len(columns) == 1 else None
+        schema = roles.targets.model_copy(update={"list_width": width})
+        names = label_names(tables, schema)
         if not 1 < len(names) <= MOST_LABELS:
             raise InputError(
                 f"There are {len(names):,} labels ({listing(names, 4)}), and there must be 2 to "
@@ -146,7 +153,7 @@ class MultiLabel(Task):
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         renamed = label_map or self.schema.label_map
-        return read_label_sets(table, columns, self.labels, self.schema.aliases, renamed)
+        return read_label_sets(table, columns, self.labels, self.schema, renamed)
 
     def identify(self, targets: Array) -> list[Any]:
         return [sorted(self.labels[at] for at in np.flatnonzero(row)) for row in targets]
@@ -168,7 +175,7 @@ class MultiLabel(Task):
         rows = held_out_rows(make_folds(data))
         return binary_fit(fit_baseline(data), list(_candidates(data, given)), rows)
 
-    def plain_head(self, own: Linear) -> BinaryHead:
+    def plain_head(self, own: Linear, features: Callable[[], Features]) -> BinaryHead:
         return BinaryHead.of(centre=own)
 
     def claims(self, prediction: BinaryPrediction, targets: Array | None) -> Claims:

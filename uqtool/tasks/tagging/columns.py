@@ -1,46 +1,73 @@
 """Settling a tagger's columns and tags, and whether the model's own head predicts those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.guessing import first_named
+from uqtool.data.guessing import (
+    INPUT_RANKS,
+    first_named,
+    guess_input_columns,
+    only_one,
+    usually_named,
+)
 from uqtool.data.labels import natural_order, parse_label_map
 from uqtool.data.lists import first_cells, holds_lists, read_cells
-from uqtool.data.names import WORD_NAMES
-from uqtool.data.other_tasks import TAG
+from uqtool.data.names import MARKED_TAG, WORD_NAMES, is_entity_tag, normalise_name
+from uqtool.data.nested import opened
 from uqtool.data.relations import named_grouping, with_documents, with_guessed_groups
 from uqtool.data.schema import TargetSchema
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.table import SAMPLE_ROWS, Table
 from uqtool.decisions.policy import BY_CLASS
 from uqtool.errors import InputError
+from uqtool.heads.base import Linear
 from uqtool.messages import listing, note, warn
 from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.tagging.head import OwnTags
 from uqtool.tasks.tagging.reader import is_tagger
-from uqtool.tasks.tagging.rows import OUTSIDE, SKIPPED, have_entities, split_tag, words_column
+from uqtool.tasks.tagging.rows import SKIPPED, have_entities, split_tag, words_column
+from uqtool.tasks.tagging.sentences import OUTSIDE
+from uqtool.tasks.tagging.spans import span_of
 
 NAME = "tokens"
-TAG_NAMES = (
-    *("ner tags", "ner", "tags", "labels", "entities", "spans", "word labels", "label"),
-    *("pos tags", "upos"),
+# In ranks, as for labels. The path is Label Studio's.
+TAG_RANKS = (
+    ("ner tags", "ner"),
+    ("tags", "tag", "entities", "ents", "spans", "word labels", "annotations.0.result"),
+    ("labels", "label"),
+    ("pos tags", "upos", "pos"),
 )
+TAG_NAMES = tuple(name for rank in TAG_RANKS for name in rank)
 MOST_TAGS = 500
-SAMPLE_ROWS = 200
+FEWEST_SENTENCES = 30  # of one word each, to show that the rows are words
 
 
 def are_tagged(table: Table, model: ModelFiles | None, options: Any) -> bool:
-    column = first_named(table, options.label_column or TAG_NAMES)
-    if model is None or model.modality != "text" or column is None:
+    if model is None or model.modality != "text":
         return False
+    return any(
+        _holds_tags(table, column, model, options) for column in _tag_columns(table, options)
+    )
+
+
+def _tag_columns(table: Table, options: Any) -> list[str]:
+    if options.label_column:
+        return [table.require(name, "--label-column") for name in options.label_column]
+    words = first_named(table, options.input_column or WORD_NAMES)
+    others = [c for c in table.columns if words and c != words and holds_lists(table, c)]
+    return usually_named(table, TAG_RANKS, options.ignore_column) or others
+
+
+def _holds_tags(table: Table, column: str, model: ModelFiles, options: Any) -> bool:
     if not holds_lists(table, column):
         cells = [str(cell).split() for cell in first_cells(table, column)]
-        return any(each[1:] for each in cells) and all(
-            TAG.fullmatch(x) for each in cells for x in each
-        )
+        return any(x[1:] for x in cells) and all(is_entity_tag(tag) for x in cells for tag in x)
     some = table.take(range(min(len(table), SAMPLE_ROWS)))
-    items = [item for cell in read_cells(some, column) if isinstance(cell, list) for item in cell]
-    if any(isinstance(each, dict | list) or TAG.fullmatch(str(each)) for each in items):
+    items = _items(some, column)
+    if any(map(span_of, items)) or (
+        OUTSIDE in items and any(MARKED_TAG.fullmatch(str(x)) for x in items)
+    ):
         return True
     words = first_named(table, options.input_column or WORD_NAMES)
     if words is None or not (holds_lists(table, words) or normalise_name(words) in WORD_NAMES):
@@ -50,6 +77,24 @@ def are_tagged(table: Table, model: ModelFiles | None, options: Any) -> bool:
     return is_tagger(model) or 2 * sum(a == b for a, b in sizes) > len(sizes)
 
 
+def _items(table: Table, column: str) -> list[Any]:
+    cells = map(opened, first_cells(table, column))
+    return [item for cell in cells if isinstance(cell, list) for item in cell]
+
+
+def _words_column(table: Table, tags: str, given: Sequence[str]) -> str:
+    """Spans that reach past the longest list of words count the text's characters."""
+    if given:
+        return words_column(table, given, True)
+    lists, texts = (usually_named(table, x, [tags]) for x in ([WORD_NAMES], INPUT_RANKS["text"]))
+    if lists and texts and (ends := [x.end for x in map(span_of, _items(table, tags)) if x]):
+        longest = max(len(opened(cell)) for cell in first_cells(table, lists[0]))
+        has_offsets = isinstance(next(iter(_items(table, lists[0])), None), dict)
+        lists = [] if has_offsets or max(ends) > longest else lists
+    found = lists or texts or guess_input_columns(table, "text", [tags])
+    return only_one(table, found, "the words", "--input-column")
+
+
 def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
     if model is None or model.modality != "text":
         raise InputError("--task tokens needs a MODEL that reads text.")
@@ -57,14 +102,21 @@ def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> Colu
         raise InputError("A tagger's sets cover whole sentences. Name a column for --coverage-by.")
     if len(options.label_column) > 1:
         raise InputError("--task tokens takes one --label-column, of tags or of spans.")
-    named = [table.require(name, "--label-column") for name in options.label_column]
-    if (tags := next(iter(named), None) or first_named(table, TAG_NAMES)) is None:
+    if not (found := _tag_columns(table, options)):
         raise InputError(
-            f"{table.name} has no tags. Name them, among {listing(map(repr, table.columns), 20)}, "
-            "with --label-column."
+            f"{table.name} has no tags. Name them, among "
+            f"{listing(map(repr, [*table.columns, *table.paths]), 40)}, with --label-column."
         )
-    words = first_named(table, () if options.input_column else (*WORD_NAMES, "text", "sentence"))
-    words = words or words_column(table, options.input_column, bool(options.input_column))
+    likely = [column for column in found if _holds_tags(table, column, model, options)]
+    entities = [c for c in likely if OUTSIDE in _items(table, c) and c.isdigit()]
+    tags = only_one(table, entities or likely or found, "the tags", "--label-column")
+    words = _words_column(table, tags, options.input_column)
+    sizes = {len(str(cell).split()) for cell in first_cells(table, tags)}
+    if len(table) >= FEWEST_SENTENCES and sizes == {1} and not holds_lists(table, tags):
+        raise InputError(
+            f"{table.name} has one word on each row. Call their column words, and add a column "
+            "sentence_id; or give each row a whole sentence."
+        )
     note(f"Words: {words} (--input-column). Tags: {tags} (--label-column).")
     grouping = named_grouping(table, options.split_by, options.time_column)
     grouping = with_documents(with_guessed_groups(grouping, table, [words, tags], None), table)
@@ -74,8 +126,8 @@ def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> Colu
     return ColumnRoles(NAME, "words", [words], targets, grouping)
 
 
-def choose_tags(found: set[str], own: OwnHead | None) -> tuple[list[str], bool]:
-    """Return the tags in order, and whether they are the model's own."""
+def choose_tags(found: set[str], own: OwnHead | None) -> tuple[list[str], Linear | None]:
+    """Return the tags in order, and the model's own head if it predicts them."""
     found = found - {SKIPPED}
     if not 1 < len(found) <= MOST_TAGS:
         raise InputError(
@@ -90,30 +142,30 @@ def choose_tags(found: set[str], own: OwnHead | None) -> tuple[list[str], bool]:
                 f"{listing(own.labels, 40)}."
             )
         warn("The tags are bare numbers, so they make no entities. Name them with --label-map.")
-    if not have_entities(found):
-        tags = _spelt_once(found)
-    else:
-        kinds = _spelt_once({kind for _, kind in map(split_tag, found) if kind})
-        tags = [OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
+    tags = _bio_tags(found) if have_entities(found) else _spelt_once(found)
     if own is None:
-        return tags, False
-    theirs = [_in_bio(each) for each in own.labels] if have_entities(found) else own.labels
+        return tags, None
+    theirs, layer = own.labels, Linear(weight=own.weight, bias=own.bias)
+    if have_entities(found) and have_entities(theirs):
+        # Beside marked tags, a bare one such as [PAD] or X is no type.
+        is_marked = any(map(MARKED_TAG.fullmatch, theirs))
+        marks = [split_tag(x if is_entity_tag(x) or not is_marked else OUTSIDE) for x in theirs]
+        spelt = [f"{mark}-{kind}" if kind else mark for mark, kind in marks]
+        theirs = spelt if sorted(spelt) == sorted(_bio_tags(spelt)) else _bio_tags(spelt)
+        layer = OwnTags.of(layer, marks, theirs)
     keys = set(map(normalise_name, theirs))
-    is_bio = not have_entities(found) or all(
-        x == "o" or ({f"b{x[1:]}", f"i{x[1:]}"} <= keys and x[0] in "bi") for x in keys
-    )
-    if is_bio and len(keys) == len(theirs) and keys >= set(map(normalise_name, tags)):
-        return theirs, True
+    if len(keys) == len(theirs) and keys >= set(map(normalise_name, tags)):
+        return theirs, layer
     note(
         f"The model's tags ({listing(own.labels, 5)}) are not these ({listing(tags, 5)}), so its "
         "head is not used. --label-map renames a type."
     )
-    return tags, False
+    return tags, None
 
 
-def _in_bio(tag: str) -> str:
-    prefix, kind = split_tag(tag)
-    return f"{prefix}-{kind}" if kind else prefix
+def _bio_tags(tags: Iterable[str]) -> list[str]:
+    kinds = _spelt_once({kind for _, kind in map(split_tag, tags) if kind})
+    return [OUTSIDE, *(f"{mark}-{kind}" for kind in kinds for mark in "BI")]
 
 
 def _spelt_once(names: Sequence[str] | set[str]) -> list[str]:

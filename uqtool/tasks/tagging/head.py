@@ -1,5 +1,6 @@
 """A classifier of words, under which a logistic regression judges whole entities."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uqtool.backbones.features import Features
+from uqtool.data.names import normalise_name
 from uqtool.heads.base import FitData, Frozen, Head, Linear
 from uqtool.heads.baselines import fit_baselines
 from uqtool.heads.binary.head import fit_logistic
@@ -16,8 +19,9 @@ from uqtool.heads.depth.head import AnyHead
 from uqtool.heads.predictions import ClassPrediction, concatenate
 from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.metrics.estimates import Array
-from uqtool.tasks.tagging.entities import Entities, Scheme, are_among
+from uqtool.tasks.tagging.entities import LEAST, Entities, Scheme, are_among
 
+SAMPLE_WORDS, MOSTLY = 20_000, 0.8
 FEWEST_ENTITIES = 20  # right ones, and half as many wrong ones, to fit their confidence on
 
 
@@ -32,24 +36,92 @@ class Decoded:
     confidence: Array  # (entities,)
 
 
+class OwnTags(Linear):
+    """A model's own layer, with what turns the tags of its scheme into BIO."""
+
+    follows: Tensor  # (its tags, its tags): the second may go on with the first's entity
+    going_on: Tensor  # (its tags, BIO tags): what each then is
+    opening: Tensor  # the same, where it does not go on
+
+    @classmethod
+    def of(cls, layer: Linear, marks: list[tuple[str, str]], tags: list[str]) -> "OwnTags":
+        """`marks` are each of its tags' mark, as BIOES has it, and type."""
+        names, keys = [*map(normalise_name, tags)], [(m, normalise_name(x)) for m, x in marks]
+
+        def as_bio(inside: str) -> Tensor:
+            bio = [f"{inside if m in 'IE' else 'b'}-{x}" if x else "o" for m, x in keys]
+            return torch.eye(len(tags), dtype=torch.float64)[[*map(names.index, bio)]]
+
+        follows = [[a in "BI" and b in "IE" and x == y for b, y in keys] for a, x in keys]
+        parts = {"follows": torch.tensor(follows).double(), "going_on": as_bio("i")}
+        return cls(weight=layer.weight, bias=layer.bias, opening=as_bio("b"), **parts)
+
+    def as_bio(self, words: Tensor, rows: Tensor) -> Tensor:  # log-probabilities, (words, tags)
+        own = self(words).double().softmax(dim=1)
+        goes_on = (own @ self.follows).roll(1, 0) * (rows == pad(rows, (1, 0), value=-1)[:-1])[
+            :, None
+        ]
+        bio = (own * goes_on) @ self.going_on + (own * (1 - goes_on).relu()) @ self.opening
+        return (bio + LEAST).log().to(words.dtype)
+
+    def is_bio(self, words: Features) -> bool:
+        """Tags alone do not tell IOB1 from BIO: a model of IOB1 opens most entities with I-."""
+        identity = torch.eye(len(self.bias)).to(self.going_on)
+        if self.going_on.shape != identity.shape or not self.going_on.equal(identity):
+            return False
+        assert words.units is not None and words.unit_rows is not None
+        units, rows = (
+            words.units[:SAMPLE_WORDS],
+            words.unit_rows[:SAMPLE_WORDS].to(self.bias.device),
+        )
+        top = self(units[:, : self.weight.shape[1]].to(self.bias.device)).argmax(dim=1)
+        goes_on = (self.follows[top.roll(1), top] > 0) & (rows == rows.roll(1))
+        is_inside, is_entity = self.follows.any(dim=0)[top], self.follows.any(dim=1)[top]
+        opens = is_entity & ~goes_on
+        return bool(opens.sum() < FEWEST_ENTITIES or is_inside[opens].double().mean() < MOSTLY)
+
+    def nearest_layer(self) -> Linear:
+        """Return a plain layer for the BIO tags, on which a prior can be centred."""
+        nearest = (self.going_on + self.opening).argmax(dim=0)
+        return Linear(weight=self.weight[nearest], bias=self.bias[nearest])
+
+
+def conversion(own: Linear | None, words: Callable[[], Features]) -> OwnTags | None:
+    """Return the model's own layer, if its tags must be turned into BIO."""
+    return own if isinstance(own, OwnTags) and not own.is_bio(words()) else None
+
+
+def plain_layer(own: Linear, converted: OwnTags | None) -> Linear:
+    """Return what a baseline applies: to the features, or to the converted log-probabilities."""
+    if converted is None:
+        return Linear(weight=own.weight, bias=own.bias)
+    identity = torch.eye(converted.opening.shape[1]).to(own.weight)
+    return Linear(weight=identity, bias=torch.zeros_like(identity[0]))
+
+
 class TagHead(Frozen):
     kind: ClassVar[str] = "tags"
 
     words: AnyHead
     width: Tensor  # how many of a word's features it reads
     entity: Linear | None  # else an entity's confidence is the mean of its words'
+    own: OwnTags | None  # makes what `words` reads, for a model of another scheme than BIO
 
     @classmethod
-    def of(cls, head: Head, width: int, entity: Linear | None = None) -> "TagHead":
+    def of(
+        cls, head: Head, width: int, entity: Linear | None = None, own: OwnTags | None = None
+    ) -> "TagHead":
         words = AnyHead.of(head)
-        return cls(words=words, width=torch.tensor(width, device=words.name.device), entity=entity)
+        size = torch.tensor(width, device=words.name.device)
+        return cls(words=words, width=size, entity=entity, own=own)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self._width = int(self.width)  # a graph cannot slice by a tensor
 
-    def forward(self, words: Tensor) -> ClassPrediction:
+    def forward(self, words: Tensor, rows: Tensor) -> ClassPrediction:
         words = words[:, : self._width]
+        words = words if self.own is None else self.own.as_bio(words, rows)
         parts = [words] if torch.compiler.is_compiling() else chunks(words)
         return concatenate([self.words.head(part) for part in parts])
 
@@ -65,21 +137,27 @@ class TagHead(Frozen):
 
 
 def fit_tags(
-    data: FitData, counts: Array, scheme: Scheme
+    data: FitData, words: Features, counts: Array, scheme: Scheme
 ) -> tuple[dict[str, TagHead], ClassPrediction, dict[str, Any]]:
-    """`data` has a row for each word, and `counts` are those of its held-out sentences.
+    """`data` has a row for each of the `words`, and `counts` are those of its held-out sentences.
 
     Return the heads, the fitted one's prediction for the held-out words, and what was chosen.
     """
     width = data.features.shape[1] // 2
-    original, baseline = fit_baselines(replace(data, features=data.features[:, :width]))
-    heads = {
-        "original": TagHead.of(original, width),
-        "temperature": TagHead.of(baseline.head, width),
-    }
-    own = data.own_head and Linear(
-        weight=pad(data.own_head.weight, (0, width)), bias=data.own_head.bias
+    own, converted = data.own_head, conversion(data.own_head, lambda: words)
+    plain = replace(
+        data, features=data.features[:, :width], own_head=own and plain_layer(own, converted)
     )
+    if converted is not None:
+        assert words.unit_rows is not None
+        rows, own = words.unit_rows.to(data.features.device), converted.nearest_layer()
+        plain = replace(plain, features=converted.as_bio(plain.features, rows))
+    original, baseline = fit_baselines(plain)
+    heads = {
+        "original": TagHead.of(original, width, own=converted),
+        "temperature": TagHead.of(baseline.head, width, own=converted),
+    }
+    own = own and Linear(weight=pad(own.weight, (0, width)), bias=own.bias)
     fit = fit_discriminative(replace(data, own_head=own))
     truth = data.targets[fit.held_out_rows]
 
@@ -93,15 +171,15 @@ def fit_tags(
     # A head can gain on the words, most of which are in no entity, and lose on the entities.
     gains = theirs.gap > (0 if data.own_head is None else theirs.gap_error)
     if gains and f1(fit.head, fit.held_out) >= f1(baseline.head, baseline.held_out):
-        details, width = fit.details | details, 2 * width
+        details, width, converted = fit.details | details, 2 * width, None
     else:
         fit, details = baseline, details | {"kept_baseline": True}
     assert isinstance(fit.held_out, ClassPrediction)
-    head = TagHead.of(fit.head, width)
+    head = TagHead.of(fit.head, width, own=converted)
     tagging = head.decoded(fit.held_out, counts, scheme)
     right = are_among(tagging.entities, scheme.entities(truth.cpu().numpy()))
     if min(right.sum(), 2 * (~right).sum()) >= FEWEST_ENTITIES:
         signs = scheme.evidence(fit.held_out.log_probs.cpu().numpy(), tagging.tags, counts)[1]
         entity = fit_logistic(*(torch.tensor(each, device=truth.device) for each in (signs, right)))
-        head = TagHead.of(fit.head, width, entity)
+        head = TagHead.of(fit.head, width, entity, converted)
     return {"fitted": head} | heads, fit.held_out, details

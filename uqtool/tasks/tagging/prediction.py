@@ -20,7 +20,7 @@ from uqtool.metrics.generation import pooled_ece
 from uqtool.tasks.results import lists
 from uqtool.tasks.tagging.entities import Scheme, traced_decoding
 from uqtool.tasks.tagging.head import Decoded, TagHead
-from uqtool.tasks.tagging.rows import Sentence
+from uqtool.tasks.tagging.sentences import Sentence
 
 ENTITY = {
     "text": pa.string(),

@@ -31,7 +31,7 @@ from uqtool.errors import InputError
 from uqtool.memory import BackOff
 from uqtool.messages import listing, progress, status
 from uqtool.tasks.tagging.entities import LONGEST_WINDOW
-from uqtool.tasks.tagging.rows import Sentence
+from uqtool.tasks.tagging.sentences import Sentence
 
 WORDS_VERSION = 2  # raise it with any change to how words become features
 EARLIER_DEPTH = 2 / 3

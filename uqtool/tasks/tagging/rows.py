@@ -1,49 +1,26 @@
 """A tagger's rows: words or plain text, and their tags or spans."""
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
-
-import regex
+from typing import Any
 
 from uqtool.data.guessing import first_named, stand_in_columns
 from uqtool.data.inputs import Items
-from uqtool.data.lists import holds_lists, holds_nested, names_in, read_cells
-from uqtool.data.names import WORD_NAMES
-from uqtool.data.table import Table, normalise_name
+from uqtool.data.labels import names_in
+from uqtool.data.lists import holds_lists, holds_nested, read_cells
+from uqtool.data.names import MARKED_TAG, WORD_NAMES, is_entity_tag, normalise_name
+from uqtool.data.nested import opened
+from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.messages import warn
+from uqtool.tasks.tagging.sentences import OUTSIDE, Sentence, sentence_of
+from uqtool.tasks.tagging.spans import tags_of_spans
 
-# As the common corpora split: U.S., 3,000.5 and 's stay whole, and each Chinese character is one.
-_WORD = regex.compile(
-    r"\p{Han}|(?:\p{L}\.){2,}|\d+(?:[.,:]\d+)+|['’]s\b|[^\W\p{Han}]+|[^\s\p{Cf}]\p{M}*"
-)
 NO_WORDS = "holds no words. Fill the cell, or remove the row."
 
-OUTSIDE = "O"
 SKIPPED = "-100"  # as transformers marks a word that is not to be scored
-_PREFIXED = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE)
-_SPAN_KEYS = {
-    "start": ("start", "start offset", "start char", "begin"),
-    "end": ("end", "end offset", "end char", "stop"),
-    "type": ("label", "labels", "type", "entity group", "entity", "tag"),
-}
-Span = tuple[int, int, str]
-
-
-class Sentence(NamedTuple):
-    text: str
-    spans: tuple[tuple[int, int], ...]  # each word's, in characters
-
-    @property
-    def words(self) -> list[str]:
-        return [self.text[start:end] for start, end in self.spans]
-
-    def __str__(self) -> str:
-        return self.text
+_SAME_MARKS = {"M": "I", "L": "E", "U": "S", "W": "S"}
 
 
 def words_column(table: Table, names: Sequence[str] = (), is_given: bool = False) -> str:
@@ -58,24 +35,16 @@ def words_column(table: Table, names: Sequence[str] = (), is_given: bool = False
     )
 
 
-def sentence_of(cell: Any) -> Sentence | None:
-    if isinstance(cell, str):
-        spans = tuple(match.span() for match in _WORD.finditer(cell))
-        return Sentence(cell, spans) if spans else None
-    if not isinstance(cell, list | tuple) or not cell:
-        return None
-    if any(each is None or isinstance(each, list | dict | bytes) for each in cell):
-        return None
-    words = [str(each).strip() for each in cell]
-    ends = accumulate(len(word) + 1 for word in words)
-    spans = tuple((end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True))
-    return Sentence(" ".join(words), spans)
-
-
 def read_sentences(table: Table, column: str) -> list[Sentence]:
-    cells = read_cells(table, column)
-    if normalise_name(column) in WORD_NAMES and not holds_lists(table, column):
-        cells = [cell and str(cell).split() for cell in cells]
+    if normalise_name(column) in WORD_NAMES:
+        cells = read_cells(table, column)
+        cells = cells if holds_lists(table, column) else [x and str(x).split() for x in cells]
+    else:  # a text may be in brackets, but a list of words has quotes too
+        cells = table.column(column).to_pylist()
+        for at, cell in enumerate(cells):
+            if isinstance(cell, str):
+                is_list = re.match(r"\s*\[\s*['\"]", cell)
+                cells[at] = opened(cell) if is_list else table.as_written(cell, at)
     found = list(map(sentence_of, cells))
     if problems := {at: f"{column!r} {NO_WORDS}" for at, each in enumerate(found) if each is None}:
         table.refuse(problems)
@@ -94,54 +63,43 @@ def read_tags(table: Table, column: str, words: str, renamed: Mapping[str, str])
     cells, sentences = read_cells(table, column), read_sentences(table, words)
     if not holds_nested(table, column):
         cells = [None if cell is None else str(cell).replace(",", " ").split() for cell in cells]
-    rows, problems, widened = [], {}, 0
+    items = [each for cell in cells if isinstance(cell, list) for each in cell]
+    if items and all(isinstance(each, list | dict | tuple) for each in items):
+        return tags_of_spans(table, column, sentences, cells, renamed)
+    rows, problems = [], {}
     for at, (cell, sentence) in enumerate(zip(cells, sentences, strict=True)):
         try:
             if not isinstance(cell, list):
                 raise ValueError("is missing. Give the row its tags, or remove it")
-            if all(isinstance(each, list | dict | tuple) for each in cell):
-                tags, count = _of_spans(sentence, [_span(each) for each in cell], renamed)
-                widened += count
-            else:
-                names = (_rename(each or "", renamed) for each in names_in(table, column, cell))
-                tags = _aligned(sentence, list(names))
-            rows.append(tags)
+            names = [_rename(each or "", renamed) for each in names_in(table, column, cell)]
+            rows.append(_aligned(sentence, names) if names else [OUTSIDE] * len(sentence.spans))
         except ValueError as error:
             problems[at] = f"{column!r} {error}."
     if problems:
         table.refuse(problems)
     _refuse_strays(table, column, rows)
-    if widened:
-        if 2 * widened > sum(map(len, cells)):
-            raise InputError(
-                f"{table.name}: most spans in {column!r} start or end inside a word. Count "
-                "characters from 0, and let each span end after its last character."
-            )
-        warn(
-            f"{table.name}: {widened} spans start or end inside a word, and now take in all of it."
-        )
     return rows
 
 
 def have_entities(tags: Iterable[str]) -> bool:
-    return any(each.upper() == OUTSIDE or _PREFIXED.fullmatch(each) for each in tags)
+    found = set(tags) - {SKIPPED}
+    return OUTSIDE in map(str.upper, found) or (bool(found) and all(map(is_entity_tag, found)))
 
 
 def split_tag(tag: str) -> tuple[str, str]:
-    """Return the prefix and the type. A bare type, as IO writes it, continues an entity."""
+    """Return the mark, as BIOES has it, and the type. A bare type continues an entity."""
     if tag.upper() in (OUTSIDE, "0", SKIPPED):
         return SKIPPED if tag == SKIPPED else OUTSIDE, ""
-    if tag.upper() in ("B", "I"):
-        return tag.upper(), "entity"
-    found = _PREFIXED.fullmatch(tag)
-    return (found[1].upper(), found[2]) if found else ("I", tag)
+    found = MARKED_TAG.fullmatch(f"{tag}-entity" if len(tag) == 1 else tag)
+    mark, kind = (found["mark"].upper(), found["type"]) if found else ("I", tag)
+    return _SAME_MARKS.get(mark, mark), kind
 
 
 def as_bio(tags: list[str]) -> list[str]:
     converted, open_type = [], None
     for tag in tags:
         prefix, kind = split_tag(tag)
-        starts = prefix in ("B", "S", "U") or normalise_name(kind) != open_type
+        starts = prefix in ("B", "S") or normalise_name(kind) != open_type
         converted.append(f"{'B' if starts else 'I'}-{kind}" if kind else prefix)
         if prefix != SKIPPED:
             open_type = normalise_name(kind) if prefix in ("B", "I") else None
@@ -151,19 +109,20 @@ def as_bio(tags: list[str]) -> list[str]:
 def _refuse_strays(table: Table, column: str, rows: list[list[str]]) -> None:
     """Among tags with prefixes, a bare word is a slip or a title, and no new type."""
     counts = Counter(tag for row in rows for tag in row if split_tag(tag)[1])
-    bare = {tag for tag in counts if len(tag) > 1 and not _PREFIXED.fullmatch(tag)}
-    if bare and 2 * sum(counts[tag] for tag in bare) < counts.total():
-        found = {at: min(bare & {*row}) for at, row in enumerate(rows) if bare & {*row}}
-        table.refuse(
-            {at: f"{column!r} has {x!r}, with no B- or I-. Correct it." for at, x in found.items()}
-        )
+    bare = {tag for tag in counts if len(tag) > 1 and not is_entity_tag(tag)}
+    types = {split_tag(tag)[1] for tag in counts.keys() - bare}
+    if 2 * sum(counts[tag] for tag in bare) >= counts.total():  # the scheme is IO
+        bare = {tag for tag in bare if tag[1] in "-_" and tag[2:] in types}
+    if found := {at: min(bare & {*row}) for at, row in enumerate(rows) if bare & {*row}}:
+        fix = "with no B- or I-. Correct it, or rename it with --label-map."
+        table.refuse({at: f"{column!r} has {tag!r}, {fix}" for at, tag in found.items()})
 
 
 def _rename(tag: str, renamed: Mapping[str, str]) -> str:
-    if tag in renamed or not (found := _PREFIXED.fullmatch(tag)):
+    if tag in renamed or not (found := MARKED_TAG.fullmatch(tag)):
         return renamed.get(tag, tag)
-    kind = renamed.get(found[2], found[2])
-    return OUTSIDE if kind == OUTSIDE else f"{found[1]}-{kind}"
+    kind = renamed.get(found["type"], found["type"])
+    return OUTSIDE if kind == OUTSIDE else f"{found['mark']}-{kind}"
 
 
 def _aligned(sentence: Sentence, tags: list[str]) -> list[str]:
@@ -184,38 +143,3 @@ def _aligned(sentence: Sentence, tags: list[str]) -> list[str]:
         spread.append(re.sub("^B-", "I-", tags[place]) if place == last else tags[place])
         last = place
     return spread
-
-
-def _span(item: Any) -> Span:
-    if isinstance(item, dict):
-        fields = {normalise_name(key): value for key, value in item.items() if value is not None}
-        item = [
-            next((fields[k] for k in keys if k in fields), None) for keys in _SPAN_KEYS.values()
-        ]
-    try:
-        start, end, kind = item
-        (kind,) = kind if isinstance(kind, list) else [kind]
-        if kind is not None:
-            return int(start), int(end), str(kind).strip()
-    except (ValueError, TypeError):
-        pass
-    raise ValueError("has a span without a start, an end and one label. Give it all three")
-
-
-def _of_spans(
-    sentence: Sentence, spans: list[Span], renamed: Mapping[str, str]
-) -> tuple[list[str], int]:
-    """Also count the spans that part a word."""
-    starts, ends = zip(*sentence.spans, strict=True)
-    tags, widened = [OUTSIDE] * len(starts), 0
-    for start, end, kind in spans:
-        first, stop = bisect_right(ends, start), bisect_left(starts, end)
-        if not (0 <= start < end <= len(sentence.text) and first < stop):
-            raise ValueError(f"has the span {start} to {end}, which holds no word. Correct it")
-        if (kind := renamed.get(kind, kind)) == OUTSIDE:
-            continue
-        if set(tags[first:stop]) != {OUTSIDE}:
-            raise ValueError(f"has spans that overlap at character {start}. Keep one of them")
-        tags[first:stop] = [f"B-{kind}"] + [f"I-{kind}"] * (stop - first - 1)
-        widened += starts[first] < start or ends[stop - 1] > end
-    return tags, widened

@@ -1,6 +1,6 @@
 """Tagging: its targets, its fit on words, and what a report shows of words and entities."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,10 +10,10 @@ import pyarrow as pa
 from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor
-from uqtool.backbones.features import FeatureSource
+from uqtool.backbones.features import Features, FeatureSource
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.guessing import first_named
+from uqtool.data.guessing import first_named, only_one, usually_named
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.labels import ClassFinder
 from uqtool.data.rows import Rows
@@ -46,9 +46,15 @@ from uqtool.tasks.results import (
     objects,
     reworded,
 )
-from uqtool.tasks.tagging.columns import TAG_NAMES, are_tagged, choose_tags, find_tag_roles
+from uqtool.tasks.tagging.columns import (
+    TAG_NAMES,
+    TAG_RANKS,
+    are_tagged,
+    choose_tags,
+    find_tag_roles,
+)
 from uqtool.tasks.tagging.entities import Entities, Scheme, are_among
-from uqtool.tasks.tagging.head import TagHead, fit_tags
+from uqtool.tasks.tagging.head import TagHead, conversion, fit_tags, plain_layer
 from uqtool.tasks.tagging.prediction import (
     ENTITY,
     Tagged,
@@ -164,13 +170,14 @@ class Tagging(Task):
             found |= {
                 tag for row in read_tags(table, tags, words, roles.targets.label_map) for tag in row
             }
-        labels, are_own = choose_tags(found, own)
-        layer = Linear(weight=own.weight, bias=own.bias) if own and are_own else None
+        labels, layer = choose_tags(found, own)
         return replace(blank, labels=labels), layer
 
     def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
         """The words come too, since spans and tags mean nothing without them."""
-        column = first_named(table, given or [*self.schema.columns, *TAG_NAMES])
+        column = first_named(table, given or self.schema.columns)
+        if column is None and not given and (found := usually_named(table, TAG_RANKS)):
+            column = only_one(table, found, "the tags", "--label-column")
         column = column or table.require([*given, *self.schema.columns][0], "--label-column")
         return [column, words_column(table, inputs)]
 
@@ -199,7 +206,7 @@ class Tagging(Task):
         sentences, words = scored_words(given.inputs, given.features, given.targets)
         data, rows = given.by_unit(true_tags(given.targets), words)
         data, counts = replace(data, task="classification", classes=len(self.labels)), words.counts
-        heads, found, details = fit_tags(data, counts[as_array(rows)], self.scheme)
+        heads, found, details = fit_tags(data, words, counts[as_array(rows)], self.scheme)
         owners = rows.new_tensor(np.repeat(np.arange(len(rows)), counts[as_array(rows)]))
         head, scored = heads.pop("fitted"), [sentences[row] for row in rows.tolist()]
         held_out = Tagged(head, self.scheme, found, owners, scored)
@@ -207,13 +214,15 @@ class Tagging(Task):
             head=head, held_out_rows=rows, held_out=held_out, details=details, baselines=heads
         )
 
-    def plain_head(self, own: Linear) -> TagHead:
-        return TagHead.of(unscaled(own), own.weight.shape[1])
+    def plain_head(self, own: Linear, features: Callable[[], Features]) -> TagHead:
+        converted = conversion(own, features)
+        return TagHead.of(unscaled(plain_layer(own, converted)), own.weight.shape[1], own=converted)
 
     def predict(self, head: TagHead, batch: Batch) -> Tagged:
         sentences, words = scored_words(batch.inputs, batch.features, batch.targets)
         assert words.unit_rows is not None
-        return Tagged(head, self.scheme, head(words.units), words.unit_rows, sentences)
+        found = head(words.units, words.unit_rows)
+        return Tagged(head, self.scheme, found, words.unit_rows, sentences)
 
     def outputs(self, prediction: Tagged) -> dict[str, Tensor]:
         return {"probabilities": prediction.words.log_probs.exp()}
