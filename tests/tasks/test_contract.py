@@ -20,7 +20,7 @@ from uqtool.storage import checkpoint
 from uqtool.tasks.base import NEEDS
 from uqtool.tasks.registry import find_task, wording_of
 
-TOYS = {"durations": "tests.tasks.toy:Durations", "faults": "tests.tasks.toy:Faults"}
+TOYS = {name: f"tests.tasks.toy:{name.title()}" for name in ("durations", "ratings", "faults")}
 FIT_ROWS = 150
 
 
@@ -36,6 +36,7 @@ ROWS = {
     "tokens": samples.tagged,
     "multi-label": samples.label_sets,
     "durations": toy.durations,
+    "ratings": toy.ratings,
     "faults": toy.faults,
     "summarisation": pairs,
     "translation": pairs,
@@ -288,6 +289,17 @@ def test_is_calibrated_on_rows_of_its_own_and_has_a_learning_curve(fit, task):
     assert [point["rows"] for point in report["learning_curve"]] == [40, 80]
     last = report["learning_curve"][-1]["models"]["fitted"]["nll"]["value"]
     assert last == pytest.approx(values(report)["nll"], rel=0.05)
+
+
+@tasks_with("truths", "one target")
+def test_its_sets_hold_what_is_asked_and_not_everything(stored, task, request):
+    folder, _ = stored(task)
+    request.getfixturevalue("no_page")
+
+    report = uqtool.evaluate(folder, data=ROWS[task](400, seed=1), coverage=0.9)
+
+    # A set always holds the likeliest class.
+    assert 0.8 < values(report)["coverage"] < max(0.98, values(report).get("accuracy", 0) + 0.05)
 
 
 @tasks_with("truths")

@@ -1,4 +1,4 @@
-"""Two tasks that the source knows nothing of, each written as one class."""
+"""Three tasks that the source knows nothing of, each written as one class."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from uqtool.heads.predictions import as_array, as_frame
 from uqtool.metrics import classification
 from uqtool.metrics.estimates import Statistic
 from uqtool.tasks.base import ONE_TARGET, Task
+from uqtool.tasks.classification import Classification
 from uqtool.tasks.columns import named_columns, with_inputs
 from uqtool.tasks.fits import binary_fit
 
@@ -53,6 +54,21 @@ class Durations(Task):
     def statistics(self, frame):
         covered = {"coverage": Statistic.share(frame["covered"])} if "covered" in frame else {}
         return {"nll": Statistic.mean(frame["nll"]), **covered}
+
+
+class Ratings(Classification):
+    """One class a row: `4/5`, of which it also gives the expected number."""
+
+    def outputs(self, prediction):
+        return super().outputs(prediction) | {"stars": self._stars(prediction)}
+
+    def columns(self, prediction, rules, outliers):
+        stars = as_array(self._stars(prediction))
+        return super().columns(prediction, rules, outliers) | {"stars": stars}
+
+    def _stars(self, prediction):
+        chances = prediction.log_probs.exp()
+        return chances @ chances.new_tensor([int(each[0]) for each in self.labels])
 
 
 class SensorReader(Precomputed):
@@ -125,6 +141,12 @@ def durations(rows=300, seed=0):
     seconds = np.exp(5 + 0.5 * x[:, 0] - 0.5 * x[:, 1] + 0.1 * x[:, 2]).round().astype(int)
     written = [f"{each // 60}:{each % 60:02}" for each in seconds]
     return pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "label": written})
+
+
+def ratings(rows=300, seed=0):
+    x = np.random.default_rng(seed).normal(size=(rows, 3))
+    stars = (3 + 1.5 * x[:, 0] - x[:, 1] + 0.5 * x[:, 2]).round().clip(1, 5)
+    return pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "label": [f"{each:.0f}/5" for each in stars]})
 
 
 def faults(rows=300, seed=0):

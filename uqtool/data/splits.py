@@ -180,8 +180,9 @@ def divide(
 
 def split_table(splits: Splits, table: Table, strata: Strata, held_out: int, seed: int) -> Splits:
     relations = relations_of([table])
-    kept, test = split(strata(table), held_out, seed, relations)
-    words = f"split by seed {seed}, stratified" if relations.times is None else "the latest to test"
+    kept, test = split(found := strata(table), held_out, seed, relations)
+    words = f"split by seed {seed}" + (", stratified" if len(set(found)) > 1 else "")
+    words = words if relations.times is None else "the latest to test"
     if relations.groups is not None:
         words += ", with related rows together"
     if unused := len(table) - len(kept) - len(test):

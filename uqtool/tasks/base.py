@@ -167,7 +167,7 @@ class Task:
         raise NotImplementedError
 
     def strata(self, targets: Array) -> Array:
-        return np.zeros(len(targets))
+        return targets if self.classifies else np.zeros(len(targets), dtype=np.int64)
 
     def identify(self, targets: Array) -> list[Any]:
         """Return each target in a form that is the same for every model."""
