@@ -268,3 +268,40 @@ def test_transcripts_and_extracted_answers_are_not_taken_for_classes(tmp_path):
     for model, rows, what in (("qa", answers, "answers"), ("ctc", clips, "transcripts")):
         with pytest.raises(uqtool.InputError, match=f"seems to hold {what}"):
             uqtool.fit_head(tmp_path / model, pd.DataFrame(rows))
+
+
+@pytest.mark.parametrize("name", ["rownames", "...1", "obs", "X"])
+@pytest.mark.parametrize("rows", [samples.table(), samples.numbers()], ids=["classes", "numbers"])
+def test_a_column_that_counts_the_rows_is_no_feature_unless_it_is_a_period(rows, name):
+    rows = rows.assign(**{name: range(1, len(rows) + 1), "week": range(len(rows))})
+
+    report = uqtool.fit_head(None, samples.write(rows, "a.csv"), time_column="none", **QUICK)
+
+    assert {name, "week"} & {*report["run"]["inputs"]["columns"]} == {"week"}
+
+
+def test_prodigys_yes_or_no_of_one_label_is_the_label(given):
+    answers = np.where(TEXTS.label == TEXTS.label[0], "accept", "reject")
+    rows = TEXTS[["text"]].assign(label="DOCS", answer=answers, _view_id=["choice", None] * 30)
+    rows.to_json("a.jsonl", orient="records", lines=True)
+
+    assert labels_of(given.encoder, "a.jsonl") == ["accept", "reject"]
+    assert uqtool.load()._manifest.data.grouping.split_by == []
+    rows.loc[4, "answer"] = "ignore"
+    with pytest.raises(uqtool.InputError, match=r"line 6.*ignore"):
+        labels_of(given.encoder, samples.write(rows, "b.csv"))
+
+
+def test_a_log_of_several_models_is_not_pooled_unasked(cli):
+    chances = np.random.default_rng(0).random(200)
+    truth = (np.random.default_rng(1).random(200) < chances).astype(int)
+    logs = [{"model": "old", "p": 1 - chances}, {"model": "new", "p": chances}]
+    rows = pd.concat(pd.DataFrame({"id": range(200), "label": truth, **each}) for each in logs)
+    command = ("evaluate", "--data", samples.write(rows, "a.csv"), "--probability-column", "p")
+
+    error = cli(*command, code=2).err
+    groups = cli(*command, "--group-column", "model", "--json").json["models"]["fitted"]["group"]
+
+    assert "--group-column model" in error
+    assert groups["new"]["accuracy"]["value"] == ((chances > 0.5) == truth).mean()
+    assert "--probability-column" in cli(*command[:3], code=2).err

@@ -11,6 +11,7 @@ import pytest
 
 import uqtool
 from tests.commands import samples, scripted
+from uqtool.data.sources import Reader
 
 pytestmark = pytest.mark.usefixtures("cli", "no_page")
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -233,3 +234,13 @@ def test_offsets_select_from_the_text_as_it_was_written(cli, tagger):
         assert [x[y["start"] : y["end"]] for x, (y,) in zip(some, found, strict=True)] == [
             "cedar"
         ] * len(some)
+
+
+def test_a_comment_above_a_sentence_is_skipped_and_a_hashtag_is_not():
+    Path("a.conll").write_text("#\thttp://a.b\t[2010]\n1\tAmber\tB-PER\n2\tran\tO\n\n" * 3)
+    Path("b.conll").write_text("#text=It ran\nIt\tPRON\nran\tVERB\n\n#fun\tNOUN\nran\tVERB\n")
+
+    first, second = (Reader().open(name).scored_table() for name in ("a.conll", "b.conll"))
+
+    assert first.column("tokens").to_pylist() == [["Amber", "ran"]] * 3
+    assert second.column("tokens").to_pylist() == [["It", "ran"], ["#fun", "ran"]]

@@ -160,4 +160,5 @@ def test_real_tables_read_as_numpy_reads_them(name):
 
     path = SHARED / "uci" / f"{name}.csv"
     expected = np.loadtxt(path, delimiter=",", skiprows=1)[:, :-1]
-    np.testing.assert_array_equal(fitted(table(path), "table")[0].matrix, expected)
+    rows = table(path)
+    np.testing.assert_array_equal(inputs(rows, "table", rows.columns[-1:]).matrix, expected)

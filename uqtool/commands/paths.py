@@ -55,8 +55,15 @@ def _check_model(options: Any) -> None:
     elif isinstance(options, EvaluateOptions) and (
         options.data is None or model == DEFAULT_CHECKPOINT
     ):
-        if not (options.probability_column or options.logit_column or options.prediction_column):
-            checkpoint.manifest_path(Path(model).expanduser())
+        if options.probability_column or options.logit_column or options.prediction_column:
+            return
+        if options.data is not None and not Path(model).exists():
+            raise InputError(
+                f"There is no checkpoint at {model}. Name one, or a model. If the data holds a "
+                "model's scores, name them with --probability-column, --logit-column or "
+                "--prediction-column."
+            )
+        checkpoint.manifest_path(Path(model).expanduser())
     elif not checkpoint.is_checkpoint(Path(model).expanduser()):
         find_model(model)
 

@@ -262,6 +262,14 @@ def guess_label_columns(
     if table.find("z"):  # beside it, y is a coordinate
         named = [column for column in named if normalise_name(column) != "y"]
     declared = [column for column in table.class_names if column not in taken]
+    if named and not any(pa.types.is_nested(table.type(each)) for each in named):
+        answer = first_named(table, ["answer"], taken)
+        is_verdict = answer and {"accept", "reject"} <= {
+            *map(str, table.column(answer).to_pylist())
+        }
+        # Prodigy asks yes or no of one label, which every row then has.
+        if answer and is_verdict and len(table.column(named[0]).unique()) == 1:
+            named = [answer]
     if not (candidates := named or declared or likely):
         refuse_label_lists(table, listed_label_columns(table))
         candidates = possible_labels(table, taken)

@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from uqtool.data.inputs import Vectors
+from uqtool.data.names import is_identifier, names_a_period
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.rows import VECTORS_AT_ONCE, Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table, is_text
-from uqtool.errors import InputError
-from uqtool.messages import warn
+from uqtool.errors import InputError, UndecidedError
+from uqtool.messages import listing, note, warn
 from uqtool.sampling import Strata, numbered
 
 FEWEST_ROWS = 30
@@ -20,39 +22,75 @@ MOST_ROWS = 5000
 UNEXPLAINED_CLASSES = 0.1  # of the disagreement between any two rows
 UNEXPLAINED_VARIANCE = 0.01
 
+RUN_NAMES, MOST_RUNS = ("filter", "model", "model name", "run", "wflow id"), 20
+
 HUGE = 1e15
 DROWNING = 1e9  # times the spread of the column's other values
 APART = 10  # times their whole range
 
 
-def without_running_numbers(table: Table, columns: Sequence[str], classes: Strata) -> list[str]:
-    """Leave out what only counts the rows of a file that is sorted by class."""
-    labels = numbered(classes)
-    if len(table) < FEWEST_ROWS or not _neighbours_agree(labels, classes=True):
+def without_running_numbers(
+    table: Table, columns: Sequence[str], classes: Strata | None
+) -> list[str]:
+    """Leave out what only counts the rows: from 0 or 1, or in a file that is sorted by class."""
+    if len(table) < FEWEST_ROWS or len(columns) == 1:
         return list(columns)
-    kept = []
+    is_sorted = classes is not None and _neighbours_agree(numbered(classes), classes=True)
+    kept, first = [], table.take(np.arange(FEWEST_ROWS))
     for column in columns:
-        steps = np.diff(read_numbers(table, column)) if numeric_share(table, column) == 1 else [0]
-        if len(columns) > 1 and abs(np.median(steps)) == 1 and np.ptp(np.sign(steps)) == 0:
+        could_count = numeric_share(first, column) == 1 and numeric_share(table, column) == 1
+        could_count = could_count and _runs(read_numbers(first, column))
+        if not (could_count and _runs(numbers := read_numbers(table, column))):
+            kept.append(column)
+        elif is_sorted:
             warn(
                 f"{column!r} counts the rows of a file that is sorted by label, and so gives the "
                 "label away. It is left out (--input-column)."
             )
+        elif numbers[0] in (0, 1) and not names_a_period(column):
+            note(f"Left out, as it counts the rows: {column} (--input-column).")
         else:
             kept.append(column)
-    return kept
+    return kept or list(columns)
+
+
+def _runs(numbers: NDArray[np.float64]) -> bool:
+    steps = np.diff(numbers)
+    return bool(abs(np.median(steps)) == 1 and np.ptp(np.sign(steps)) == 0)
+
+
+def refuse_stacked_runs(table: Table, settled: Sequence[str | None]) -> None:
+    """A log may hold each row once for each model or filter. Their pooled figure is no one's."""
+    ids = [c for c in table.columns if is_identifier(c) and not table.type(c).num_fields]
+    for column in filter(None, map(table.find, RUN_NAMES)):
+        if not is_text(table.type(column)) or column in (table.find(x) for x in settled if x):
+            continue
+        runs = table.column(column).unique().to_pylist()
+        for each in ids if 1 < len(runs) <= MOST_RUNS else ():
+            cells = pa.table([table.column(each), table.column(column)], ["id", "run"])
+            pairs = len(cells.group_by(["id", "run"]).aggregate([]))
+            if pairs == len(table) >= 0.9 * len(runs) * len(cells["id"].unique()):
+                raise UndecidedError(
+                    f"{table.name} has each {each} once for each {column} "
+                    f"({listing(map(repr, runs), 4)}). Keep the rows of one, or else choose.",
+                    {
+                        ("--group-column", column): "figures for each, and pooled",
+                        ("--ignore-column", column): "pooled figures alone",
+                    },
+                )
 
 
 def refuse_rejected_rows(table: Table, labels: Sequence[str]) -> None:
     """Prodigy keeps the rows that its user rejected or skipped, with labels that are not true."""
     column = table.find("answer")
-    if column is None or column in labels or not is_text(table.type(column)):
+    if column is None or not is_text(table.type(column)):
         return
     answers = table.column(column).to_pylist()
-    if {"accept"} < set(answers) <= {"accept", "reject", "ignore"}:
-        fix = "so its labels are not the truth. Keep only the rows that were accepted."
+    wanted = {"accept", "reject"} if column in labels else {"accept"}
+    if wanted < set(answers) <= {"accept", "reject", "ignore"}:
+        fix = "so the row has no true label. Remove such rows."
         table.refuse(
-            {at: f"{column!r} is {x}, {fix}" for at, x in enumerate(answers) if x != "accept"}
+            {at: f"{column!r} is {x}, {fix}" for at, x in enumerate(answers) if x not in wanted}
         )
 
 

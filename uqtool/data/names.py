@@ -103,13 +103,21 @@ def names_a_time(column: str) -> bool:
     )
 
 
+def names_a_period(column: str) -> bool:
+    return bool(
+        re.fullmatch(r"(.* )?(t|time|step|day|week|month|quarter|year|period)", words_of(column))
+    )
+
+
 def words_of(column: str) -> str:
     return normalise_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
 
 
 def is_identifier(column: str) -> bool:
     words = normalise_name(re.sub(r"(?<=[a-z])(?=I[dD]\b)", " ", column))  # PassengerId
-    return bool(re.fullmatch(r"(.*[ -])?(id|idx|uuid|hash)|index|row|#|unnamed: \d+", words))
+    unnamed = r"unnamed: \d+|\.{3}\d+"  # by pandas, and by R
+    pattern = rf"(.*[ -])?(id|idx|uuid|hash)|index|row[ .]?(names?|id)?|#|{unnamed}"
+    return bool(re.fullmatch(pattern, words))
 
 
 def normalise_name(name: str) -> str:

@@ -14,7 +14,14 @@ from uqtool.data.dates import holds_dates, read_times
 from uqtool.data.inputs import digest_all
 from uqtool.data.labels import cell_text
 from uqtool.data.lists import one_each
-from uqtool.data.names import is_identifier, names_a_group, names_a_time, normalise_name, words_of
+from uqtool.data.names import (
+    is_identifier,
+    names_a_group,
+    names_a_period,
+    names_a_time,
+    normalise_name,
+    words_of,
+)
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
@@ -25,7 +32,6 @@ NONE = "none"  # as the value of --split-by or --time-column
 FEWEST_GROUPS = 5  # to split by, unasked: two to test on, and three to fit and validate
 PREFIX_OF = "the prefix of "  # a column of ids, in place of a column to split by
 NUMBERED_PART = re.compile(r"(.+)[-_.:/#]s?\d+")
-PERIOD_NAME = re.compile(r"(.* )?(t|time|step|day|week|month|quarter|year|period)")
 
 
 class Grouping(BaseModel, extra="forbid", frozen=True):
@@ -67,7 +73,8 @@ def with_guessed_groups(
     for column in sorted(found, key=lambda column: -found[column].max()):
         count = int(found[column].max()) + 1
         is_class_id = classes and np.array_equal(found[column], named_groups([table], [classes]))
-        if count in (1, len(table)) or is_class_id:
+        is_constant = len(table.column(column).drop_null().unique()) == 1
+        if is_constant or count in (1, len(table)) or is_class_id:
             continue
         groups = named_groups([table], [*chosen, column])
         if times is not None and _span_the_times(groups, times):
@@ -132,10 +139,7 @@ def time_columns(table: Table, taken: Collection[str]) -> list[str]:
             return False
         if holds_dates(table, column):
             return True
-        if (
-            not (names_a_time(column) or PERIOD_NAME.fullmatch(words))
-            or numeric_share(table, column) < 1
-        ):
+        if not (names_a_time(column) or names_a_period(column)) or numeric_share(table, column) < 1:
             return False
         try:
             steps = np.diff(read_numbers(table, column))

@@ -125,8 +125,8 @@ def with_inputs(
     )
     if not inputs:
         inputs = guess_input_columns(table, modality, [*taken, *grouping.columns], categorical)
-        if classifies:
-            inputs = without_running_numbers(table, inputs, Labels.of(table, labels, {}).values)
+        classes = Labels.of(table, labels, {}).values if classifies else None
+        inputs = without_running_numbers(table, inputs, classes)
     if classifies and modality in ("table", "vector"):
         check_not_scores(table, inputs, labels, is_asked=bool(options.input_column))
     targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))

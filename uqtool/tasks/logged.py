@@ -20,6 +20,7 @@ from uqtool.data.labels import (
     parse_label_map,
     usual_positive,
 )
+from uqtool.data.misleading import refuse_stacked_runs
 from uqtool.data.names import names_a_prediction
 from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
@@ -66,6 +67,7 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
         readable_sample(table, columns),
     )
     outputs, others = values.shape[1], [options.group_column, *options.ignore_column]
+    refuse_stacked_runs(table, others)
     taken = [*columns, *grouping.columns, *(c for x in others if x and (c := table.find(x)))]
     if task == "classification":
         labels = _true_classes(some, columns, _as_shares(scores, values), labels, taken)

@@ -70,9 +70,14 @@ def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:
     numbered = enumerate(map(str.strip, text.split("\n")), start=1)
     for is_filled, block in groupby(numbered, key=lambda line: bool(line[1])):
         sentence: list[Line] = []
-        for number, line in block if is_filled else ():
-            fields = [x.strip() for x in line.split("\t")] if "\t" in line else re.split(" +", line)
-            is_comment = line.startswith("# ") and not sentence and not is_entity_tag(fields[-1])
+        lines = [*block] if is_filled else []
+        for number, line in lines:
+            fields, last = _fields(line), _fields(lines[-1][1])
+            # A sentence may also start with a hashtag, whose line is like its others.
+            is_unlike = len(fields) != len(last) or (last[0].isdigit() and len(last) > 2)
+            is_unlike = is_unlike or ("\t" in line) != ("\t" in lines[-1][1])
+            is_comment = line.startswith("#" if is_unlike else "# ") and not sentence
+            is_comment = is_comment and not is_entity_tag(fields[-1])
             is_header = number == 1 and fields[0].lower() in ("word", "words", "token", "tokens")
             is_range = len(fields) == 10 and re.fullmatch(r"\d+[-.]\d+", fields[0])
             if line.startswith(_NEW_DOCUMENT):
@@ -83,6 +88,10 @@ def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:
             sentences.append(sentence)
             documents.append(document)
     return sentences, documents
+
+
+def _fields(line: str) -> list[str]:
+    return [each.strip() for each in line.split("\t")] if "\t" in line else re.split(" +", line)
 
 
 def _tag_fields(lines: list[list[str]], first: int, *, is_universal: bool) -> Sequence[int]:

@@ -16,6 +16,7 @@ from uqtool.data.guessing import (
 )
 from uqtool.data.labels import cell_text, label_key, parse_label_map
 from uqtool.data.lists import first_cells, holds_nested
+from uqtool.data.misleading import refuse_stacked_runs
 from uqtool.data.names import LABEL_NAMES, normalise_name
 from uqtool.data.other_tasks import choice_columns
 from uqtool.data.relations import named_grouping, with_guessed_groups
@@ -104,6 +105,8 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
                     f"Answers are written from text alone, so the model would not see the images "
                     f"in {column!r}. If it need not, pass --ignore-column {column}."
                 )
+    if answer:
+        refuse_stacked_runs(table, [options.group_column, *options.ignore_column])
     choices = [] if answer else choice_columns(table, taken)
     ranks = (GRADE_NAMES if answer and not options.grade else (), *REFERENCE_RANKS, ("label",))
     if not (candidates := named or usually_named(table, ranks, taken)):
