@@ -132,3 +132,13 @@ def test_a_conversation_is_sent_as_it_is():
     found = words.decode(prompter(question, "row 1").tokens)
 
     assert found == "user cat </s> assistant sat </s> tool dog </s> assistant"
+
+
+@pytest.mark.parametrize(("reply", "right"), [("a red cat", 0.25), ("No, it is not", 0.75)])
+def test_yes_and_no_are_grades_unless_the_model_answers_so(given, reply, right):
+    rows = samples.texts(20)[["text"]].rename(columns={"text": "question"})
+    rows = rows.assign(said=reply, acceptable=["Yes", "No", "No", "No"] * 5)
+
+    report = uqtool.evaluate(given.gpt2, rows, answer_column="said", label_column="acceptable")
+
+    assert report["models"]["fitted"]["accuracy"]["value"] == right

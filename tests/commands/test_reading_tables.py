@@ -305,3 +305,11 @@ def test_a_log_of_several_models_is_not_pooled_unasked(cli):
     assert "--group-column model" in error
     assert groups["new"]["accuracy"]["value"] == ((chances > 0.5) == truth).mean()
     assert "--probability-column" in cli(*command[:3], code=2).err
+
+
+def test_every_empty_target_is_named_at_once():
+    rows = samples.numbers()
+    rows.loc[[3, 50, 90], "target"] = None
+
+    with pytest.raises(uqtool.InputError, match=r"(?s)3 rows.*line 5:.*line 52:.*line 92:"):
+        uqtool.fit_head(None, samples.write(rows, "a.csv"), folds=2, **QUICK)

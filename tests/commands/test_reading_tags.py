@@ -244,3 +244,12 @@ def test_a_comment_above_a_sentence_is_skipped_and_a_hashtag_is_not():
 
     assert first.column("tokens").to_pylist() == [["Amber", "ran"]] * 3
     assert second.column("tokens").to_pylist() == [["It", "ran"], ["#fun", "ran"]]
+
+
+def test_a_header_may_recur_as_a_tag():
+    body = "Sentence: {},Amber,NNP,B-per\n,'s,POS,O\n,cat,NN,O\n"
+    Path("a.csv").write_text("Sentence #,Word,POS,Tag\n" + "".join(map(body.format, range(9))))
+
+    rows = Reader().open("a.csv").scored_table()
+
+    assert rows.column("Word").to_pylist() == [["Amber", "'s", "cat"]] * 9

@@ -57,3 +57,11 @@ def test_copies_do_not_narrow_aurocs_interval():
     many = auroc(known[source], strange[source], (source, source))
 
     assert width(many) == pytest.approx(width(auroc(known, strange)), rel=0.03)
+
+
+def test_a_mean_of_losses_on_two_groups_has_no_negative_end():
+    statistic, groups = Statistic.mean(np.repeat([0.1, 3.0], 5)), np.repeat([0, 1], 5)
+
+    found = statistic.estimate(bootstrap({"loss": statistic}, 0, groups)["loss"], groups)
+
+    assert found["low"] == 0 and found["high"] > 3

@@ -58,7 +58,10 @@ def read_times(tables: Sequence[Table], name: str) -> Times:
         return next(place for place, cell in zip(places, cells, strict=True) if cell == text)
 
     if None in cells:
-        raise InputError(f"{where(None)}: {name!r} is empty. Fill the cell, or remove the row.")
+        raise InputError(
+            f"{where(None)}: {name!r} is empty ({cells.count(None):,} such rows). Fill the cell, "
+            "or remove the row."
+        )
     codes, distinct = pd.factorize(pd.Series(cells, dtype=object))
     texts = _spelt_out(list(distinct))
     if texts == list(distinct) and all(numeric_share(*each) == 1 for each in columns):

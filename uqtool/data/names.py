@@ -44,7 +44,8 @@ SPLIT_NAMES = {
 SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 _OTHER_NAMES = ("id", "path", "file", "filename", "file name", "image", "message", "comment")
 # These are as often a cell as a name.
-_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, _OTHER_NAMES) - {"y", "cats", "accept"}
+_UNTELLING = {"y", "cats", "accept"}
+_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, WORD_NAMES, _OTHER_NAMES) - _UNTELLING
 PREDICTED = re.compile(r"(.*[ .])?(pred|predicted|predictions?|yhat|y hat)([ .].*)?")
 # The marks of BIO, IOB1, BIOES, BILOU, BMES and BMEWO, before an entity's type or after it.
 MARKED_TAG = regex.compile(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from uqtool.data.copies import repeats_by_chance
 from uqtool.data.inputs import Inputs, Vectors, digest_all
-from uqtool.data.relations import Grouping, group_keys
+from uqtool.data.relations import PREFIX_OF, Grouping, group_keys
 from uqtool.data.rows import Rows
 from uqtool.errors import InputError
 from uqtool.messages import note
@@ -115,7 +115,7 @@ class FittedRowHashes:
     def _note_blind_spots(self, rows: Rows, by_group: bool) -> None:
         elsewhere = "only the cache of the machine that made the fit holds"
         for name in self.split_by if by_group else ():
-            if not rows.tables[0].find(name):
+            if not rows.tables[0].find(name.removeprefix(PREFIX_OF)):
                 note(f"{rows.name} has no {name!r}, so it may share one with the fitting rows.")
             elif not len(self.groups):
                 note(f"{rows.name} may share {name} with the fitting rows: {elsewhere} theirs.")

@@ -210,9 +210,6 @@ class TargetSchema(BaseModel, extra="forbid"):
 def read_targets(table: Table, columns: Sequence[str]) -> NDArray[np.float64]:  # (rows, targets)
     targets = np.stack([read_numbers(table, column) for column in columns], axis=1)
     if len(missing := np.argwhere(np.isnan(targets))):
-        position, column = missing[0]
-        raise InputError(
-            f"{table.where(position)}: the target {columns[column]!r} is empty. "
-            "Fill the cell, or remove the row."
-        )
+        fix = "is empty. Fill the cell, or remove the row."
+        table.refuse({at: f"the target {columns[each]!r} {fix}" for at, each in missing.tolist()})
     return targets

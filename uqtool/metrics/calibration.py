@@ -70,7 +70,7 @@ def ece_from_sums(
         * np.sqrt(sums[:, NULL_VARIANCE].clip(min=0)).sum()
         / total
     )
-    return estimate(value, low, high, rows, noise_floor=float(floor))
+    return estimate(value, low, high, rows, noise_floor=min(float(floor), 1))
 
 
 def classwise_sums(probabilities: Tensor, labels: Tensor) -> Array:  # (classes × BINS, 5)

@@ -115,6 +115,8 @@ class Statistic:
 
     def estimate(self, draws: Array, groups: Groups = None) -> Estimate:
         if self.interval is None:
+            if self.reduce is Statistic.reduce and self.columns.min() >= 0:
+                draws = draws.clip(min=0)  # they were widened, if the groups are few
             return from_draws(self.value, draws, len(self.columns))
         return self.interval(design_effect(self.columns.sum(axis=1), groups))
 

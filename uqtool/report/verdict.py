@@ -16,6 +16,7 @@ from uqtool.tasks.results import Report
 BASELINES = ("original", "temperature")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
+UNTELLING_ECE = 0.15  # from sampling alone
 SLIGHT_ECE = 0.005
 PERFORMANCE = ("accuracy", "f1", "rmse", "average_precision", "auroc", *OVERLAPS)
 TARGETS = {
@@ -185,6 +186,8 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
     if (ece := fitted.get(wording.ece, {})).get("value") is not None:
         is_off = ece["low"] >= SLIGHT_ECE
         state = "Confidence is measurably off" if is_off else "No clear miscalibration"
+        if not is_off and ece["noise_floor"] > UNTELLING_ECE:
+            state = "These rows are too few to judge calibration"
         yield (
             f"{state}: ECE is {number(ece['value'])}, where a perfect model would show about "
             f"{number(ece['noise_floor'])} on these rows."

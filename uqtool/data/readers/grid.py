@@ -71,7 +71,8 @@ def read_header(name: str, header: Line, body: list[Line]) -> list[str]:
         )
     if repeated := [cell for cell, count in Counter(given).items() if count > 1]:
         raise InputError(
-            f"{name}, line {header.number}: two columns are named {repeated[0]!r}. Rename one."
+            f"{name}, line {header.number}: two columns are named {listing(map(repr, repeated))}. "
+            "Rename one of each pair."
         )
     return names[: max(index for index, cell in enumerate(names) if cell) + 1]
 

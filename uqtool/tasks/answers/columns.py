@@ -142,10 +142,12 @@ def _targets(
     table: Table, column: str, answer: str | None, choices: list[str], options: Any
 ) -> TargetSchema:
     cells = {label_key(cell_text(each) or "") for each in first_cells(table, column)}
-    # Yes and no are as likely to be references.
+    said = [str(each) for each in first_cells(table, answer)] if answer else []
+    # Yes and no are references if that is how the model answers.
+    is_yes_or_no = 10 * sum(bool(re.search(r"(?i)\b(yes|no)\b", each)) for each in said) > len(said)
     are_grades = normalise_name(column) in GRADE_NAMES or (
         answer
-        and cells <= GRADES.keys() - {"yes", "no"}
+        and cells <= GRADES.keys() - ({"yes", "no"} if is_yes_or_no else set())
         and normalise_name(column) not in REFERENCE_NAMES
     )
     if choices:
