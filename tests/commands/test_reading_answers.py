@@ -142,3 +142,17 @@ def test_yes_and_no_are_grades_unless_the_model_answers_so(given, reply, right):
     report = uqtool.evaluate(given.gpt2, rows, answer_column="said", label_column="acceptable")
 
     assert report["models"]["fitted"]["accuracy"]["value"] == right
+
+
+def test_a_worked_solution_gives_its_last_line_or_is_refused(given):
+    working = "She sells sixteen less three less four eggs, at two dollars each, on every day. " * 2
+    rows = samples.texts(20)[["text"]].rename(columns={"text": "question"})
+    rows = rows.assign(said=["9 * 2 = 18\nA: 18", "9 + 18 = 27\nA: 27"] * 10)
+
+    report = uqtool.evaluate(
+        given.gpt2, rows.assign(gold=f"{working}\nA: 18"), answer_column="said"
+    )
+
+    assert report["models"]["fitted"]["accuracy"]["value"] == 0.5
+    with pytest.raises(uqtool.InputError, match="no marked final answer"):
+        uqtool.evaluate(given.gpt2, rows.assign(gold=working), answer_column="said")

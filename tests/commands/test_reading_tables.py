@@ -56,7 +56,7 @@ def test_it_stops_before_it_loads_the_model(given, monkeypatch, columns, choices
     monkeypatch.setattr("uqtool.backbones.extractor.load_backbone", pytest.fail)
 
     with pytest.raises(UndecidedError) as stop:
-        uqtool.fit_head(given.encoder, pd.DataFrame(columns))
+        uqtool.fit_head(given.encoder, pd.DataFrame(columns), no_own_head=True)
 
     assert [arguments[1] for arguments in stop.value.choices] == choices.split()
 
@@ -313,3 +313,21 @@ def test_every_empty_target_is_named_at_once():
 
     with pytest.raises(uqtool.InputError, match=r"(?s)3 rows.*line 5:.*line 52:.*line 92:"):
         uqtool.fit_head(None, samples.write(rows, "a.csv"), folds=2, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("joint", "names"), [("_", ["ant", "bee", "cat"]), ("|", ["ant", "ant_bee", "bee"])]
+)
+def test_underscores_part_labels_only_if_nothing_else_does(joint, names):
+    rows = samples.label_sets().loc[lambda x: x.labels.str.len() > 0]
+    renamed = dict(zip(["ant", "bee", "cat"], names, strict=True))
+    rows["labels"] = [joint.join(map(renamed.get, each)) for each in rows.labels]
+
+    assert labels_of(None, samples.write(rows, "a.csv"), task="multi-label") == names
+
+
+def test_shares_of_votes_are_refused_as_that():
+    rows = samples.table().assign(x=[0, 1, 0.25] * 100, y=[1, 0] * 150)
+
+    with pytest.raises(uqtool.InputError, match=r"line \d+: 'x' holds shares.*Round"):
+        labels_of(None, samples.write(rows, "a.csv"), task="multi-label", label_column=["x", "y"])

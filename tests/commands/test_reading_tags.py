@@ -189,6 +189,10 @@ EXPORTS = {
         "ents": prodigy(text).get("spans", []),
         "tokens": [{"id": 0}],
     },
+    "LightTag": lambda text: {
+        "content": text,
+        "marks": [{"start": a, "end": b, "tag_name": c} for a, b, c, *_ in spans(text)],
+    },
     "places of words": by_word,
 }
 

@@ -188,7 +188,10 @@ def _pair(column: str, found: list[str], positive: str | None) -> list[str]:
     if len(found) != 2:
         raise InputError(
             f"One column of scores needs labels of two classes, and there are {len(found)}: "
-            f"{listing(found)}. Name a column for each class, or check --label-column."
+            f"{listing(found)}. Name a column for each class, or check --label-column. If it is "
+            "the confidence of a predicted class, add a column `correct` that is 1 where the "
+            "prediction was right and else 0, and name that with --label-column: NLL and ECE "
+            "then score the confidence."
         )
     words = [f" {' '.join(re.findall(r'[^_ .:=()-]+', label_key(x)))} " for x in (column, *found)]
     named = [index for index in (0, 1) if words[1 + index] in words[0]]

@@ -25,6 +25,7 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.values import Grade
+from uqtool.tasks.answers.grading import final_reference
 from uqtool.tasks.answers.prompts import template_of
 from uqtool.tasks.answers.rows import CHOICES, GRADES, Prompting, fields_of
 from uqtool.tasks.columns import ColumnRoles
@@ -54,6 +55,7 @@ REPLY_NAMES = (
     "output",
 )
 MOST_CLASSES = 20
+LONGEST_REFERENCE = 20  # words
 
 
 def are_questions(table: Table, model: ModelFiles | None, options: Any) -> bool:
@@ -163,6 +165,14 @@ def _targets(
             columns=[column], grade="given", label_map=parse_label_map(options.label_map)
         )
     grade: Grade = options.grade or "contains"
+    texts = [each for each in first_cells(table, column) if isinstance(each, str)]
+    is_long = [len(final_reference(each).split()) > LONGEST_REFERENCE for each in texts]
+    if not options.grade and 2 * sum(is_long) > len(is_long) and not holds_nested(table, column):
+        raise InputError(
+            f"{column!r} holds long texts with no marked final answer, which no reply would "
+            "contain. Name short references, or true and false grades, with --label-column; or "
+            "pass --grade f1 to grade by shared words."
+        )
     note(f"References: {column} (--label-column), graded by the rule {grade} (--grade).")
     return TargetSchema(columns=[column], grade=grade)
 

@@ -18,7 +18,8 @@ SECONDS_FOR_A_FORMULA = 5
 REASONING_STARTS = regex.compile(r"<(?:think|thinking|reasoning)>")
 REASONING_ENDS = regex.compile(r"</(?:think|thinking|reasoning)>")
 _BOXED = r"\\boxed\s*(?P<braces>\{(?P<answer>(?:[^{}]|(?&braces))*)\})"
-_SET_APART = regex.compile(rf"{_BOXED}|####\s*(?P<answer>.+)\s*\Z|<answer>(?P<answer>[^<]*)")
+_LAST_LINE = r"(?:####|\n(?:A|(?i:(?:final )?answer)):)\s*(?P<answer>.+)\s*\Z"
+_SET_APART = regex.compile(rf"{_BOXED}|{_LAST_LINE}|<answer>(?P<answer>[^<]*)")
 _STATED = regex.compile(r"(?i)(?:\banswer is\b:?|\banswer\**:)[\s*]*(?P<answer>\S.*)")
 _FORMULA = regex.compile(r"\\[a-zA-Z]{2}|\^|√")
 

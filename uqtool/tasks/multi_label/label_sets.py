@@ -30,7 +30,9 @@ from uqtool.data.table import Table, is_list
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
 
-SEPARATORS = "|;,#/+ "  # the first two always part labels, and the others if the parts recur
+# The first two always part labels, and the others if the parts recur. The last two also stand
+# within a label, so they part only where no other does.
+SEPARATORS = "|;,#/+ _"
 SET_NAMES = ("tags", "genres", "topics", "categories")
 MARKS = {"0": False, "1": True, "False": False, "True": True}
 MOSTLY = 0.9  # of the rows
@@ -93,11 +95,11 @@ def label_names(tables: Sequence[Table], schema: TargetSchema) -> list[str]:
         return list(dict.fromkeys(_renamed(declared, renamed)))
     cells = [x for t in tables for x in _cells(t, t.require(columns[0], "--label-column"), 0)]
     texts = Counter(cell for cell in cells if isinstance(cell, str))
-    separators = "".join(x for x in SEPARATORS[:-1] if x in "|;" or joined_labels(texts, x))
-    words = {word for text in texts for word in text.split()}
+    separators = "".join(x for x in SEPARATORS[:-2] if x in "|;" or joined_labels(texts, x))
     if not any(each in text for text in texts for each in separators):
-        has_commas = any("," in text for text in texts)
-        separators = "," if has_commas else " " if 2 * len(words & {*texts}) > len(words) else "|"
+        parts = {x: {part for text in texts for part in _split(text, x)} for x in SEPARATORS[-2:]}
+        recur = (x for x, y in parts.items() if y != {*texts} and 2 * len(y & {*texts}) > len(y))
+        separators = "," if any("," in text for text in texts) else next(recur, "|")
     rows = (_split(cell, separators) if isinstance(cell, str) else cell for cell in cells)
     counts = Counter(label for row in rows for label in _renamed(row, renamed))
     spellings = {label_key(label): label for label, _ in reversed(counts.most_common())}
@@ -116,6 +118,11 @@ def read_label_sets(
         marks = np.column_stack([read_marks(table, column) for column in columns])
         if len(wrong := np.argwhere((marks != 0) & (marks != 1))):
             row, column = wrong[0]
+            if re.fullmatch(r"0?[.,]\d+", str(table.cell(columns[column], row)).strip()):
+                raise InputError(
+                    f"{table.where(row)}: {columns[column]!r} holds shares, and not only "
+                    "0 and 1. Round them, or pass --task regression to predict shares."
+                )
             raise InputError(
                 f"{table.where(row)}: {columns[column]!r} must be 0 or 1, as must every cell of "
                 "that column. Correct it; an empty cell could mean 0 or unknown."

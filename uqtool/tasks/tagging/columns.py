@@ -56,7 +56,14 @@ def _tag_columns(table: Table, options: Any) -> list[str]:
         return [table.require(name, "--label-column") for name in options.label_column]
     words = first_named(table, options.input_column or WORD_NAMES)
     others = [c for c in table.columns if words and c != words and holds_lists(table, c)]
-    return usually_named(table, TAG_RANKS, options.ignore_column) or others
+    some = table.take(range(min(len(table), SAMPLE_ROWS)))
+    spans = [
+        column
+        for column in table.columns
+        if column not in options.ignore_column
+        and any(isinstance(item, dict) and span_of(item) for item in _items(some, column))
+    ]
+    return usually_named(table, TAG_RANKS, options.ignore_column) or others or spans
 
 
 def _holds_tags(table: Table, column: str, model: ModelFiles, options: Any) -> bool:

@@ -17,8 +17,8 @@ FEWEST_SPANS = 3  # with no text of their own, to show their unit
 _KEYS = (
     ("start", "start offset", "start char", "begin"),
     ("end", "end offset", "end char", "stop"),
-    ("label", "labels", "type", "entity group", "entity", "tag"),
-    ("text",),
+    ("label", "labels", "type", "entity group", "entity", "entity type", "tag", "tag name"),
+    ("text", "value"),
 )
 
 
