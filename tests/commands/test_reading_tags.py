@@ -257,3 +257,12 @@ def test_a_header_may_recur_as_a_tag():
     rows = Reader().open("a.csv").scored_table()
 
     assert rows.column("Word").to_pylist() == [["Amber", "'s", "cat"]] * 9
+
+
+def test_a_sentence_on_each_line_is_read_as_spacy_writes_it():
+    Path("a.iob").write_text("Amber|NNP|B-PER ran|VBD|O\n||SYM|O a|DT|O cat|NN|O\n")
+
+    rows = Reader().open("a.iob").scored_table()
+
+    assert rows.column("tokens").to_pylist() == [["Amber", "ran"], ["|", "a", "cat"]]
+    assert rows.column("tags").to_pylist() == [["B-PER", "O"], ["O"] * 3]

@@ -6,7 +6,16 @@ import unicodedata
 import regex
 
 TRUTH_NAMES = ("true label", "gold label", "ground truth", "y true")
-CLASS_NAMES = ("label", "labels", "class", "fine label", "intent", "category", "sentiment")
+CLASS_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "fine label",
+    "intent",
+    "category",
+    "sentiment",
+)
 # In ranks: a name counts only if no column has one of an earlier rank. Those of the last are also
 # usual for a table's features. The path is Label Studio's, `cats` spaCy's and `accept` Prodigy's.
 LABEL_RANKS = (
@@ -18,7 +27,7 @@ LABEL_RANKS = (
         *TRUTH_NAMES,
         "annotations.0.result.0.value.choices",
     ),
-    ("class", "y"),
+    ("class", "classes", "y"),
     ("intent", "category", "sentiment", "cats", "accept"),
 )
 LABEL_NAMES = tuple(name for rank in LABEL_RANKS for name in rank if "." not in name)

@@ -67,7 +67,14 @@ def read_conll(path: Path, text: str, **details: Any) -> Table:
 
 def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:
     sentences, documents, document = [], [], 0
-    numbered = enumerate(map(str.strip, text.split("\n")), start=1)
+    numbered = [*enumerate(map(str.strip, text.split("\n")), start=1)]
+    filled = [(number, line.split()) for number, line in numbered if line]
+    if all(is_entity_tag(x.rpartition("|")[2]) and "|" in x for _, words in filled for x in words):
+        # spaCy's .iob has a sentence on each line, as word|TAG or word|POS|TAG.
+        count = min((x.count("|") for _, words in filled for x in words), default=1)
+        return [[(n, x.rsplit("|", count)) for x in words] for n, words in filled], [0] * len(
+            filled
+        )
     for is_filled, block in groupby(numbered, key=lambda line: bool(line[1])):
         sentence: list[Line] = []
         lines = [*block] if is_filled else []

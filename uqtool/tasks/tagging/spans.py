@@ -18,7 +18,7 @@ _KEYS = (
     ("start", "start offset", "start char", "begin"),
     ("end", "end offset", "end char", "stop"),
     ("label", "labels", "type", "entity group", "entity", "entity type", "tag", "tag name"),
-    ("text", "value"),
+    ("text",),
 )
 
 
