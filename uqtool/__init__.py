@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from uqtool.commands.load import Model
 
 __version__ = "0.2.0"
-__all__ = ["FitError", "InputError", "evaluate", "fit_head", "load", "nvib_regularise"]
+__all__ = ["FitError", "InputError", "evaluate", "fit_head", "load", "nvib_regularise", "select"]
 
 
 def fit_head(model: Any = None, data: Any = None, **options: Any) -> dict[str, Any]:
@@ -42,6 +42,11 @@ def evaluate(
     a checkpoint was fitted on, if it was on one.
     """
     return _run("evaluate", {"checkpoint": checkpoint, "data": data, **options}, module=module)
+
+
+def select(model: Any = None, data: Any = None, **options: Any) -> dict[str, Any]:
+    """Choose the rows of `data` most worth labelling, and write them to `out`."""
+    return _run("select", {"model": model, "data": data, **options})
 
 
 def load(

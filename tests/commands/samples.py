@@ -118,3 +118,14 @@ def about(value, tolerance):
     if isinstance(value, dict):
         return {key: about(each, tolerance) for key, each in value.items()}
     return pytest.approx(value, rel=1e-3, abs=tolerance) if isinstance(value, float) else value
+
+
+def clustered(rows=600, seed=0):
+    """Many weak columns, so that a few labels leave much for the pool to tell."""
+    means = 0.5 * np.random.default_rng(9).normal(size=(6, 40))
+    kind = np.arange(rows) % 6
+    x = means[kind] + np.random.default_rng(seed).normal(size=(rows, 40))
+    frame = pd.DataFrame(x.round(7)).add_prefix("x")
+    return frame.assign(
+        id=[f"zanzibar{seed}x{at}" for at in range(rows)], label=[*"abcdef"] * (rows // 6)
+    )

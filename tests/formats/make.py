@@ -49,6 +49,11 @@ CASES = {  # the model, the rows, and the options
     "text-centroids": ("bert", "texts", {"target_error": 0.4}),
     "tokens-converted": ("io-tagger", "tagged", {"target_error": 0.4}),
     "multi-label-abstaining": (None, "label_sets", {"target_error": 0.4, "coverage_by": "class"}),
+    "voted": (
+        None,
+        "clustered",
+        LINEAR | {"unlabelled": samples.clustered().drop(columns="label")},
+    ),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
     "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
@@ -75,6 +80,8 @@ def rows(name):
         table = samples.table(120)
         label = table.label.where(table.label == "ant", "other")
         return pd.DataFrame({"p_ant": (1 / (1 + np.exp(-table.a))).round(2), "label": label})
+    if name == "clustered":
+        return samples.clustered(60, seed=1)
     if name == "patients":
         return samples.table(120).assign(patient_id=lambda rows: rows.index // 3)
     return getattr(samples, name)(120)

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from uqtool.backbones.backbone import CHECKED_ROWS, Backbone
 from uqtool.backbones.batching import (
@@ -80,6 +81,8 @@ def pinned(spec: BackboneSpec, runtime: Runtime) -> tuple[BackboneSpec, ModelFil
 
 
 class Extractor(FeatureSource):
+    unit_length = False  # of the last layer, though the cache holds it as it came
+
     def __init__(
         self,
         spec: BackboneSpec,
@@ -140,7 +143,10 @@ class Extractor(FeatureSource):
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Features:
         name = "input_ids" if isinstance(self.preprocessor, TextPreprocessor) else "pixel_values"
         given = {**batch, **({} if first is None else {name: first})}
-        return self.backbone(self.backbone.place(given))
+        return self._scaled(self.backbone(self.backbone.place(given)))
+
+    def _scaled(self, found: Features) -> Features:
+        return replace(found, last=normalize(found.last)) if self.unit_length else found
 
     def _on_the_device(self) -> tuple[Backbone, BackboneInfo]:
         """A GPU holds one variant of a model at a time, and the others wait on the CPU."""
@@ -179,7 +185,7 @@ class Extractor(FeatureSource):
             limit = self.info.preprocessing.get("max_length")
             size = f"{limit} tokens (--max-length)" if limit else "30 seconds"
             note(f"{name}: {cut} of {len(items)} rows were cut to {size}.")
-        return Features(columns.pop("last"), columns)
+        return self._scaled(Features(columns.pop("last"), columns))
 
     def unreadable(self, items: Items) -> dict[int, str]:
         """Return, by position, why the model cannot be given a row."""

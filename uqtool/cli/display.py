@@ -59,6 +59,14 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
         if shares := [f"{percent(result[k])} {words}" for k, words in said.items() if k in result]:
             mix = ", under the batch's own class mix" if result.get("adapted") else ""
             _line(console, f"{' and '.join(shares)}{mix}.")
+    elif command == "select":
+        counts = f"{result['chosen']:,} chosen and {result['random']:,} random rows"
+        _line(console, f"Wrote {counts} to {result['out']}")
+        _line(
+            console,
+            f"Next: fill in {result['label_column']!r}, or write 'none of these'. Then give",
+        )
+        _line(console, "every round to `uqtool fit-head` as --data, and the pool as --unlabelled.")
     elif command == "export":
         _line(
             console, f"Inputs: {listing(result['inputs'])}. Outputs: {listing(result['outputs'])}."

@@ -20,6 +20,7 @@ from uqtool.evaluation.assessment import assess
 from uqtool.evaluation.baseline import Baseline
 from uqtool.evaluation.batch import assess_batch
 from uqtool.fitting.checks import with_guarantees
+from uqtool.fitting.few_labels import as_classification, with_given_classes
 from uqtool.fitting.fit import plain_model
 from uqtool.fitting.setup import open_inputs, set_up
 from uqtool.messages import listing, note, warn
@@ -98,7 +99,9 @@ def _open_checkpoint(
     options: EvaluateOptions, module: nn.Module | None
 ) -> tuple[Manifest, Predictor, Plan]:
     stored = Stored.read(options.checkpoint)
-    refuse_given(options, ["ignore_column"], "has no effect, as a checkpoint knows its columns")
+    refuse_given(
+        options, ["ignore_column", "classes"], "has no effect, as a checkpoint knows its own"
+    )
     if (features := checked_module(stored.manifest, module)) is not None:
         options = through_module(features, options)
     manifest, predictor = stored.open(options)
@@ -156,7 +159,8 @@ def _open_plain_model(
     options: EvaluateOptions,
 ) -> tuple[Manifest, Predictor, Plan, Sequence[ScoredPart]]:
     opened = open_inputs(None if logged_kind(options) else options.checkpoint, options)
-    roles = opened.find_roles(TASKS)
+    opened = as_classification(opened)
+    roles = with_given_classes(opened, opened.find_roles(TASKS))
     has_other_rows = len(opened.data.splits.keys() & {"train", "validation", "test"}) > 1
     fits = has_other_rows and find_task(roles.task).problem is not None
     setup = with_guarantees(set_up(opened, roles, validation_only=True, fits=fits))

@@ -56,6 +56,8 @@ def export(options: ExportOptions) -> dict[str, Any]:
     if "graph" not in manifest.build_task().traits or schema.modality == "audio":
         what = "sound" if schema.modality == "audio" else f"--task {manifest.task}"
         raise InputError(f"A graph cannot hold a model for {what}. Serve it with uqtool.load.")
+    if "hypotheses" in (schema.prompting or ()):
+        raise InputError("A graph cannot hold a pass for each class. Serve it with uqtool.load.")
     companion = out.with_suffix(".columns.onnx" if schema.is_tabular else ".tokenizer.json")
     companions = [] if schema.modality in ("image", "vector") else [companion]
     check_companions([out.with_suffix(SETTINGS), *companions], out.with_suffix(SETTINGS), options)

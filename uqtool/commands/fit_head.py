@@ -9,6 +9,7 @@ import numpy as np
 
 from uqtool import distributed
 from uqtool.commands.saving import manifest_of, save
+from uqtool.data.rounds import are_random
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
 from uqtool.fitting.checks import with_guarantees, without_untrained_head
@@ -17,6 +18,13 @@ from uqtool.fitting.cross_validation import (
     fold_splits,
     learning_curve,
     suspect_labels,
+)
+from uqtool.fitting.few_labels import (
+    as_classification,
+    next_labels,
+    with_given_classes,
+    with_pool,
+    with_unlabelled,
 )
 from uqtool.fitting.fit import fit
 from uqtool.fitting.refit import inherited, without_tuned_rows
@@ -40,9 +48,11 @@ from uqtool.tasks.registry import find_task
 
 def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     opened, classes = inherited(open_inputs(options.model, options))
-    options, parent = opened.options, opened.parent
+    opened = as_classification(opened)
     roles = opened.find_roles(head_tasks())
-    roles = replace(roles, classes=None if roles.scores else classes)
+    roles = with_given_classes(opened, replace(roles, classes=None if roles.scores else classes))
+    opened = with_pool(opened, roles)
+    options, parent = opened.options, opened.parent
     name, method = _chosen_head(roles, options)
     setup = with_guarantees(without_tuned_rows(set_up(opened, roles)))
     if (options.calibration_rows or 0) > len(setup.fitting) / 2:
@@ -52,6 +62,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
 
     tap_depths(setup)
     setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
+    setup = with_unlabelled(setup)
     if options.folds:
         fold_splits(setup)  # refuses too many folds before any fit
     fitted = fit(setup, method)
@@ -66,6 +77,10 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     bundled = options.bundle or bool(parent and parent.manifest.bundled)
     manifest = manifest_of(setup, record, fitted, nvib=nvib, bundled=bundled)
     assessment = assess(fitted.predictor, manifest, setup.plan, options, "fit-head", parts)
+    if count := int((~are_random(setup.fitting.tables)).sum()):
+        assessment.report["chosen_rows"] = count
+    if gain := next_labels(setup):
+        assessment.report["next_labels"] = gain
     if options.learning_curve:
         assessment.report["learning_curve"] = learning_curve(setup, method, parts)
     files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}

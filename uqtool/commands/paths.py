@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from uqtool.options.commands import (
     FitHeadOptions,
     LoadOptions,
     PredictOptions,
+    SelectOptions,
 )
 from uqtool.options.groups import FittingOptions
 from uqtool.options.values import DATA_OPTIONS, DEFAULT_CHECKPOINT, TABLE_OUTPUTS, Several, flag
@@ -40,6 +42,8 @@ def check_paths(options: Any) -> None:
         check_report_places(options)
     if isinstance(options, PredictOptions | ExportOptions):
         check_new_file(options)
+    if isinstance(options, SelectOptions):
+        check_new_file(replace(options, overwrite=True))  # whether it holds labels is seen later
     with suppress(OSError):  # whatever reads the file explains those
         _check_model(options)
         for place in _data_places(options):
@@ -50,7 +54,7 @@ def _check_model(options: Any) -> None:
     model = getattr(options, "checkpoint", None) or getattr(options, "model", None)
     if not isinstance(model, str) or getattr(options, "weights", None):
         return
-    if isinstance(options, LoadOptions | ExportOptions):
+    if isinstance(options, LoadOptions | ExportOptions) and not options.classes:
         checkpoint.manifest_path(Path(model).expanduser())
     elif isinstance(options, EvaluateOptions) and (
         options.data is None or model == DEFAULT_CHECKPOINT

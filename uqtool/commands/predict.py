@@ -23,7 +23,7 @@ from uqtool.options.commands import PredictOptions
 from uqtool.predictor.loaders import checked_module
 from uqtool.predictor.output import WRITERS, prediction_batches
 from uqtool.predictor.predictor import Predictor
-from uqtool.predictor.stored import Stored
+from uqtool.predictor.stored import Stored, open_zero_shot
 from uqtool.sampling import sample
 from uqtool.storage.writing import replacing_file
 
@@ -31,8 +31,10 @@ from uqtool.storage.writing import replacing_file
 @only_for_resuming()
 def predict(options: PredictOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
-    stored = Stored.read(options.checkpoint)
-    manifest, model = stored.open(options)
+    stored = None if options.classes else Stored.read(options.checkpoint)
+    manifest, model = (
+        stored.open(options) if stored else open_zero_shot(options.checkpoint, options)
+    )
     checked_module(manifest, None)
     source = Reader(encoding=options.encoding, decimal=options.decimal).open(options.data)
     table = source.scored_table()
@@ -51,7 +53,7 @@ def predict(options: PredictOptions) -> dict[str, Any]:
     inputs, errors = (
         _readable(table, read, model) if options.skip_unreadable else (read(table), None)
     )
-    if manifest.data and manifest.data.folds:  # no row of its data was kept from it
+    if stored and manifest.data and manifest.data.folds:  # no row of its data was kept from it
         readable = table.take(np.setdiff1d(np.arange(len(table)), list(errors or ())))
         fitted_on = int(stored.seen().matches(Rows(source.name, (readable,), inputs))[0].sum())
         if fitted_on:

@@ -8,7 +8,9 @@ from torch import nn
 
 from uqtool import distributed
 from uqtool.backbones.modules import weights_hash
-from uqtool.data.overlap import PRIVATE, SHARED
+from uqtool.data.overlap import ASIDE, PRIVATE, SHARED, FittedRowHashes
+from uqtool.data.relations import Grouping
+from uqtool.data.rounds import own_columns
 from uqtool.decisions.policy import Decisions
 from uqtool.evaluation.assessment import ReportBuilder
 from uqtool.fitting.fit import Fitted
@@ -30,6 +32,7 @@ def manifest_of(
 ) -> Manifest:
     extractor, module, task = setup.opened.extractor, setup.opened.module, setup.task
     has_head = "head" in task.traits
+    own: Any = "zero-shot" if task.classifies and setup.roles.prompting else "checkpoint"
     if module is not None:
         name, weights = type(module.module).__name__, weights_hash(module.module)
         more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
@@ -45,7 +48,7 @@ def manifest_of(
         task=task.name,
         labels=task.labels,
         method=method,
-        original="probe" if has_head and setup.own_head is None else "checkpoint",
+        original="probe" if has_head and setup.own_head is None else own,
         backbone=extractor.spec if extractor else None,
         dtype=extractor.runtime.dtype if extractor else "float32",
         preprocessing=setup.source.info.preprocessing if has_head else {},
@@ -78,7 +81,11 @@ def save(
             if manifest.bundled and extractor is not None:
                 bundle(extractor.located, draft / checkpoint.BUNDLE)
             write_files(report_files(draft, finished))
-            remember(draft, paths, setup.seen.tensors(PRIVATE))
+            remember(
+                draft,
+                paths,
+                setup.seen.tensors(PRIVATE) | _set_aside(setup).tensors(PRIVATE, ASIDE),
+            )
     distributed.wait_for_all()
     return finished.report
 
@@ -106,4 +113,11 @@ def _split_tensors(setup: Setup) -> Tensors:
             split["test_groups"] = groups
     for table in setup.splits.outliers.values():
         split["outlier_positions"] = table.rows
-    return setup.seen.tensors(SHARED) | {key: torch.tensor(values) for key, values in split.items()}
+    hashes = setup.seen.tensors(SHARED) | _set_aside(setup).tensors(SHARED, ASIDE)
+    return hashes | {key: torch.tensor(values) for key, values in split.items()}
+
+
+def _set_aside(setup: Setup) -> FittedRowHashes:
+    """Return the rows of a round that had no class, so that `select` does not offer them again."""
+    tables = [each for each in setup.splits.set_aside if own_columns(each)]
+    return FittedRowHashes.of([setup.reader.unlabelled("", each) for each in tables], Grouping())

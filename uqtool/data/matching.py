@@ -1,15 +1,19 @@
 """Deciding whether a checkpoint's own head predicts the data's classes."""
 
+import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uqtool.data.labels import ClassFinder, Labels, classes_in, label_key, natural_order
+from uqtool.data.nested import opened
+from uqtool.data.readers.delimited import read_text
 from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, note, warn
 
@@ -23,6 +27,7 @@ class Classes:
     names: list[str]
     aliases: dict[str, int]  # further labels that mean a class, as `label_key` gives them
     are_the_models: bool
+    are_given: bool = False  # by --classes, so that no label may be another
 
 
 def choose_classes(
@@ -57,6 +62,33 @@ def with_new_classes(kept: Classes, parts: Sequence[Labels]) -> Classes:
         return kept
     warn(f"The checkpoint had no {listing(map(repr, new))}, so they come last (--label-map).")
     return Classes([*kept.names, *new], kept.aliases, are_the_models=False)
+
+
+def only_given_classes(given: Classes, parts: Sequence[Labels]) -> Classes:
+    find = ClassFinder(given.names, given.aliases)
+    for part in parts:
+        fix = f"none of the --classes ({listing(given.names, 5)}). Correct it, or add it there."
+        values = enumerate(part.complete())
+        if problems := {at: f"{x!r} is {fix}" for at, x in values if find(x) is None}:
+            part.table.refuse(problems)
+    return given
+
+
+def read_classes(given: Sequence[str], encoding: str | None = None) -> list[str]:
+    """Take names, or one entry that parts them by commas or is a file with a name on each line."""
+    names = list(given)
+    if len(names) == 1 and os.path.isfile(path := Path(names[0]).expanduser()):  # noqa: PTH113
+        text = read_text(path, encoding).strip()
+        listed = opened(text) if path.suffix.lower() == ".json" else None
+        names = [*map(str, listed)] if isinstance(listed, list) else text.split("\n")
+    names = [x.strip() for x in (names[0].split(",") if len(names) == 1 else names) if x.strip()]
+    if len(names) < 2:
+        raise InputError(
+            f"--classes {listing(given)} is no file, and names no two classes. Part them by commas."
+        )
+    if twice := [key for key, count in Counter(map(label_key, names)).items() if count > 1]:
+        raise InputError(f"--classes has {twice[0]!r} twice. Keep one.")
+    return names
 
 
 def _by_name(

@@ -105,10 +105,10 @@ def to_array(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.array([None if each is None else encodable(_spelt(each)) for each in values])
+        return pa.array([None if each is None else encodable(spelt(each)) for each in values])
 
 
-def _spelt(value: Any) -> str:
+def spelt(value: Any) -> str:
     is_nested = isinstance(value, list | dict)
     return json.dumps(value, ensure_ascii=False, default=str) if is_nested else str(value)
 

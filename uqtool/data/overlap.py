@@ -29,6 +29,7 @@ SHORT_HASH_BITS = 36
 # Trying every input of so many bits finds 16 false rows for each true one.
 UNGUESSABLE_BITS = SHORT_HASH_BITS + 4
 MEASURED_ROWS, MEASURED_PARTS = 2000, 64  # to estimate the inputs' entropy
+FITTED, ASIDE = "fit", "aside"  # before the tensors' names
 SHARED, PRIVATE = ("short_hashes", "row_keys", "repeats"), ("fingerprints", "groups")
 
 
@@ -66,13 +67,13 @@ class FittedRowHashes:
 
     @classmethod
     def from_tensors(
-        cls, tensors: Mapping[str, Tensor], split_by: Sequence[str]
+        cls, tensors: Mapping[str, Tensor], split_by: Sequence[str], kind: str = FITTED
     ) -> "FittedRowHashes":
-        stored = (name for name in (*SHARED, *PRIVATE) if f"fit_{name}" in tensors)
-        return cls(split_by, **{name: tensors[f"fit_{name}"].numpy() for name in stored})
+        stored = (name for name in (*SHARED, *PRIVATE) if f"{kind}_{name}" in tensors)
+        return cls(split_by, **{name: tensors[f"{kind}_{name}"].numpy() for name in stored})
 
-    def tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
-        return {f"fit_{n}": torch.tensor(each) for n in names if len(each := getattr(self, n))}
+    def tensors(self, names: Sequence[str], kind: str = FITTED) -> dict[str, Tensor]:
+        return {f"{kind}_{n}": torch.tensor(each) for n in names if len(each := getattr(self, n))}
 
     def including(self, other: "FittedRowHashes") -> "FittedRowHashes":
         """Add what a backbone's NVIB saw."""
@@ -80,11 +81,16 @@ class FittedRowHashes:
         joined = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in names}
         return replace(self, **joined)  # type: ignore[arg-type]
 
-    def matches(self, rows: Rows) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Mark the rows that were fitted on, and the others that share a group with one."""
+    def repeats_of(self, rows: Rows) -> NDArray[np.bool_]:
+        """Mark the rows whose input is one of these, be it by chance."""
         equal = np.zeros(len(rows), dtype=bool)
         for each in (_fingerprints(rows), rows.fingerprints()):  # earlier releases did not round
             equal |= np.isin(each, self.fingerprints) | np.isin(_shortened(each), self.short_hashes)
+        return equal
+
+    def matches(self, rows: Rows) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Mark the rows that were fitted on, and the others that share a group with one."""
+        equal = self.repeats_of(rows)
         repeated = np.zeros(len(rows), dtype=bool)
         if len(self.row_keys):
             repeated = np.isin(_row_keys(rows), self.row_keys)

@@ -13,6 +13,7 @@ from uqtool.data.labels import Labels, is_blank
 from uqtool.data.names import LABEL_NAMES, LABEL_RANKS, normalise_name
 from uqtool.data.numbers import read_numbers
 from uqtool.data.readers.arrow import from_arrays
+from uqtool.data.rounds import own_columns
 from uqtool.data.scores import LoggedScores, outputs_of
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_columns, read_vectors
@@ -56,7 +57,7 @@ class InputSchema(BaseModel, extra="forbid"):
                 f"{len(columns)} input columns were given, but {modality} inputs take at most "
                 f"{most}. Pass fewer with --input-column."
             )
-        schema = cls(modality=modality, columns=columns)
+        schema = cls(modality=modality, columns=columns, prompting=prompting)
         if modality == "table":
             schema.encoding = [
                 describe_column(fitting, column, categorical=column in categorical)
@@ -106,7 +107,7 @@ class InputSchema(BaseModel, extra="forbid"):
         if not columns:
             columns = [column for name in self.columns if (column := table.find(name))]
             if len(columns) < len(self.columns):
-                taken = [column for name in labels if (column := table.find(name))]
+                taken = [*filter(None, map(table.find, labels)), *own_columns(table)]
                 columns = stand_in_columns(table, self.modality, self.columns, taken)
         if len(columns) != len(self.columns):
             raise InputError(

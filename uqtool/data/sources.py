@@ -21,6 +21,7 @@ from uqtool.data.readers.named import digits_splits, hub_splits
 from uqtool.data.readers.objects import table_in_memory
 from uqtool.data.readers.records import read_records
 from uqtool.data.readers.sheets import read_sheets, table_from_sheet
+from uqtool.data.rounds import without_apostrophes
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
@@ -282,6 +283,6 @@ def _naming_system_errors() -> Iterator[None]:
 def _once(splits: SplitReaders) -> SplitReaders:
     @_naming_system_errors()
     def table(read: Callable[[], Table]) -> Table:
-        return by_sentence(read())
+        return by_sentence(without_apostrophes(read()))
 
     return {name: cache(partial(table, read)) for name, read in splits.items()}

@@ -49,6 +49,7 @@ class Splits:
     origin: Origin  # of the test rows
     words: str
     outliers: dict[str, Table]  # the test rows with --ood-label, under that label
+    set_aside: Sequence[Table] = ()  # the rows with --ood-label that would have been fitted on
     is_made: bool = False  # from one table, and so free to be made again
 
 
@@ -136,7 +137,7 @@ def divide(
         names = ["validation"]
     fitting = [source.splits[name]() for name in names]
 
-    outliers = {}
+    outliers, unfitted = {}, []
     if options.ood_label is not None:
         parts = [
             set_aside(table, label_columns, options.ood_label)
@@ -145,6 +146,7 @@ def divide(
         ]
         *fitting, test = [known for known, _ in parts] + ([None] if test is None else [])  # type: ignore[assignment]
         outliers = {options.ood_label: parts[-1][1]} if len(parts[-1][1]) else {}
+        unfitted = [each for _, each in parts[: len(fitting)] if len(each)]
         if not any(len(each) for _, each in parts):
             raise InputError(f"No row of {source.name} has the --ood-label {options.ood_label!r}.")
 
@@ -164,6 +166,7 @@ def divide(
         if not folds:
             count = min(round(TEST_SHARE * len(fitting[0])), MOST_TEST_ROWS)
             splits = split_table(splits, fitting[0], strata, count, options.seed)
+    splits = replace(splits, set_aside=unfitted)
     if options.max_rows is None:
         return splits
 

@@ -148,7 +148,11 @@ def check_score(name: str, known: Sequence[str]) -> None:
 
 
 def fit_detector(
-    data: FitData, fit: Fit | None, point: PointEstimate | None, gaps: Sequence[float] = ()
+    data: FitData,
+    fit: Fit | None,
+    point: PointEstimate | None,
+    gaps: Sequence[float] = (),
+    is_random: Tensor | None = None,  # (rows,): those that are like new rows, if not all
 ) -> tuple[Detector, Tensor, Scores]:
     """Return the detector, the rows that were held out from whatever scores them, and their scores.
 
@@ -156,6 +160,11 @@ def fit_detector(
     less strange than the held-out ones, which set every threshold. `point` is the linear head.
     """
     distances, rows, reference = _held_out_scores(data, fit, point)
+    if is_random is not None:
+        rows, reference = (
+            rows[is_random[rows]],
+            {k: x[is_random[rows]] for k, x in reference.items()},
+        )
     if data.relations.times is not None:  # as each fold's rows had all those before them
         distances = _fit_distances(data, torch.arange(len(data.targets), device=rows.device))
     members = {name: weight for name, weight in CLASS_MEMBERS.items() if name in reference}

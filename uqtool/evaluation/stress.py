@@ -102,7 +102,7 @@ def _attack(
     batch = backbone.prepare(images)
     pixels = batch["pixel_values"].requires_grad_()
     with torch.enable_grad():
-        features = backbone(batch)
+        features = member.source.forward(None, batch)
         loss = predictor.task.attack_loss(
             member.head.read(features.last, features.layers),
             torch.tensor(rows.targets, device=predictor.device),
@@ -113,7 +113,7 @@ def _attack(
     low, high = torch.minimum(black, white), torch.maximum(black, white)
     with torch.no_grad():
         moved = ((pixels + level * one_level).clamp(low, high) for level in levels)
-        found = Features.join([backbone(batch | {"pixel_values": each}) for each in moved])
+        found = Features.join([member.source.forward(each, batch) for each in moved])
     if not isinstance(member.head, DepthHead):
         found.layers.pop("depths", None)
     return [found.take(slice(row, None, len(rows))).to("cpu") for row in range(len(rows))]

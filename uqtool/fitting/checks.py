@@ -135,8 +135,8 @@ def check_classes(setup: Setup, data: FitData) -> bool:
 
 def check_own_head(setup: Setup, rows: Rows, data: FitData) -> bool:
     """Say whether the model was trained on the rows. Refuse it if its classes are permuted."""
-    own, labels = setup.source.info.own_head, setup.task.labels
-    if own is None or data.own_head is None or not data.classifies:
+    own, labels = setup.roles.own_head or setup.source.info.own_head, setup.task.labels
+    if own is None or data.own_head is None or not data.classifies or setup.roles.prompting:
         return False
     some = slice(None, None, -(-len(rows) // CHECKED_ROWS))
     predicted = data.own_head(data.features[some]).argmax(dim=1).cpu().numpy()

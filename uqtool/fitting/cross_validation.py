@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from uqtool.data.inputs import Items
+from uqtool.data.rounds import are_random
 from uqtool.data.rows import Rows, take_tables
 from uqtool.decisions.policy import Decisions
 from uqtool.errors import InputError
@@ -32,11 +33,17 @@ HALVINGS = 6
 
 def fold_splits(setup: Setup) -> list[Split]:
     rows, count = setup.fitting, setup.options.folds
-    found = folds(rows.strata(), count, setup.options.seed, rows.relations)
+    is_random = are_random(rows.tables)
+    strata = rows.strata() if is_random.all() else np.where(is_random, rows.strata(), -1)
+    found = folds(strata, count, setup.options.seed, rows.relations)
     if len(found) < count and rows.relations.times is None:
         kind = "rows" if rows.relations.groups is None else "groups of related rows"
         raise InputError(f"--folds is {count}, and there are {len(found)} {kind}. Lower it.")
-    return found
+    if is_random.all():
+        return found
+    # A chosen row is never scored, so it stays in the fit unless it may be related to one that is.
+    spare = np.flatnonzero(~is_random) if not rows.relations else np.zeros(0, dtype=np.int64)
+    return [(np.union1d(a, spare), b[is_random[b]]) for a, b in found if is_random[b].any()]
 
 
 def cross_validate(setup: Setup, fit: Callable[[Setup], Fitted]) -> tuple[Plan, list[ScoredPart]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uqtool.backbones.features import FeatureSource
+from uqtool.data.rounds import are_random
 from uqtool.data.rows import Rows
 from uqtool.decisions.bounds import FeatureBounds
 from uqtool.decisions.held_out import HeldOut, known_classes, with_lone_rows
@@ -59,7 +60,8 @@ def fit(setup: Setup, method: HeadMethod, source: FeatureSource | None = None) -
             if given is not plain:
                 baselines = setup.task.fit(replace(plain, method="temperature"))
             gaps = setup.reader.schema.gap_weights()
-            detector, scored, scores = fit_detector(data, found, found.classifier, gaps)
+            is_random = torch.from_numpy(are_random(rows.tables)).to(setup.device)
+            detector, scored, scores = fit_detector(data, found, found.classifier, gaps, is_random)
         for each in found.warnings:
             note(each)
     if knew_the_rows:
@@ -74,6 +76,8 @@ def fit(setup: Setup, method: HeadMethod, source: FeatureSource | None = None) -
 
     if (new := setup.calibration) is None:
         places, prediction = with_lone_rows(data, found)
+        if not is_random.all():
+            places, prediction = places[is_random[places]], some_rows(prediction, is_random[places])
         flagged = _flags(predictor, given, scored, scores, places)
         order, referred = found.held_out_rows.argsort(), None
         if isinstance(found.held_out, Prediction):
@@ -111,7 +115,7 @@ def fit_inputs(setup: Setup, rows: Rows, source: FeatureSource, method: HeadMeth
     options, features = setup.options, source.features(rows.inputs, rows.name)
     is_free = options.fits_head and options.ood_score != "epistemic"
     return FitInputs(
-        data=setup.data_of(rows, features),
+        data=replace(setup.data_of(rows, features), unlabelled=setup.beyond_labels(setup)),
         inputs=rows.inputs,
         features=features,
         targets=rows.targets,

@@ -48,6 +48,8 @@ def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
         )
     if not (options.input_column or options.ignore_column):
         stored["categorical_column"] = [c.name for c in manifest.inputs.encoding if c.categories]
+    if manifest.original == "zero-shot":
+        stored["classes"] = manifest.labels
     if manifest.data is not None:
         grouping = manifest.data.grouping
         stored["split_by"] = (grouping.split_by or ["none"]) * grouping.is_named

@@ -1,6 +1,6 @@
 """Everything that a fit needs, read and checked before any slow work."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,10 +20,12 @@ from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Source
 from uqtool.data.splits import Splits, divide, first_table, open_labelled, split_table, undivided
+from uqtool.data.table import Table
 from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData, Linear
 from uqtool.heads.core.folds import MANY_ROWS, MOST_HELD_OUT_ROWS
+from uqtool.heads.pool.votes import Unlabelled
 from uqtool.messages import Transcript, collecting, listing, note, retract
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.groups import ScoringOptions
@@ -51,6 +53,7 @@ class RunInputs:
     extractor: Extractor | None = None
     module: ModuleFeatures | None = None  # the caller's own
     parent: Stored | None = None  # the checkpoint that was given as the model
+    unlabelled: Sequence[Table] = ()  # the pool's sample, and rows of the data with no label
 
     def own_head(self) -> OwnHead | None:
         if self.options.no_own_head:
@@ -79,6 +82,7 @@ class Setup:
     said: Transcript  # of this split, and so void under another
     calibration: Rows | None = None  # kept from the fit, for the conformal scores
     warnings: Sequence[str] = ()  # of the rows, which every later report repeats
+    beyond_labels: Callable[["Setup"], Unlabelled | None] = lambda _: None
     also_seen: FittedRowHashes  # by the backbone's prior or its taus
 
     @property
@@ -244,7 +248,7 @@ def set_up(
     source: FeatureSource = opened.extractor or _own_features(opened.module, roles)
     if has_head := "head" in kind.traits:  # a generator's readers come with their temperatures
         source = kind.reader(source, roles.prompting)
-    own = source.info.own_head if has_head and not options.no_own_head else None
+    own = (roles.own_head or source.info.own_head) if has_head and not options.no_own_head else None
     task, own_head = kind.describe(roles, splits.fitting, (splits.test or splits.fitting)[0], own)
     if roles.scores is not None and own_head is None:
         raise InputError(
@@ -293,7 +297,13 @@ def _read(opened: RunInputs, roles: ColumnRoles, task: Task, splits: Splits) -> 
                 reader.labelled("the fitting rows", *tables) if tables else test.take(np.arange(0))
             )
         plan = make_plan(
-            reader, options, test, roles.grouping, splits.outliers, options.coverage_by
+            reader,
+            options,
+            test,
+            roles.grouping,
+            splits.outliers,
+            options.coverage_by,
+            is_folded=not splits.test,
         )
     plan = replace(plan, is_own_split=splits.is_made or not splits.test)
     return {"splits": splits, "reader": reader, "fitting": fitting, "plan": plan, "said": said}

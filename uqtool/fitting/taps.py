@@ -1,6 +1,5 @@
 """What a head needs to read the depths: the taps, the class names and damaged copies of rows."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +24,7 @@ from uqtool.heads.depth.candidates import Depths, Extra
 from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.depth.head import BlockWidths
 from uqtool.messages import recording, transcript
+from uqtool.tasks.zero_shot import spelt_out
 
 MOST_COPIES = 1_000
 FEWEST_ROWS = 20  # fewer cannot show that the depths help
@@ -39,9 +39,13 @@ def tap_depths(setup: Setup) -> None:
 
 def with_depths(setup: Setup, rows: Rows, fitter: Fitter) -> Fitter:
     """Return the fitter for these rows' features: the one given, unless the backbone is tapped."""
-    if not (setup.source.taps and _wants_depths(setup)):
+    if not reads_depths(setup):
         return fitter
     return partial(fit_tapped, setup.source, rows.inputs, setup.task.labels, fitter)
+
+
+def reads_depths(setup: Setup) -> bool:
+    return bool(setup.source.taps) and _wants_depths(setup)
 
 
 def _wants_depths(setup: Setup) -> bool:
@@ -59,12 +63,15 @@ def fit_tapped(
     return replace(fit, details=fit.details | {"depths": _described(fit.details, source.taps)})
 
 
-def read_depths(source: FeatureSource, items: Inputs, labels: list[str], data: FitData) -> Depths:
-    layout = BlockWidths(
+def layout_of(source: FeatureSource) -> BlockWidths:
+    return BlockWidths(
         widths=torch.tensor([tap.width for tap in source.taps]),
         has_distance=torch.tensor([tap.statistic not in WITHOUT_DISTANCE for tap in source.taps]),
     )
-    depths = Depths(layout=layout.to(data.features.device), allocate=allocate)
+
+
+def read_depths(source: FeatureSource, items: Inputs, labels: list[str], data: FitData) -> Depths:
+    depths = Depths(layout=layout_of(source).to(data.features.device), allocate=allocate)
     if not (data.classifies and isinstance(source, Extractor) and isinstance(items, Items)):
         return depths
     names = _names(source, items, labels, data)
@@ -93,8 +100,7 @@ def features_of_names(source: FeatureSource, items: Inputs, labels: list[str]) -
     """Read the labels as texts, if the model reads single texts and the labels are words."""
     if not (isinstance(items, Items) and items.modality == "text" and len(items[0]) == 1):
         return None
-    spelt = [" ".join(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", each).split()) for each in labels]
-    if len({re.sub(r"[\d\W]", "", each) for each in spelt}) <= len(spelt) / 2:  # LABEL_0 and so on
+    if (spelt := spelt_out(labels)) is None:
         return None
     try:
         with recording(transcript().quiet, silent=True):

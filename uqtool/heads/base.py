@@ -94,6 +94,7 @@ class FitData:
     is_fused: bool = False  # from several depths, and scaled already
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
     folds: tuple[tuple[Tensor, Tensor], ...] = ()  # rows to train on and to hold out, if given
+    unlabelled: Any = None  # an `Unlabelled`, which adds the pool's voters to a classifier
     holds_out_all: bool = False  # however many the rows are, as a guarantee may need each one
     prior_rows: int = 0  # the last so many rows are prior knowledge: always fitted, never held out
     seed: int = 0

@@ -61,11 +61,11 @@ class ClassPrediction:
     def with_flat_prediction(self, rows: Tensor, spread: Tensor | None) -> Self:
         """Give the marked rows every class alike. All of that doubt is epistemic."""
         flat = (TILT * self.log_probs.exp()).log_softmax(dim=1)
-        with_flat_prediction = replace(self, log_probs=flat.where(rows[:, None], self.log_probs))
+        flattened = replace(self, log_probs=flat.where(rows[:, None], self.log_probs))
         if self.aleatoric is None or self.epistemic is None:
-            return with_flat_prediction
+            return flattened
         epistemic = (entropy(flat) - self.aleatoric).where(rows, self.epistemic)
-        return replace(with_flat_prediction, epistemic=epistemic)
+        return replace(flattened, epistemic=epistemic)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,10 @@ def _checkpoint(text: str = "The checkpoint's folder.") -> Any:
     return option(DEFAULT_CHECKPOINT, text, argument=True)
 
 
+def _classes(text: str) -> Any:
+    return option([], f"A,B,C, or a file with one on each line. {text}", INPUT, metavar="NAMES")
+
+
 @dataclass(frozen=True, kw_only=True)
 class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
@@ -63,6 +67,10 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     categorical_column: list[str] = option(
         [], "Read a table's column as categories. Repeatable.", INPUT, metavar="NAME"
     )
+    unlabelled: Any = option(
+        None, "Also learn from these rows, which need no labels. Repeatable.", INPUT, metavar="DATA"
+    )
+    classes: list[str] = _classes("The classes, before each has a row.")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
     last_layer: bool = option(False, "Read the last layer alone, with one temperature.", MODEL)
     calibration_rows: int | None = option(
@@ -150,6 +158,7 @@ class EvaluateOptions(GenerationOptions, AnswerOptions, LoggedOptions, ScoringOp
     task: str | None = option(
         None, "What to score a plain model on. Default: guessed.", INPUT, metavar="NAME"
     )
+    classes: list[str] = _classes("Scores a plain model from these names alone.")
     out: str = option(DEFAULT_REPORT, "The report's folder.", metavar="FOLDER")
     require: list[str] = option(
         [], "A gate such as 'ood.svhn.auroc>=0.9'. Repeatable.", GATES, metavar="EXPR"
@@ -163,7 +172,8 @@ class EvaluateOptions(GenerationOptions, AnswerOptions, LoggedOptions, ScoringOp
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(RunOptions, GenerationOptions, DecisionOptions):
-    checkpoint: str = _checkpoint()
+    checkpoint: str = _checkpoint("The checkpoint's folder or, with --classes, a plain model.")
+    classes: list[str] = _classes("Predicts from these names alone, uncalibrated.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +193,28 @@ class PredictOptions(LoadOptions, InputOptions):
         False, "Follow this batch's class mix, if nothing else changed.", DECISIONS
     )
     keep_column: list[str] = option([], "Copy a column. Repeatable.", INPUT, metavar="NAME")
+    json: bool = json_option()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectOptions(RunOptions, ModelOptions, InputOptions):
+    """Choose the rows most worth labelling, and write them to a file to fill in.
+
+    Example: uqtool select timm/resnet18.a1_in1k --data photos/ --out round1.csv
+    """
+
+    model: str | None = option(
+        None,
+        "A model for the first round, and then the last checkpoint. Without one, columns are the "
+        "features.",
+        argument=True,
+    )
+    data: Any = option(MISSING, "The pool of unlabelled rows. Repeatable.")
+    out: str = option(MISSING, "A .csv, .jsonl or .parquet file.", metavar="FILE")
+    rows: int = option(100, "How many to label; a fifth are drawn at random.", least=1, below=5001)
+    classes: list[str] = _classes("A plain model then suggests a class for each row.")
+    ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
+    overwrite: bool = option(False, "Replace --out, if none of its rows has a label.")
     json: bool = json_option()
 
 
@@ -229,6 +261,7 @@ COMMANDS: dict[str, type] = {
     "nvib-regularise": NvibOptions,
     "evaluate": EvaluateOptions,
     "predict": PredictOptions,
+    "select": SelectOptions,
     "inspect": InspectOptions,
     "export": ExportOptions,
     "cache": CacheOptions,

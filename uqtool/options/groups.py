@@ -38,6 +38,7 @@ class Options:
     test_data: Any = None
     time_column: str | None = None
     categorical_column: Sequence[str] = ()
+    classes: Sequence[str] = ()
     folds: int | None = None
     calibration_rows: int | None = None
     no_own_head: bool = False

@@ -38,7 +38,8 @@ def parse_options(command: str, given: Mapping[str, Any]) -> Any:
 def refuse_given(options: Any, names: Collection[str], reason: str) -> None:
     """Refuse the first of these options that is not at its default."""
     for option in fields(options):
-        if option.name in names and getattr(options, option.name) not in (option.default, []):
+        given = getattr(options, option.name)
+        if option.name in names and (hasattr(given, "shape") or given not in (option.default, [])):
             raise InputError(f"{flag(option.name)} {reason}. Leave it out.")
 
 

@@ -29,7 +29,7 @@ DEFAULT_CHECKPOINT = "uq-checkpoint"
 DEFAULT_REPORT = "uq-report"
 LEAST_PROBABILITY = 1e-9  # stands for a logged zero, whose NLL would be infinite
 TARGETS = ("target_error", "target_recall", "target_precision", "miss_cost")  # one at a time
-DATA_OPTIONS = ("data", "test_data", "prior_data")  # which may be repeated
+DATA_OPTIONS = ("data", "test_data", "prior_data", "unlabelled")  # which may be repeated
 
 INPUT, MODEL, REPORT, GATES = "Data", "Model", "Report", "Gates"
 HEAD, GENERATION, RUNNING, MAIN = "Head", "Generation", "Running", "Options"

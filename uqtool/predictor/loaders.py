@@ -22,7 +22,9 @@ def through_module(module: ModuleFeatures, options: Any) -> Any:
         return features if labels is None else (features, labels)
 
     single = {
-        n: convert(v) for n in ("data", "test_data") if (v := getattr(options, n, None)) is not None
+        n: convert(v)
+        for n in ("data", "test_data", "unlabelled")
+        if (v := getattr(options, n, None)) is not None
     }
     several = {name: list(map(convert, getattr(options, name))) for name in ("ood", "shift")}
     return replace(options, **single, **several)

@@ -65,7 +65,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     labels: list[str]  # the classes in order, or the regression targets
     method: Method
     heads: dict[str, str] = {}  # the kind of each model's head
-    original: Literal["checkpoint", "probe"] = "checkpoint"
+    original: Literal["checkpoint", "probe", "zero-shot"] = "checkpoint"
     backbone: BackboneSpec | None = None
     taps: list[Tap] = []  # where the fitted head reads the backbone, besides its last layer
     bundled: bool = False

@@ -58,7 +58,7 @@ def prediction_batches(
         for column in kept or ():
             assert table is not None
             taken = column in leading or column in found.column_names
-            leading[f"input.{column}" if taken else column] = _copied(table.take(rows), column)
+            leading[f"input.{column}" if taken else column] = copied(table.take(rows), column)
         yield pa.table(leading | dict(zip(found.column_names, found.columns, strict=True)))
 
 
@@ -70,7 +70,7 @@ def _marked(found: pa.Table, errors: list[str | None]) -> pa.Table:
     return found.append_column("error", pa.array([e and _text(e) for e in errors], pa.string()))
 
 
-def _copied(table: Table, column: str) -> Any:
+def copied(table: Table, column: str) -> Any:
     if column in table.class_names:
         return pa.array(Labels.read(table, column, {}).values, pa.string())
     return table.column(column)
@@ -105,7 +105,7 @@ def _csv(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for number, batch in enumerate(batches):
-            spread = "probabilities" if "prediction_set" in batch.column_names else None
+            spread = "probabilities" if labels else None
             if number == 0:
                 names = [
                     [f"{n}.{label}" for label in labels] if n == spread else [n]

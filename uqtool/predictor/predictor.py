@@ -139,9 +139,13 @@ class Predictor:
         found = fitted.source.forward(first, batch)
         if fitted.head is None:
             return found
-        prediction = self.task.predict(fitted.head, self._bounded(found.to(self.device)))
-        only, *others = self.task.outputs(prediction).values()
+        only, *others = self.task.outputs(self.predicted(found)).values()
         return (only, *others) if others else only
+
+    def predicted(self, features: Features) -> Any:
+        """Return the fitted head's prediction alone, with no outlier score."""
+        batch = self._bounded(features.to(self.device))
+        return self.task.predict(self.members["fitted"].head, batch)
 
     def run(
         self,

@@ -14,23 +14,29 @@ from uqtool.backbones.features import Precomputed
 from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.loading.locate import ModelFiles, canonical_name
 from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
-from uqtool.data.overlap import FittedRowHashes
+from uqtool.data.matching import read_classes
+from uqtool.data.overlap import FITTED, FittedRowHashes
+from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.decisions.held_out import HeldOut
 from uqtool.decisions.ood import Detector
+from uqtool.decisions.policy import Decisions
 from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
-from uqtool.heads.base import Frozen
+from uqtool.heads.base import Frozen, Linear
+from uqtool.heads.baselines import unscaled
 from uqtool.heads.registry import KINDS
+from uqtool.messages import warn
 from uqtool.options.groups import ModelOptions
 from uqtool.options.parse import refuse_given
 from uqtool.options.values import Dtype, flag
-from uqtool.predictor.manifest import Manifest, NvibRecord
+from uqtool.predictor.manifest import Manifest, Method, NvibRecord
 from uqtool.predictor.migrations import upgraded
 from uqtool.predictor.predictor import STORED_MODELS, Member, Predictor, generators
 from uqtool.predictor.private import remembered_hashes, with_paths
 from uqtool.storage import checkpoint
 from uqtool.storage.checkpoint import Tensors, tensors_digest
 from uqtool.tasks.base import Task
+from uqtool.tasks.zero_shot import zero_shot
 
 HEAD_FILE, NVIB_FILE, SPLIT_FILE = checkpoint.TENSOR_FILES
 TUNED = "tuned."  # before the names of fitted numbers, in NVIB_FILE
@@ -181,10 +187,10 @@ class Stored:
             predictor.policy.refuse_unmet(manifest.fit_rows)
         return manifest.model_copy(update=changes), predictor
 
-    def seen(self) -> FittedRowHashes:
+    def seen(self, kind: str = FITTED) -> FittedRowHashes:
         split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
         return FittedRowHashes.from_tensors(
-            self.files[SPLIT_FILE] | remembered_hashes(self.folder), split_by
+            self.files[SPLIT_FILE] | remembered_hashes(self.folder), split_by, kind
         )
 
     def _head(self, task: Task, name: str, tensors: Tensors) -> Frozen:
@@ -202,3 +208,36 @@ def bundle(located: ModelFiles, folder: Path) -> None:
     (folder / ".bundled").touch()
     if located.base is not None:
         bundle(located.base, folder / "base")
+
+
+def open_zero_shot(model: str, options: Any) -> tuple[Manifest, Predictor]:
+    """Return a plain model that predicts the --classes from their names."""
+    if checkpoint.is_checkpoint(Path(model).expanduser()):
+        raise InputError("A checkpoint knows its classes. Leave --classes out.")
+    runtime, names = runtime_of(options), read_classes(options.classes)
+    extractor = open_backbone(model, ModelOptions(), runtime)
+    if (found := zero_shot(extractor, names)) is None:
+        raise InputError(
+            f"{model} cannot tell these classes by name. That takes words as names, and a "
+            "sentence-transformers model, an NLI model, CLIP or SigLIP. Else label some rows."
+        )
+    modality = extractor.located.modality
+    manifest = Manifest(
+        task="classification",
+        labels=names,
+        method=Method(name="none"),
+        inputs=InputSchema(modality=modality, columns=[modality]),
+        targets=TargetSchema(columns=["label"]),
+        decisions=Decisions(ood_score="entropy").overridden(options),
+        seed=0,
+    )
+    task, layer = manifest.build_task(), Linear(weight=found.head.weight, bias=found.head.bias)
+    task.refuse_options(options)
+    refuse_given(options, ["coverage", "ood_score", "adapt"], "needs a fitted head")
+    member = Member(task.reader(extractor, found.settings), unscaled(layer).to(runtime.device))
+    warn(
+        "Nothing is calibrated: these probabilities come from class names alone, and there are no "
+        "sets or outlier flags. Label some rows with `uqtool select`, and run `uqtool fit-head`."
+    )
+    members = {"fitted": member, "original": member}
+    return manifest, Predictor(task=task, members=members, decisions=manifest.decisions)

@@ -16,10 +16,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 INK, FAINT, BLUE, ORANGE = "#39424e", "#aab2bd", "#1f63d6", "#d9730d"
 # Each model has a dash pattern too, for print and for colour-blind readers.
 LOOKS: dict[str, dict[str, Any]] = {
-    "fitted": {"color": BLUE, "linestyle": "-", "zorder": 4},
-    "model": {"color": BLUE, "linestyle": "-", "zorder": 4},
-    "original": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
-    "probe": {"color": "#6b7480", "linestyle": "--", "zorder": 2},
+    **{name: {"color": BLUE, "linestyle": "-", "zorder": 4} for name in ("fitted", "model")},
+    **{
+        name: {"color": "#6b7480", "linestyle": "--", "zorder": 2}
+        for name in ("original", "probe", "zero-shot")
+    },
     "temperature": {"color": ORANGE, "linestyle": "-.", "zorder": 3},
 }
 STYLE: Any = {

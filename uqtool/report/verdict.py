@@ -95,7 +95,8 @@ def _missed_targets(report: Report) -> Iterator[str]:
 
 
 def _baseline_names(report: Report) -> dict[str, str]:
-    original = "the original model" if report["original"] == "checkpoint" else "a linear probe"
+    kinds = {"probe": "a linear probe", "zero-shot": "the zero-shot model"}
+    original = kinds.get(report["original"], "the original model")
     wording = wording_of(report)
     return {"original": wording.original or original, "temperature": wording.scaling}
 
@@ -174,6 +175,7 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
             f"Each row was predicted by a head fitted without it, in {report['folds']} folds. The "
             f"stored head was fitted on all {_data(report)['fit_rows']:,}."
         )
+    yield from _few_labels(report)
     # A threshold gives up accuracy on purpose.
     others = () if "threshold" in report.get("decisions", {}) else wording.performance
     for metric in ("nll",) if primary in OVERLAPS else others:
@@ -210,6 +212,27 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
         yield (
             f"On damaged inputs, NLL averages {number(ours)} against "
             f"{model_name(report, compared[-1])}'s {number(theirs)}."
+        )
+
+
+def _few_labels(report: Report) -> Iterator[str]:
+    if count := report.get("chosen_rows"):
+        yield (
+            f"{count:,} chosen rows were fitted on, and never scored: the figures and the sets "
+            "rest on the rows that were drawn at random."
+        )
+    if (pool := report["method"]["details"].get("unlabelled", {})).get("rows"):
+        yield f"The {pool['rows']:,} unlabelled rows " + (
+            f"lowered the held-out NLL by {number(pool['gain'])}."
+            if pool["used"]
+            else "gave no clear gain, and were not used."
+        )
+    if gain := report.get("next_labels"):
+        nll = report["models"]["fitted"]["nll"]["value"]
+        drop = {key: nll * gain[key] for key in ("value", "low", "high")}
+        yield (
+            f"{gain['labels']} more labels are likely to lower NLL by about "
+            f"{number(drop['value'])} ({interval(drop)})."
         )
 
 

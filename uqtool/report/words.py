@@ -43,10 +43,12 @@ def with_interval(figure: Mapping[str, Any], signed: bool = False) -> str:
 
 
 def model_name(report: Mapping[str, Any], model: str) -> str:
-    """The key `original` holds a new probe where the model has no head for these labels."""
+    """The key `original` holds a probe or class names if the model has no head for the labels."""
     if model == "fitted" and report["method"]["name"] == "none":
         return "model"
-    return "probe" if model == "original" and report["original"] == "probe" else model
+    return (
+        report["original"] if model == "original" and report["original"] != "checkpoint" else model
+    )
 
 
 def describe_model(report: Mapping[str, Any], model: str) -> str:
@@ -66,9 +68,11 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
     if model == "original" and wording.original:
         return original
     if model == "original":
-        return (
-            "a new, cross-validated linear probe" if original == "probe" else "the model as it was"
-        )
+        kinds = {
+            "probe": "a new, cross-validated linear probe",
+            "zero-shot": "the class names alone",
+        }
+        return kinds.get(original, "the model as it was")
     if model == "temperature":
         if report["run"].get("generation"):
             return "the same text as original, with a temperature on its token probabilities"

@@ -20,7 +20,7 @@ NAMED = re.compile(r"\s*([^=/\\]+?)\s*=\s*(.+)")  # NAME=DATA
 WITH_SPLIT = re.compile(r"(.+):([^/\\]+)")
 INPUT_OPTIONS = (
     *DATA_OPTIONS,
-    *("labels", "ood", "shift"),
+    *("labels", "classes", "ood", "shift"),
     *("model", "checkpoint", "weights", "baseline"),
 )
 

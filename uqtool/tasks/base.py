@@ -71,7 +71,10 @@ NEEDS: dict[Trait, tuple[str, Sequence[str]]] = {
     ),
     "one class": (
         "is for one class a row (--task classification)",
-        ("positive", "target_recall", "target_precision", "miss_cost", "ood_label", "adapt"),
+        (
+            *("positive", "target_recall", "target_precision", "miss_cost"),
+            *("ood_label", "adapt", "classes", "unlabelled"),
+        ),
     ),
     "row features": ("is for tasks that pool a row's features", ("pooling", "last_layer")),
     "own head": ("is for tasks that a model's own head can serve", ("no_own_head",)),

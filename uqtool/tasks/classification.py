@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from uqtool.backbones.features import FeatureSource
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.labels import Labels, distinct_names
-from uqtool.data.matching import choose_classes, with_new_classes
+from uqtool.data.matching import choose_classes, only_given_classes, with_new_classes
 from uqtool.data.names import normalise_name
 from uqtool.data.rows import Rows
 from uqtool.data.splits import note_absent_classes
@@ -30,6 +31,7 @@ from uqtool.options.values import LEAST_PROBABILITY
 from uqtool.tasks.base import ONE_TARGET, Task, Trait
 from uqtool.tasks.columns import ColumnRoles, naming_tables
 from uqtool.tasks.results import Facts, Gallery, Report, Scored, mistakes, named_sets
+from uqtool.tasks.zero_shot import reader_for
 
 MOST_CLASSES = 30_000
 MOST_RANKED_CLASSES = 50  # for AUROC without --positive, which keeps every probability
@@ -47,7 +49,9 @@ class Classification(Task):
     ) -> tuple[Self, Linear | None]:
         layer, names = _own_classifier(own)
         parts = [_labels(roles, table) for table in naming_tables(fitting, test)]
-        if roles.classes is not None:
+        if roles.classes is not None and roles.classes.are_given:
+            classes = only_given_classes(roles.classes, parts)
+        elif roles.classes is not None:
             classes = with_new_classes(roles.classes, parts)
         else:
             classes = choose_classes(parts, names, own.synonyms if own and names else ())
@@ -58,6 +62,10 @@ class Classification(Task):
             )
         schema = roles.targets.model_copy(update={"aliases": classes.aliases})
         return cls(roles.task, classes.names, schema), layer if classes.are_the_models else None
+
+    @classmethod
+    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
+        return reader_for(source, settings)
 
     @classmethod
     def table_strata(cls, roles: ColumnRoles, table: Table) -> list[str]:
@@ -136,6 +144,8 @@ class Classification(Task):
     def columns(self, prediction: ClassPrediction, rules: Rules, outliers: Frame) -> dict[str, Any]:
         labels, probabilities = np.array(self.labels, object), as_array(prediction.log_probs.exp())
         decided = as_frame(self.decided(prediction, rules))
+        if (inside := decided.pop("prediction_set", None)) is not None:
+            outliers = outliers | {"prediction_set": named_sets(self.labels, inside, probabilities)}
         return {
             "prediction": labels[decided.pop("prediction")],
             "confidence": decided.pop("confidence"),
@@ -143,7 +153,6 @@ class Classification(Task):
             "aleatoric": as_array(prediction.aleatoric, like=prediction.log_probs[:, 0]),
             "epistemic": as_array(prediction.epistemic, like=prediction.log_probs[:, 0]),
             **outliers,
-            "prediction_set": named_sets(self.labels, decided.pop("prediction_set"), probabilities),
             **decided,
         }
 

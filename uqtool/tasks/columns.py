@@ -20,6 +20,7 @@ from uqtool.data.other_tasks import (
     refuse_label_lists,
 )
 from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
+from uqtool.data.rounds import own_columns
 from uqtool.data.schema import TargetSchema
 from uqtool.data.scores import LoggedScores
 from uqtool.data.table import Table, is_list
@@ -60,6 +61,7 @@ def named_columns(table: Table, options: ScoringOptions) -> list[list[str]]:
     inputs, labels, ignored, categorical = found = [
         [table.require(column, flag(name)) for column in getattr(options, name)] for name in names
     ]
+    ignored += [each for each in own_columns(table) if each not in (*ignored, *inputs, *labels)]
     roles = [*(inputs or categorical), *labels, *ignored]
     if len(set(roles)) < len(roles):
         raise InputError(

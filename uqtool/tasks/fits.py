@@ -17,6 +17,8 @@ from uqtool.heads.baselines import PointEstimate, fit_baselines, point_estimate
 from uqtool.heads.binary.fit import BinaryFit, best_of
 from uqtool.heads.binary.head import BinaryHead, BinaryPrediction
 from uqtool.heads.core.folds import held_out_rows, make_folds, unless_beaten
+from uqtool.heads.depth.head import AnyHead, VotedHead
+from uqtool.heads.pool.votes import with_votes
 from uqtool.heads.predictions import ClassPrediction, as_array
 from uqtool.metrics.estimates import Array
 from uqtool.sampling import Relations
@@ -67,6 +69,10 @@ def fit_with_baselines(given: FitInputs, labels: list[str], metric: str) -> Task
     refuse_constant_targets(given.targets, labels)
     data, method = given.data, given.method
     fit = None if isinstance(method, str) else method(data)  # first, as it may be refused
+    if fit is not None and "depths" not in fit.details:  # which have had their votes
+        votes, fit = with_votes(data, fit)
+        if votes is not None:
+            fit = replace(fit, head=VotedHead(last=AnyHead.of(fit.head), votes=votes))
     point = point_estimate(data)
     original, scaled = fit_baselines(data, point)
     if fit is None and method == "original":

@@ -14,12 +14,13 @@ from uqtool.data.labels import parse_label_map
 from uqtool.data.misleading import refuse_rejected_rows
 from uqtool.data.overlap import FittedRowHashes
 from uqtool.data.relations import Grouping
+from uqtool.data.rounds import are_random
 from uqtool.data.rows import Rows, read_inputs, read_segments
 from uqtool.data.schema import InputSchema
 from uqtool.data.sources import Reader, Source
 from uqtool.data.table import Table
 from uqtool.errors import InputError
-from uqtool.messages import warn
+from uqtool.messages import note, warn
 from uqtool.metrics.estimates import Array
 from uqtool.options.groups import LabelOptions, ScoringOptions
 from uqtool.sampling import FEWEST_SHARING_ROWS, Positions
@@ -148,8 +149,11 @@ def make_plan(
     grouping: Grouping,
     set_aside: dict[str, Table],
     coverage_by: str | None,
+    *,
+    is_folded: bool = False,  # the test rows are the fitting rows, of which each fold scores some
 ) -> Plan:
     """`set_aside` holds the outliers of --ood-label, under that label."""
+    test = test if is_folded else _drawn_at_random(test)
     modality = reader.schema.modality
     if options.corrupt and modality not in CORRUPTIONS:
         raise InputError(f"--corrupt is for images and texts, not {modality} inputs. Leave it out.")
@@ -163,7 +167,9 @@ def make_plan(
         test=test,
         grouping=grouping,
         ood=ood,
-        shift=reader.named_sets(options.shift, "--shift"),
+        shift={
+            k: _drawn_at_random(x) for k, x in reader.named_sets(options.shift, "--shift").items()
+        },
         segments=_segments(test, column) if column else None,
         is_batch=test.targets is None and bool(reader.task.schema.columns),
         fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),
@@ -171,6 +177,17 @@ def make_plan(
     for rows in (test, *plan.ood.values(), *plan.shift.values()):
         _ = rows.inputs.digests  # reads every file, so that a missing one is named now
     return plan
+
+
+def _drawn_at_random(rows: Rows) -> Rows:
+    if (is_random := are_random(rows.tables)).all():
+        return rows
+    if not is_random.any():
+        raise InputError(
+            f"Every row of {rows.name} was chosen, so none can be scored. Give others."
+        )
+    note(f"{rows.name}: only the {is_random.sum():,} rows that were drawn at random are scored.")
+    return rows.take(np.flatnonzero(is_random))
 
 
 def _segments(rows: Rows, column: str) -> Array:

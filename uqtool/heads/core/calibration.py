@@ -1,13 +1,17 @@
 """The last step of every classifier: a temperature and, for skewed classes, a frequency term."""
 
+import numpy as np
+import scipy
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from uqtool.heads.base import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
 
 MAX_NEWTON_STEPS = 50
 MIN_LOGIT_SPREAD = 1e-4  # logits that predict nothing would take the scale to zero
+SHARE_PENALTY = 1.0  # on their squared distance from the start, against the summed NLL
 
 
 class Calibration(Frozen):
@@ -91,3 +95,19 @@ def fit_calibration(
         if gain < 1e-10:
             break
     return Calibration(inverse_temperature=point[0] / spread, shift=point[1] * log_frequency)
+
+
+def fit_shares(votes: Tensor, labels: Tensor, start: Tensor) -> Tensor:
+    """Minimise the NLL of the summed votes, which is convex, over shares that are not negative."""
+    start, truth = start.to(votes), one_hot(labels, votes.shape[1])
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        shares = votes.new_tensor(values)
+        log_probs = (votes @ shares).log_softmax(dim=1)
+        value = SHARE_PENALTY * (shares - start).square().sum() - (log_probs * truth).sum()
+        gradient = (log_probs.exp() - truth).flatten() @ votes.flatten(0, 1)
+        return float(value), (gradient + 2 * SHARE_PENALTY * (shares - start)).cpu().numpy()
+
+    bounds = [(0, None)] * len(start)
+    found = scipy.optimize.minimize(loss, start.tolist(), jac=True, bounds=bounds)
+    return votes.new_tensor(found.x)

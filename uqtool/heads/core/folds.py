@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from torch import Tensor
 from uqtool import sampling
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData
-from uqtool.heads.predictions import NumberPrediction
+from uqtool.heads.predictions import (
+    NumberPrediction,
+)
 from uqtool.metrics.estimates import design_effect
 
 FEW_ROWS = 1_000
@@ -183,3 +186,11 @@ def _row_losses(data: FitData, fit: Fit, metric: str) -> Tensor:  # (rows,), zer
     nll = getattr(fit.held_out, metric)(data.targets[fit.held_out_rows])
     nll = nll.view(len(nll), -1).mean(dim=1)
     return nll.new_zeros(len(data.targets)).index_put_((fit.held_out_rows,), nll)
+
+
+def held_out_for(fit: Fit, rows: Tensor) -> Any:
+    """A head that needs no folds holds out more rows than they do, and in another order."""
+    ordered, places = fit.held_out_rows.sort()
+    wanted = places[torch.searchsorted(ordered, rows.contiguous())]
+    fields = {name: x[wanted] for name, x in vars(fit.held_out).items() if x is not None}
+    return replace(fit.held_out, **fields)

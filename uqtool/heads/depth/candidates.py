@@ -13,7 +13,7 @@ from torch import Tensor
 from uqtool.errors import FitError, InputError
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.chunks import chunks
-from uqtool.heads.core.folds import held_out_rows, make_folds
+from uqtool.heads.core.folds import held_out_for, held_out_rows, make_folds
 from uqtool.heads.depth.fusion import (
     Blocks,
     BlockScaler,
@@ -192,11 +192,3 @@ def cross_fitted(data: FitData, depths: Depths, whole: Candidate) -> Candidate:
             parts.append(replace(usual, mean=vars(fresh)["mean"]))
     fit = replace(whole.fit, held_out_rows=held_out_rows(folds), held_out=concatenate(parts))
     return replace(whole, fit=fit)
-
-
-def held_out_for(fit: Fit, rows: Tensor) -> Any:
-    """A head that needs no folds holds out more rows than they do, and in another order."""
-    ordered, places = fit.held_out_rows.sort()
-    wanted = places[torch.searchsorted(ordered, rows.contiguous())]
-    fields = {name: x[wanted] for name, x in vars(fit.held_out).items() if x is not None}
-    return replace(fit.held_out, **fields)

@@ -1,6 +1,7 @@
 """Fitting any head on the last layer and on the fused depths, and keeping the better."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,20 @@ import torch
 
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.chunks import chunks
-from uqtool.heads.core.folds import Fold, has_worse_means, held_out_rows, make_folds, standings
+from uqtool.heads.core.folds import (
+    Fold,
+    has_worse_means,
+    held_out_for,
+    held_out_rows,
+    make_folds,
+    standings,
+)
 from uqtool.heads.depth.candidates import (
     RANK,
     Candidate,
     Depths,
     cross_fitted,
     fit_candidates,
-    held_out_for,
     sample_rows,
 )
 from uqtool.heads.depth.head import AnyHead, DepthHead, with_outlier_score
@@ -25,6 +32,7 @@ from uqtool.heads.depth.row_temperature import (
     RowTemperature,
     fit_row_temperature,
 )
+from uqtool.heads.pool.votes import with_votes
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.discriminative import fit_discriminative
 
@@ -32,14 +40,15 @@ from uqtool.heads.vbll.discriminative import fit_discriminative
 def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
     last, *others = fit_candidates(data, fitter, depths)
     best, details = _choose(data, last, others)
-    if best is last and depths.copies is None:
-        return replace(last.fit, details=last.fit.details | details)
-
     best = cross_fitted(data, depths, best)
-    fit, layer_distances, temperature = best.fit, None, None
+    votes, fit = with_votes(data, best.fit)
+    if best is last and depths.copies is None and votes is None:
+        return replace(fit, details=fit.details | details)
+    reader = None if votes is None else deepcopy(data.unlabelled.reader)  # as it will be moved
+    layer_distances, temperature = None, None
     if depths.copies is not None:
         data.progress("a temperature for each row")
-        fit, layer_distances, temperature = _with_row_temperature(data, depths, best)
+        fit, layer_distances, temperature = _with_row_temperature(data, depths, best, fit)
         details["row_temperature"] = bool(temperature.slopes.any())
     if isinstance(fit.held_out, ClassPrediction):
         own = held_out_for(last.fit, fit.held_out_rows)
@@ -50,6 +59,8 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
         fusion=best.fusion,
         fused=None if best is last else AnyHead.of(fit.head),
         layer_distances=layer_distances,
+        votes=votes,
+        voters_row=reader and reader.to(data.features.device),
         temperature=temperature,
     )
     return replace(fit, head=head, details=fit.details | details, fold_heads=())
@@ -73,8 +84,9 @@ def _choose(
 
 
 def _with_row_temperature(
-    data: FitData, depths: Depths, best: Candidate
+    data: FitData, depths: Depths, best: Candidate, fit: Fit
 ) -> tuple[Fit, LayerDistances, RowTemperature]:
+    """`fit` is the candidate's, with any votes."""
     assert depths.copies is not None
     folds, layout, copies = make_folds(data), depths.layout, depths.copies
     rows = held_out_rows(folds)
@@ -88,13 +100,13 @@ def _with_row_temperature(
             log_probs, labels = vars(model(blocks))["log_probs"], data.targets[copies.origin[mine]]
             damaged.append(Examples(log_probs, distances(layout.for_distances(blocks)), labels))
 
-    held_out = held_out_for(best.fit, rows)
+    held_out = held_out_for(fit, rows)
     guarded = Examples(held_out.log_probs, torch.cat(signals), data.targets[rows])
     clean = guarded._replace(log_probs=held_out_for(teacher, rows).log_probs)
     joined = Examples(*map(torch.cat, zip(*damaged, strict=True)))
     temperature = fit_row_temperature(clean, joined, guarded)
     held_out = temperature(held_out, guarded.signals)
-    return replace(best.fit, held_out_rows=rows, held_out=held_out), layer_distances, temperature
+    return replace(fit, held_out_rows=rows, held_out=held_out), layer_distances, temperature
 
 
 def _teacher(best: Candidate) -> tuple[Fit, Sequence[Candidate]]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import Frozen, Head, LatentSpace, Layers
-from uqtool.heads.depth.fusion import Blocks, Fusion
+from uqtool.heads.depth.fusion import Blocks, BlockScaler, Fusion
 from uqtool.heads.depth.row_temperature import LayerDistances, RowTemperature
+from uqtool.heads.pool.votes import Votes
 from uqtool.heads.predictions import ClassPrediction, Prediction
 
 LARGEST = 1e15  # of a feature, so that its square is finite
@@ -28,6 +29,22 @@ class BlockWidths(Frozen):
 
     def for_distances(self, blocks: Blocks) -> Blocks:
         return [each for each, counts in zip(blocks, self._has_distance, strict=True) if counts]
+
+
+class EvenRow(Frozen):
+    """All the blocks as one row of length 1, in which each has the same weight."""
+
+    layout: BlockWidths
+    scaler: BlockScaler
+
+    @classmethod
+    def fit(cls, layout: BlockWidths, last: Tensor, depths: Tensor) -> Self:
+        blocks = layout(last, depths)
+        weights = blocks[0].new_full((len(blocks),), 1 / len(blocks))
+        return cls(layout=layout, scaler=BlockScaler.fit(blocks, weights))
+
+    def forward(self, last: Tensor, depths: Tensor) -> Tensor:
+        return self.scaler(self.layout(last, depths))
 
 
 class AnyHead(Frozen):
@@ -57,13 +74,20 @@ class DepthHead(Head):
     fusion: Fusion | None
     fused: AnyHead | None
     layer_distances: LayerDistances | None
+    votes: Votes | None
+    voters_row: EvenRow | None  # what the votes read, unless that is the last layer
     temperature: RowTemperature | None
 
     def condense(self, last: Tensor, depths: Tensor) -> Tensor:
         """Return all that is needed of the depths: the fused row, and then the signals."""
         # The bounds catch such a row by its last layer, but need a finite prediction to flatten.
-        blocks = self.layout(last, depths.float().nan_to_num(0).clamp(-LARGEST, LARGEST))
+        depths = depths.float().nan_to_num(0).clamp(-LARGEST, LARGEST)
+        blocks = self.layout(last, depths)
         parts = [self.fusion(blocks)] if self.fusion else []
+        if self.votes is not None:
+            parts.append(
+                self.votes.logits(self.voters_row(last, depths) if self.voters_row else last)
+            )
         if self.layer_distances is not None:
             parts.append(self.layer_distances(self.layout.for_distances(blocks)))
         return torch.cat(parts, dim=1)
@@ -72,6 +96,9 @@ class DepthHead(Head):
         row, signals = self._unpack(features, layers)
         last = self.last.head(features)
         prediction = last if self.fused is None else self.fused.head(row)
+        if self.votes is not None:
+            classes = len(self.votes.layer.bias)
+            prediction, signals = self.votes(prediction, signals[:, :classes]), signals[:, classes:]
         if self.temperature is not None:
             prediction = self.temperature(prediction, signals)
         return (
@@ -91,6 +118,18 @@ class DepthHead(Head):
             condensed = self.condense(features, layers["depths"])
         width = self.fusion.basis.shape[1] + 1 if self.fusion else 0
         return condensed[:, :width], condensed[:, width:]
+
+
+class VotedHead(Head):
+    """Any classifier of the last layer, with the pool's votes."""
+
+    kind = "voted"
+
+    last: AnyHead
+    votes: Votes
+
+    def forward(self, features: Tensor) -> ClassPrediction:
+        return self.votes(self.last.head(features), self.votes.logits(features))
 
 
 def with_outlier_score(prediction: ClassPrediction, last: ClassPrediction) -> ClassPrediction:

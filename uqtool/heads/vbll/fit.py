@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-import scipy
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from uqtool.heads.base import Fit, FitData, Head, Linear
+from uqtool.heads.core.calibration import fit_shares
 from uqtool.heads.core.folds import has_worse_means, simplest_best
 from uqtool.heads.core.noise import estimating_the_mean
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
@@ -18,8 +17,6 @@ from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
 from uqtool.heads.vbll.hidden.classifier import fit_layered_classifier
 from uqtool.heads.vbll.hidden.regression import fit_layered_regression
 from uqtool.heads.vbll.hurdle import with_amounts
-
-PENALTY = 1.0  # on the squared distance from an even pool, against the summed NLL
 
 FEWEST_ROWS_FOR_A_LAYER = 20  # fewer cannot show that a layer helps
 FEWEST_ROWS_FOR_A_NETWORK = 200
@@ -52,7 +49,7 @@ def fit_pooled(data: FitData) -> Fit:
     assert isinstance(first.held_out, ClassPrediction)
     assert isinstance(second.held_out, ClassPrediction)
     votes = _votes(first.held_out, second.held_out, names, data.features[rows])
-    shares = _fit_shares(votes, data.targets[rows])
+    shares = fit_shares(votes, data.targets[rows], torch.tensor([0.5, 0.5, 0.0][: votes.shape[2]]))
 
     def pooled(discriminative: Head, generative: Head) -> PooledHead:
         assert isinstance(discriminative, DiscriminativeHead)
@@ -93,22 +90,6 @@ def _pool(first: ClassPrediction, votes: Tensor, shares: Tensor) -> ClassPredict
     """The discriminative posterior says what part of the doubt is epistemic."""
     assert first.aleatoric is not None and first.epistemic is not None
     return ClassPrediction.split(votes @ shares, 1 + first.epistemic / (first.aleatoric + 1e-30))
-
-
-def _fit_shares(votes: Tensor, labels: Tensor) -> Tensor:
-    """Minimise the held-out NLL, which is convex, over shares that are not negative."""
-    even = votes.new_tensor([0.5, 0.5, 0.0][: votes.shape[2]])
-    truth = one_hot(labels, votes.shape[1])
-
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-        shares = votes.new_tensor(values)
-        log_probs = (votes @ shares).log_softmax(dim=1)
-        value = PENALTY * (shares - even).square().sum() - (log_probs * truth).sum()
-        gradient = (log_probs.exp() - truth).flatten() @ votes.flatten(0, 1)
-        return float(value), (gradient + 2 * PENALTY * (shares - even)).cpu().numpy()
-
-    bounds = [(0, None)] * len(even)
-    return votes.new_tensor(scipy.optimize.minimize(loss, even.tolist(), jac=True, bounds=bounds).x)
 
 
 def fit_vbll(data: FitData) -> Fit:

@@ -1,0 +1,1 @@
+"""Learning from unlabelled rows, and choosing which of them to label."""
