@@ -19,6 +19,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from benchmarks.depths_cases import (
+    AKIN,
+    DAMAGED,
     TASKS,
     Labelled,
     Task,
@@ -33,9 +35,10 @@ from benchmarks.peers import bayesian_ridge, probe_with_temperature
 from uqtool.backbones.features import Features
 from uqtool.decisions.held_out import prediction_sets
 from uqtool.decisions.ood import fit_detector, head_scores
-from uqtool.fitting.taps import fit_tapped, read_depths
+from uqtool.fitting.taps import fit_tapped, read_depths, with_copies
 from uqtool.heads.base import Fit, FitData
 from uqtool.heads.baselines import fit_temperature, point_estimate
+from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.vbll.fit import fit_vbll
 
 METHODS = ("probe", "joined probe", "last layer", "default")
@@ -63,31 +66,31 @@ def run(task: Task, seed: int) -> Result:
         seed=seed,
     )
     names = task.rename(rows.names)
-    read_depths(source, rows.items, names, data)  # so that the copies are cached before the clock
+    depths = read_depths(source, rows.items, names, data)  # caches the copies, before the clock
     probe, probe_seconds = timed(
         partial(bayesian_ridge if task.as_number else probe_with_temperature, data)
     )
     last, last_seconds = timed(partial(fit_vbll, data))
     default, seconds = timed(partial(fit_tapped, source, rows.items, names, fit_vbll, data))
     joined, joined_seconds = timed(partial(_joined_probe, data))
-    predictors = (
-        lambda x: probe.predict(x.last),
-        joined,
-        lambda x: last.head(x.last),
-        lambda x: default.head.read(x.last, x.layers),
-    )
+    fits = {"last layer": last, "default": default}
+    for family in task.without:
+        fewer = with_copies(depths, source, rows.items, data, AKIN[family])
+        fits[f"without {family}"] = fit_with_depths(data, fit_vbll, fewer)
+    predictors = {"probe": lambda x: probe.predict(x.last), "joined probe": joined} | {
+        name: lambda x, head=each.head: head.read(x.last, x.layers) for name, each in fits.items()
+    }
     times = (probe_seconds, joined_seconds, last_seconds, seconds)
     result: Result = {name: {"seconds": each} for name, each in zip(METHODS, times, strict=True)}
     result["default"]["details"] = default.details
 
-    fits = {"last layer": last, "default": default}
     sets = {"test": [test_rows(task)]} | {each: shifted(task, each) for each in task.shifts}
     for key, parts in sets.items():
         inputs, wanted = (
             Features.join(list(map(features, parts))),
             torch.cat(list(map(targets, parts))),
         )
-        for name, predict in zip(METHODS, predictors, strict=True):
+        for name, predict in predictors.items():
             prediction = predict(inputs)
             # Copies of one row err together, so they count as one.
             scores = {"nll": prediction.nll(wanted).view(len(parts), -1).mean(dim=0)}
@@ -96,12 +99,13 @@ def run(task: Task, seed: int) -> Result:
                     prediction.log_probs.chunk(len(parts)), wanted.chunk(len(parts)), strict=True
                 )
                 scores["ece"] = _ece(prediction.log_probs, wanted)
-                scores["mean ece"] = torch.stack([_ece(*pair) for pair in each]).mean()
+                errors = torch.stack([_ece(*pair) for pair in each])
+                scores["mean ece"], scores["worst ece"] = errors.mean(), errors.max()
                 scores["accuracy"] = (prediction.log_probs.argmax(dim=1) == wanted).double().mean()
             if name in fits:
                 scores["coverage"] = _coverage(data, fits[name], prediction, wanted)
-            result[name][key] = scores
-    for name, fit in fits.items() if task.outliers else ():
+            result.setdefault(name, {})[key] = scores
+    for name, fit in [*fits.items()][:2] if task.outliers else ():
         splits = [features(read(each)) for each in (task.test, *task.outliers)]
         result[name]["auroc"] = _aurocs(data, fit, splits)
     return result
@@ -173,6 +177,20 @@ def print_tables(results: dict[str, list[Result]]) -> None:
                 cells += [" / ".join(f"{mean(m, figure):.3f}" for m in METHODS[::3] if has_ece)]
             cells += [" / ".join(f"{mean(m, 'coverage'):.3f}" for m in METHODS[2:])]
             print("| " + " | ".join(cells) + " |")
+    print("\n| Task | Copies | NLL | Below the probe | Accuracy | Mean ECE | Worst ECE |")
+    for name, runs in results.items():
+        for key in (each for each in TASKS[name].shifts if each in DAMAGED):
+            for method in (m for m in runs[0] if m not in METHODS[1:3]):
+                loss, probe, *others = (
+                    float(torch.stack([each[m][key][figure] for each in runs]).mean())
+                    for m, figure in (
+                        (method, "nll"),
+                        ("probe", "nll"),
+                        *((method, x) for x in ("accuracy", "mean ece", "worst ece")),
+                    )
+                )
+                cells = [f"{loss:.3f}", f"{1 - loss / probe:.1%}", *(f"{x:.3f}" for x in others)]
+                print("| " + " | ".join([f"{name}, {key}", method, *cells]) + " |")
     print(
         "\n| Task | Seconds: " + " | ".join(METHODS) + " | Fused in | AUROC: last layer | default |"
     )
@@ -194,7 +212,9 @@ def main() -> None:
         folder = options.results or Path(scratch)
         folder.mkdir(exist_ok=True)
         for name in options.tasks or TASKS:
-            for seed in range(options.repeats if TASKS[name].rows else 1):
+            for seed in range(
+                options.repeats if TASKS[name].rows and not TASKS[name].without else 1
+            ):
                 print(f"{name}, seed {seed}", file=sys.stderr, flush=True)
                 if not (path := folder / f"{name}-{seed}.pt").exists():
                     torch.save(run(TASKS[name], seed), path)

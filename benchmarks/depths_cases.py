@@ -31,6 +31,14 @@ MODELS = {
 }
 STRESS_ROWS = 500
 DAMAGED = ("corrupt", "other damage")
+# The kinds of damage that a fit's copies have, by the scored kind that they resemble.
+AKIN = {
+    "noise": ("speckle", "dither"),
+    "blur": ("pixelate", "resample"),
+    "contrast": ("haze", "brightness"),
+    "jpeg": ("posterise",),
+}
+AKIN["all"] = (*(kind for kinds in AKIN.values() for kind in kinds), "split", "join", "cut")
 
 
 class Labelled(NamedTuple):
@@ -53,6 +61,7 @@ class Task:
     outliers: tuple[str, ...] = ()
     is_skewed: bool = False  # the last class has a twentieth of the first one's rows
     as_number: bool = False
+    without: tuple[str, ...] = ()  # further fits, each without the copies of one of `AKIN`
     rename: Callable[[list[str]], list[str]] = field(default=list)
 
 
@@ -62,10 +71,15 @@ TWEETS = ("tweeteval:validation", "tweeteval:test")
 TASKS = {
     "cifar10-100": Task("resnet", *CIFAR, 100),
     "cifar10-500": Task("resnet", *CIFAR, 500),
-    "cifar10-all": Task("resnet", *CIFAR, shifts=DAMAGED, outliers=(SVHN[1], "cifar100:test")),
+    "cifar10-1500": Task("resnet", *CIFAR, 1500, shifts=DAMAGED, without=tuple(AKIN)),
+    "cifar10-all": Task(
+        "resnet", *CIFAR, shifts=DAMAGED, outliers=(SVHN[1], "cifar100:test"), without=("all",)
+    ),
     "svhn": Task("resnet", *SVHN),
     "clinc150-450": Task("minilm", *CLINC, 450),
-    "clinc150-all": Task("minilm", *CLINC, shifts=("corrupt",), outliers=("clinc150:oos",)),
+    "clinc150-all": Task(
+        "minilm", *CLINC, shifts=("corrupt",), outliers=("clinc150:oos",), without=("all",)
+    ),
     "sst2": Task("minilm", *SST, 1000, shifts=(TWEETS[1],)),
     "tweets": Task("minilm", *TWEETS, shifts=(SST[1],)),
     "skewed": Task("resnet", *CIFAR, 1000, is_skewed=True),

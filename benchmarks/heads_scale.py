@@ -61,13 +61,11 @@ def write_features(path: Path, rows: int, width: int, classes: int, seed: int) -
 
 def fit_depths(data: FitData) -> Head:
     """The depths are a second view of each row, as wide as at ImageNet's size."""
-    layout = BlockWidths(
-        widths=torch.tensor([NARROWEST // 16] * 16), has_distance=torch.ones(16).bool()
-    )
+    layout = BlockWidths(widths=torch.tensor([NARROWEST // 16] * 16))
     rows = held_out_rows(make_folds(data))[:MOST_COPIES]
     clean = data.features[rows], data.layers["depths"][rows]
     copies = Extra(*(each + torch.randn_like(each) for each in clean), rows)
-    depths = Depths(layout=layout, copies=copies, allocate=allocate)
+    depths = Depths(layout=layout, copies=copies, kinds=rows[:, None], allocate=allocate)
     return fit_with_depths(data, fit_vbll, depths).head
 
 

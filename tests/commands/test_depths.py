@@ -153,13 +153,29 @@ def test_copies_are_damaged_the_same_each_time_and_never_as_a_stress_test_damage
     def contents(each):
         return [np.asarray(each[row]).tobytes() for row in range(len(each))]
 
-    copies = contents(damage.damaged(items, range(30)))
+    copies = contents(damage.damaged(items, range(30)).items)
 
     changed = set(copies) - set(contents(items))
-    assert copies == contents(damage.damaged(items, range(30))) and len(changed) > 20
+    assert copies == contents(damage.damaged(items, range(30)).items) and len(changed) > 20
     for kind in corruptions.CORRUPTIONS[modality]:
         for level in corruptions.SEVERITIES:
             assert changed.isdisjoint(contents(corruptions.corrupted(items, kind, level)))
-    if modality == "text":  # no typos
-        texts = damage.damaged(items, range(30))
+    if modality == "text":  # no typos: letters keep their order, and none is new
+        texts = damage.damaged(items, range(30), without=("split", "join", "cut")).items
         assert {word for row in range(30) for word in texts[row][0].split()} <= set(tiny.WORDS)
+
+
+def test_a_large_photograph_is_shrunk_before_it_is_damaged_and_a_tiny_one_survives():
+    photos = [NEW["image"][0].resize(size) for size in ((1200, 900), (1, 1), (2, 300))]
+
+    copies = damage.damaged(items_in_memory(photos, "image"), [0, *[1, 2] * 40]).items
+
+    assert [copies[row].size for row in range(81)] == [(597, 448), *[(1, 1), (2, 300)] * 40]
+
+
+def test_most_copies_of_texts_stay_the_same_without_a_fold():
+    items = items_in_memory(list(samples.texts(200).text), "text")
+
+    whole, part = (damage.damaged(items, range(count)).items for count in (200, 160))
+
+    assert np.mean(whole.digests[:160] == part.digests) > 0.8

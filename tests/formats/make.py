@@ -49,6 +49,7 @@ CASES = {  # the model, the rows, and the options
     "text-centroids": ("bert", "texts", {"target_error": 0.4}),
     "tokens-converted": ("io-tagger", "tagged", {"target_error": 0.4}),
     "multi-label-abstaining": (None, "label_sets", {"target_error": 0.4, "coverage_by": "class"}),
+    "image-second-head": ("resnet", "many_corners", {"no_own_head": True}),
     "voted": (
         None,
         "clustered",
@@ -63,8 +64,8 @@ CASES = {  # the model, the rows, and the options
 def rows(name):
     if name == "images":
         return {"image": tiny.images(60), "label": list(samples.COLOURS) * 20}
-    if name == "corners":
-        return samples.corners(42)
+    if name.endswith("corners"):
+        return samples.corners(42 if name == "corners" else 210)
     if name == "pairs":
         return samples.texts(60).assign(summary=lambda r: r.text.str[:16]).drop(columns="label")
     if name == "amounts":
@@ -124,7 +125,7 @@ def make(name, scratch):
         (out / file).unlink()
     (out / checkpoint.LOCK).unlink(missing_ok=True)
 
-    if source in ("images", "corners"):
+    if source.endswith(("images", "corners")):
         (out / "inputs").mkdir()
         for index, image in enumerate(data["image"][:3]):
             image.save(out / "inputs" / f"{index}.png")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import minimize
+from sklearn.kernel_ridge import KernelRidge
 from torch.testing import assert_close
 
 from benchmarks.heads_runs import out_of_fold
@@ -15,7 +16,8 @@ from uqtool.heads.depth.candidates import Depths, Extra
 from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.depth.fusion import Fusion, unit
 from uqtool.heads.depth.head import BlockWidths, DepthHead
-from uqtool.heads.depth.row_temperature import Examples, fit_row_temperature
+from uqtool.heads.depth.second import Mix
+from uqtool.heads.depth.second_fit import Examples, Ridge, fit_mix
 from uqtool.heads.predictions import entropy
 from uqtool.heads.registry import METHODS
 from uqtool.heads.vbll.discriminative import fit_discriminative
@@ -25,7 +27,7 @@ from uqtool.options.heads import HeadSettings
 from uqtool.sampling import Relations
 
 WIDTH = 24
-LAYOUT = BlockWidths(widths=torch.tensor([WIDTH] * 3), has_distance=torch.ones(3).bool())
+LAYOUT = BlockWidths(widths=torch.tensor([WIDTH] * 3))
 
 
 class World:
@@ -56,9 +58,10 @@ class World:
         noisy = torch.cat([last, layers["depths"]], dim=1)
         noisy = noisy + 2 * self.normal(count, 1) * self.normal(count, 4 * WIDTH)
         copies = Extra(noisy[:, :WIDTH], noisy[:, WIDTH:], torch.arange(count))
+        kinds = torch.arange(count)[:, None] // self.classes
         if names is not None:
             names = Extra(2 + names[:, :WIDTH], 2 + names[:, WIDTH:], torch.arange(self.classes))
-        return data, Depths(layout=LAYOUT, copies=copies, names=names)
+        return data, Depths(layout=LAYOUT, copies=copies, kinds=kinds, names=names)
 
     def fit(self, count, names=None):
         data, depths = self.problem(count, names)
@@ -147,15 +150,6 @@ def test_the_last_layer_stays_where_the_depths_add_nothing():
     assert all(each.scaler.weights[0] > 0.9 for each in fused)
 
 
-def test_the_models_own_head_stays_if_it_knows_a_class_with_no_rows():
-    data, depths = World().problem(120)
-    own = Linear(weight=torch.eye(5, WIDTH), bias=torch.zeros(5))
-
-    assert (
-        fit_with_depths(replace(data, classes=5, own_head=own), fit_vbll, depths).head.fused is None
-    )
-
-
 def test_regression_reads_the_depth_that_holds_its_target():
     world = World((0, 0, 0, 0))
     (last, layers, _), (*new, _) = world.rows(150), world.rows(1000)
@@ -192,34 +186,112 @@ def test_a_name_is_fitted_in_every_fold_and_never_held_out():
         assert fold.train[-4:].tolist() == [40, 41, 42, 43] and fold.held_out.max() < 40
 
 
-def test_strange_rows_lose_confidence_but_keep_their_label():
+def test_strange_rows_lose_confidence_and_the_added_doubt_is_epistemic():
     world = World()
     fit, noisy = world.fit(400), world.rows(1000, noise=3)
-    plain = DepthHead.from_tensors(fit.head.state_dict())
-    plain.temperature = None
+    plain = fit.head.changed(second=None)
 
     ours, theirs = fit.head.read(*noisy[:2]), plain.read(*noisy[:2])
 
-    assert torch.equal(ours.log_probs.argmax(dim=1), theirs.log_probs.argmax(dim=1))
     assert nll(fit, noisy) < 0.85 * nll(replace(fit, head=plain), noisy)
     assert ours.epistemic.mean() > 1.5 * theirs.epistemic.mean()
     assert_close(ours.aleatoric + ours.epistemic, entropy(ours.log_probs))
 
 
-def test_the_row_temperature_finds_a_known_slope_and_no_other():
-    generator = torch.Generator().manual_seed(0)
+def wiped(world, count, start=2 * WIDTH):
+    """Damage that takes the most telling block, and leaves the others."""
+    last, layers, labels = world.rows(count)
+    x = torch.cat([last, layers["depths"]], dim=1)
+    x[:, start : start + WIDTH] = 4 * world.normal(count, WIDTH)
+    return x[:, :WIDTH], {"depths": x[:, WIDTH:]}, labels
 
-    def examples(strength):
-        logits = 3 * torch.randn(4000, 5, generator=generator).double()
-        signals = strength * torch.rand(4000, 2, generator=generator)
-        truth = (logits * (-0.2 * signals[:, :1]).exp()).softmax(dim=1)
-        labels = truth.multinomial(1, generator=generator)[:, 0]
-        return Examples(logits.log_softmax(dim=1), signals, labels)
+
+def test_the_second_head_is_right_where_damage_fools_the_first():
+    world = World((0.1, 0.45, 1.2, 0.45))
+    (data, depths), (last, layers, _) = world.problem(400), wiped(world, 400)
+    copies = Extra(last, layers["depths"], torch.arange(400))
+    head = fit_with_depths(data, fit_vbll, replace(depths, copies=copies)).head
+
+    def accuracy(head, rows):
+        return (head.read(*rows[:2]).log_probs.argmax(dim=1) == rows[2]).double().mean()
+
+    clean, damaged = world.rows(1000), wiped(world, 1000)
+    assert accuracy(head, damaged) > accuracy(head.changed(second=None), damaged) + 0.05
+    assert accuracy(head, clean) > accuracy(head.changed(second=None), clean) - 0.005
+
+
+def test_copies_with_another_class_cost_clean_rows_nothing():
+    world = World()
+    (data, depths), new = world.problem(400), world.rows(2000)
+    others = Extra(data.features.roll(1, 0), data.layers["depths"].roll(1, 0), torch.arange(400))
+
+    fits = [fit_with_depths(data, fit_vbll, replace(depths, copies=x)) for x in (others, None)]
+
+    assert nll(fits[0], new) < nll(fits[1], new) + 0.015
+
+
+def test_the_ridge_is_scikit_learns_on_any_subset_of_its_rows(monkeypatch):
+    monkeypatch.setattr("uqtool.heads.depth.second_fit.PRODUCT_ROWS", 16)
+    x, labels, is_used = (
+        unit(World().normal(60, 30)),
+        torch.arange(60) % 4,
+        torch.arange(60) % 5 > 0,
+    )
+    is_copy = torch.arange(60) >= 20
+
+    found = Ridge(x, is_copy, labels, 4).on(is_used)(x)
+
+    targets, ones = np.c_[is_copy, np.eye(4)[labels] - 0.25], np.c_[x, np.ones(60)]
+    expected = KernelRidge(alpha=1.5).fit(ones[is_used], targets[is_used]).predict(ones)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_the_mix_finds_a_known_gate_and_no_other():
+    generator = torch.Generator().manual_seed(0)
+    usual = torch.tensor([[0.0, 0], [1, 1]]).double()
+    slopes = torch.tensor([[0.0, 0], [0.3, 0], [0, 0]]).double()
+    known = Mix(usual=usual, offsets=torch.tensor([0, np.log(10)]), slopes=slopes)
+
+    def examples(reach):
+        clean, ridge, measures = (torch.randn(3000, n, generator=generator) for n in (5, 5, 2))
+        measures[:, 1] += reach * torch.rand(3000, generator=generator)
+        found = Examples((3 * clean.double()).log_softmax(dim=1), measures, ridge / 4, ridge[:, 0])
+        labels = found.mixed(known).log_probs.exp().multinomial(1, generator=generator)[:, 0]
+        return found._replace(labels=labels)
 
     clean = examples(0)
-    found = fit_row_temperature(clean, examples(8), clean)
+    found = fit_mix(clean, examples(8), examples(8), clean)
 
-    assert found.slopes.tolist() == pytest.approx([0.2, 0], abs=0.03)
+    assert_close(found.slopes, known.slopes, atol=0.04, rtol=0)
+    assert float(found.offsets[1].exp()) == pytest.approx(10, rel=0.15)
+
+
+def test_the_folded_head_is_smaller_and_predicts_as_the_whole_one(monkeypatch):
+    world = World((0.2, 0.1, 0.3, 0.1))
+    (data, depths), new = world.problem(400), world.rows(500)
+    whole = fit_with_depths(data, fit_vbll, depths)
+    monkeypatch.setattr("uqtool.heads.depth.folded.COORDINATES", 32)
+
+    small = fit_with_depths(data, fit_vbll, depths)
+
+    assert small.head.fusion is None and whole.head.fusion is not None
+    assert_close(
+        *(each.head.read(*new[:2]).log_probs.exp() for each in (small, whole)), atol=0.03, rtol=0
+    )
+    assert nll(small, new) == pytest.approx(nll(whole, new), abs=0.003)
+    sizes = [sum(x.nbytes for x in each.head.state_dict().values()) for each in (small, whole)]
+    assert sizes[0] < sizes[1] / 3
+    restored = replace(small, head=DepthHead.from_tensors(small.head.state_dict()))
+    assert nll(restored, new) == nll(small, new)
+
+
+def test_a_class_that_only_the_models_head_knows_is_not_left_to_the_ridge():
+    data, depths = World().problem(120)
+    own = Linear(weight=torch.eye(5, WIDTH), bias=torch.zeros(5))
+
+    head = fit_with_depths(replace(data, classes=5, own_head=own), fit_vbll, depths).head
+
+    assert head.fused is None and head.second.classes == 0
 
 
 def test_the_epistemic_outlier_score_is_the_last_layers():

@@ -1,11 +1,14 @@
-"""Damaged copies of fitting rows, from which a head learns how far to trust a strange input.
+"""Damaged copies of fitting rows, from which a second head learns to read strange inputs.
 
 No kind here may be one of `corruptions.py`, which reports score.
 """
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+import zlib
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
@@ -13,21 +16,66 @@ from PIL import Image, ImageEnhance, ImageOps
 from uqtool.data.inputs import Items, digest_all
 
 STRENGTHS = (0.2, 0.4, 0.6, 0.8, 1.0)
-VERSION = b"/damage-1/"  # cached features go by it
-MOST_WORDS_CHANGED = 0.6
+VERSION = b"/damage-2/"  # cached features go by it
+KINDS_A_COPY = 2
+LARGEST_SIDE = 448  # the shorter; a model would shrink finer damage away, and it is slow to make
+MOST_WORDS_CHANGED = 0.3
 
 Damage = Callable[[Any, float, random.Random], Any]  # an input, a strength and a source of chance
+Sound = tuple[Any, int]
+
+
+class Copies(NamedTuple):
+    items: Items
+    kinds: list[list[int]]  # of damage in each, by number
+
+
+def _numbers(chance: random.Random) -> np.random.Generator:
+    return np.random.default_rng(chance.getrandbits(32))
+
+
+def _from_pixels(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels.clip(0, 255).round().astype(np.uint8))
+
+
+def _coarse_size(image: Image.Image, strength: float) -> tuple[int, int]:
+    share = 1 / (1 + 3 * strength * max(1, min(image.size) / 64))
+    return max(1, round(image.width * share)), max(1, round(image.height * share))
 
 
 def _pixelate(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    share = 1 / (1 + 3 * strength * max(1, min(image.size) / 64))
-    small = [max(1, round(side * share)) for side in image.size]
-    coarse = image.resize((small[0], small[1]), Image.Resampling.BOX)
+    coarse = image.resize(_coarse_size(image, strength), Image.Resampling.BOX)
     return coarse.resize(image.size, Image.Resampling.NEAREST)
+
+
+def _resample(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    coarse = image.resize(_coarse_size(image, strength), Image.Resampling.BILINEAR)
+    return coarse.resize(image.size, Image.Resampling.BILINEAR)
+
+
+def _speckle(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    pixels = np.asarray(image)
+    gains = 1 + strength * (_numbers(chance).random(pixels.shape, np.float32) - 0.5)
+    return _from_pixels(pixels * gains)
+
+
+def _dither(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    palette = image.quantize(round(2 ** (6 - 4 * strength)), Image.Quantize.FASTOCTREE)
+    return image.quantize(palette=palette, dither=Image.Dither.FLOYDSTEINBERG).convert("RGB")
 
 
 def _brightness(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
     return ImageEnhance.Brightness(image).enhance(4 ** (strength * chance.choice((-1, 1))))
+
+
+def _haze(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    grey = chance.randint(20, 235)
+    colour = tuple(grey + chance.randint(-20, 20) for _ in range(3))
+    return Image.blend(image, Image.new("RGB", image.size, colour), 0.85 * strength)
+
+
+def _posterise(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    return ImageOps.posterize(image, round(6 - 5 * strength))
 
 
 def _cover(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
@@ -41,28 +89,47 @@ def _rotate(image: Image.Image, strength: float, chance: random.Random) -> Image
     return image.rotate(40 * strength * chance.choice((-1, 1)), Image.Resampling.BILINEAR)
 
 
-def _posterise(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    return ImageOps.posterize(image, round(6 - 5 * strength))
+def _zoom(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    width, height = ((1 - 0.4 * strength) * side for side in image.size)
+    left, top = chance.uniform(0, image.width - width), chance.uniform(0, image.height - height)
+    box = left, top, min(left + width, image.width), min(top + height, image.height)
+    return image.resize(image.size, Image.Resampling.BILINEAR, box)
 
 
 def _colour_cast(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
     gains = np.array([3 ** (strength * chance.uniform(-1, 1)) for _ in range(3)], np.float32)
-    return Image.fromarray((np.asarray(image) * gains).clip(0, 255).astype(np.uint8))
+    return _from_pixels(np.asarray(image) * gains)
 
 
-def _hiss(sound: tuple[Any, int], strength: float, chance: random.Random) -> tuple[Any, int]:
+def _saturate(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    return ImageEnhance.Color(image).enhance(1 + strength * chance.choice((-1, 3)))
+
+
+def _sharpen(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    return ImageEnhance.Sharpness(image).enhance(1 + 8 * strength)
+
+
+def _stripes(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+    down, across = np.indices((image.height, image.width), np.float32) / min(image.size)
+    angle, cycles = chance.uniform(0, np.pi), chance.uniform(2, 16)
+    wave = np.sin(2 * np.pi * (cycles * (down * np.sin(angle) + across * np.cos(angle)) + angle))
+    heights = 40 * strength * _numbers(chance).uniform(0.3, 1, 3)
+    return _from_pixels(np.asarray(image) + wave[..., None] * heights)
+
+
+def _hiss(sound: Sound, strength: float, chance: random.Random) -> Sound:
     samples, rate = sound
-    noise = np.random.default_rng(chance.getrandbits(32)).standard_normal(len(samples), np.float32)
+    noise = _numbers(chance).standard_normal(len(samples), np.float32)
     return samples + noise * samples.std() * 100 ** (strength - 1), rate
 
 
-def _clip(sound: tuple[Any, int], strength: float, chance: random.Random) -> tuple[Any, int]:
+def _clip(sound: Sound, strength: float, chance: random.Random) -> Sound:
     samples, rate = sound
     limit = np.abs(samples).max() * 50**-strength
     return samples.clip(-limit, limit), rate
 
 
-def _silence(sound: tuple[Any, int], strength: float, chance: random.Random) -> tuple[Any, int]:
+def _silence(sound: Sound, strength: float, chance: random.Random) -> Sound:
     samples, length = sound[0].copy(), int(0.5 * strength * len(sound[0]))
     start = chance.randint(0, len(samples) - length)
     samples[start : start + length] = 0
@@ -75,44 +142,83 @@ def _words(text: str) -> tuple[list[str], str]:
     return (words, " ") if text.isascii() or len(words) > len(text) / 12 else (list(text), "")
 
 
-def _text_kinds(strangers: Sequence[str]) -> list[Damage]:
-    def edit(keeps: bool, adds: bool) -> Damage:
+def _text_kinds(known: Iterable[str]) -> dict[str, Damage]:
+    # By consistent hashing, a fold or another round mostly draws the words that are in the cache.
+    ring = sorted(
+        (zlib.crc32(f"{count}{word}".encode(errors="replace")), word)
+        for word, total in Counter(known).items()
+        for count in range(total)
+    ) or [(0, "")]
+
+    def stranger(chance: random.Random) -> str:
+        return ring[bisect(ring, (chance.getrandbits(32), "")) % len(ring)][1]
+
+    def split(word: str, chance: random.Random) -> str:
+        at = chance.randint(1, max(len(word) - 1, 1))
+        return f"{word[:at]} {word[at:]}".rstrip()
+
+    def kind(edit: Callable[[str, str, random.Random], str]) -> Damage:
         def one(text: str, strength: float, chance: random.Random) -> str:
             words, joint = _words(text)
-            edited = []
-            for word in words:
-                is_hit = chance.random() < MOST_WORDS_CHANGED * strength
-                edited += [word] * (keeps or not is_hit)
-                edited += [chance.choice(strangers)] if adds and is_hit else []
-            return joint.join(edited).strip() or text
+            edited = (
+                edit(joint, word, chance)
+                if chance.random() < MOST_WORDS_CHANGED * strength
+                else joint + word
+                for word in words
+            )
+            return "".join(edited).strip() or text
 
         return lambda texts, *how: tuple(one(text, *how) for text in texts)
 
-    return [edit(False, False), edit(False, True), edit(True, True)]  # drop, replace, insert
+    return {
+        "drop": kind(lambda joint, word, chance: ""),
+        "replace": kind(lambda joint, word, chance: joint + stranger(chance)),
+        "insert": kind(lambda joint, word, chance: joint + word + joint + stranger(chance)),
+        "split": kind(lambda joint, word, chance: joint + split(word, chance)),
+        "join": kind(lambda joint, word, chance: word),
+        "cut": kind(
+            lambda joint, word, chance: joint + word[: round(chance.uniform(0.5, 0.8) * len(word))]
+        ),
+    }
 
 
-KINDS: dict[str, list[Damage]] = {
-    "image": [_pixelate, _brightness, _cover, _rotate, _posterise, _colour_cast],
-    "audio": [_hiss, _clip, _silence],
+_KINDS: dict[str, tuple[Damage, ...]] = {
+    "image": (
+        *(_pixelate, _resample, _speckle, _dither, _brightness, _haze, _posterise),
+        *(_cover, _rotate, _zoom, _colour_cast, _saturate, _sharpen, _stripes),
+    ),
+    "audio": (_hiss, _clip, _silence),
 }
 
 
-def damaged(items: Items, rows: Sequence[int]) -> Items:
-    """Return a copy of each of these rows, the same on every run. A row may be named again."""
+def damaged(items: Items, rows: Sequence[int], without: Collection[str] = ()) -> Copies:
+    """Return a copy of each of these rows, the same on every run. A row may be named again.
+
+    `without` names kinds to leave out, as a measurement of unfamiliar damage must.
+    """
     keys, made = [], dict.fromkeys(rows, 0)
     for row in rows:
         keys.append(items.digests[row] + VERSION + str(made[row]).encode())
         made[row] += 1
     if items.modality == "text":
-        kinds = _text_kinds([w for row in made for text in items[row] for w in _words(text)[0]])
+        kinds = _text_kinds(w for row in made for text in items[row] for w in _words(text)[0])
     else:
-        kinds = KINDS[items.modality]
+        kinds = {each.__name__[1:]: each for each in _KINDS[items.modality]}
+
+    def plan(key: bytes) -> tuple[list[str], random.Random]:
+        chance = random.Random(key)
+        order = chance.sample([*kinds], len(kinds))
+        return [name for name in order if name not in without][:KINDS_A_COPY], chance
 
     def raw(position: int) -> Any:
-        chance = random.Random(keys[position])
-        return chance.choice(kinds)(items[rows[position]], chance.choice(STRENGTHS), chance)
+        (names, chance), copy = plan(keys[position]), items[rows[position]]
+        if items.modality == "image" and min(copy.size) > LARGEST_SIDE:
+            copy = ImageOps.cover(copy, (LARGEST_SIDE, LARGEST_SIDE))
+        for name in names:
+            copy = kinds[name](copy, chance.choice(STRENGTHS), chance)
+        return copy
 
     copies = Items(items.modality, len(rows), raw, lambda position: items.where(rows[position]))
     if items.modality != "text":  # a cached row then needs no decoding
-        vars(copies)["digests"] = digest_all(keys)
-    return copies
+        vars(copies)["digests"] = digest_all(key + "+".join(plan(key)[0]).encode() for key in keys)
+    return Copies(copies, [[*map([*kinds].index, plan(key)[0])] for key in keys])

@@ -155,7 +155,7 @@ def _accuracy_range(
     frame, head = scored.frames["fitted"], predictor.members["fitted"].head
     confidence, mean = frame["confidence"], float(frame["confidence"].mean())
     bottom = float(confidence[ordinary].sum() / len(confidence))
-    if isinstance(head, DepthHead) and head.temperature is not None:
+    if isinstance(head, DepthHead) and head.doubts_strange_rows:
         # This head's confidence already falls on strange rows, and at times too far.
         return mean, bottom, max(mean, (mean + usual) / 2)
     # Average thresholded confidence (Garg and others, arXiv 2201.04234).

@@ -1,13 +1,13 @@
 """What a head needs to read the depths: the taps, the class names and damaged copies of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
 
 from uqtool.backbones.batching import allocate
 from uqtool.backbones.depths import Tap, plan_taps
@@ -16,19 +16,19 @@ from uqtool.backbones.features import Features, FeatureSource
 from uqtool.data.augmentations import damaged
 from uqtool.data.inputs import Inputs, Items, items_in_memory
 from uqtool.data.rows import Rows
-from uqtool.errors import InputError
+from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.fitting.setup import Setup
 from uqtool.heads.base import Fit, FitData, Fitter
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.depth.candidates import Depths, Extra
 from uqtool.heads.depth.fit import fit_with_depths
 from uqtool.heads.depth.head import BlockWidths
+from uqtool.heads.predictions import as_array
 from uqtool.messages import recording, transcript
 from uqtool.tasks.zero_shot import spelt_out
 
-MOST_COPIES = 1_000
+MOST_COPIES, MOST_COPIES_A_ROW = 3_000, 4
 FEWEST_ROWS = 20  # fewer cannot show that the depths help
-WITHOUT_DISTANCE = ("grid", "covariance")  # too wide for a distance, and the others say as much
 
 
 def tap_depths(setup: Setup) -> None:
@@ -64,28 +64,40 @@ def fit_tapped(
 
 
 def layout_of(source: FeatureSource) -> BlockWidths:
-    return BlockWidths(
-        widths=torch.tensor([tap.width for tap in source.taps]),
-        has_distance=torch.tensor([tap.statistic not in WITHOUT_DISTANCE for tap in source.taps]),
-    )
+    return BlockWidths(widths=torch.tensor([tap.width for tap in source.taps]))
 
 
 def read_depths(source: FeatureSource, items: Inputs, labels: list[str], data: FitData) -> Depths:
     depths = Depths(layout=layout_of(source).to(data.features.device), allocate=allocate)
     if not (data.classifies and isinstance(source, Extractor) and isinstance(items, Items)):
         return depths
-    names = _names(source, items, labels, data)
-    return replace(depths, names=names, copies=_copies(source, items, data))
+    return with_copies(
+        replace(depths, names=_names(source, items, labels, data)), source, items, data
+    )
 
 
-def _copies(source: Extractor, items: Items, data: FitData) -> Extra:
+def with_copies(
+    depths: Depths, source: Extractor, items: Items, data: FitData, without: Collection[str] = ()
+) -> Depths:
     """Choose by content, so that another fold or seed finds the same copies in the cache."""
-    rows = held_out_rows(make_folds(data)).cpu().numpy()
-    rows = np.sort(rows[items.take(rows).digests.argsort(kind="stable")[:MOST_COPIES]])
-    try:
-        return _read(source, damaged(items, rows.tolist()), "damaged copies", rows, data)
-    except InputError:  # such as a text that became too short for the model
-        return _read(source, items.take(rows), "the fitting rows", rows, data)
+    order, labels = items.digests.argsort(kind="stable"), as_array(data.targets)
+    is_held_out = np.isin(order, as_array(held_out_rows(make_folds(data))))
+    # Among very many rows, few are held out, and a class may be rare.
+    needed = [order[is_held_out][: MOST_COPIES // 3]]
+    needed += [order[np.unique(labels[order], return_index=True)[1]][: MOST_COPIES // 3]]
+    rows = np.sort(pd.unique(np.concatenate([*needed, order[:MOST_COPIES]]))[:MOST_COPIES])
+    rows = rows.repeat(min(MOST_COPIES_A_ROW, MOST_COPIES // len(rows)))
+    copies, kinds = damaged(items, rows.tolist(), without)
+    with recording(transcript().quiet, silent=True):  # these are not the user's rows to warn of
+        try:
+            found = source.features(copies, "damaged copies")
+        except UnreadableRowsError as error:  # texts that became too short for the model
+            kept = np.setdiff1d(np.arange(len(rows)), [*error.problems])
+            rows, kinds = rows[kept], [kinds[each] for each in kept]
+            found = source.features(copies.take(kept), "damaged copies")
+    found = found.to(str(data.features.device))
+    read = Extra(found.last, found.layers["depths"], data.targets.new_tensor(rows))
+    return replace(depths, copies=read, kinds=data.targets.new_tensor(kinds))
 
 
 def _names(source: Extractor, items: Items, labels: list[str], data: FitData) -> Extra | None:
@@ -107,13 +119,6 @@ def features_of_names(source: FeatureSource, items: Inputs, labels: list[str]) -
             return source.features(items_in_memory(spelt, "text"), "the class names")
     except InputError:  # too short for the model
         return None
-
-
-def _read(source: Extractor, items: Items, name: str, index: np.ndarray, data: FitData) -> Extra:
-    with recording(transcript().quiet, silent=True):  # these are not the user's rows to warn of
-        features = source.features(items, name).to(str(data.features.device))
-    places: Tensor = data.targets.new_tensor(index)
-    return Extra(features.last, features.layers["depths"], places)
 
 
 def _described(details: dict[str, Any], taps: Sequence[Tap]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
 from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperature
 from uqtool.heads.calibrator import CalibratorHead
+from uqtool.heads.depth.folded import FoldedHead
 from uqtool.heads.depth.head import DepthHead, VotedHead
 from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
@@ -42,6 +43,7 @@ KINDS: dict[str, type[Head]] = {
         DiffusionClassifierHead,
         DiffusionRegressionHead,
         DiscriminativeHead,
+        FoldedHead,
         GenerativeHead,
         LaplaceHead,
         LayeredClassifierHead,

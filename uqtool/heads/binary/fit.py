@@ -147,9 +147,7 @@ class View:
 
 
 def layout_of(widths: Sequence[int]) -> BlockWidths:
-    return BlockWidths(
-        widths=torch.tensor(widths), has_distance=torch.zeros(len(widths), dtype=torch.bool)
-    )
+    return BlockWidths(widths=torch.tensor(widths))
 
 
 def weigh_depths(data: FitData, layout: BlockWidths, targets: Tensor) -> Tensor:

@@ -55,15 +55,12 @@ def _in_memory(rows: int, like: Tensor) -> Tensor:
 class Depths:
     layout: BlockWidths  # of `FitData.layers["depths"]`
     names: Extra | None = None
-    copies: Extra | None = None  # without them, all rows share one temperature
+    copies: Extra | None = None  # without them, there is no second head
+    kinds: Tensor | None = None  # (copies, 2): of damage in each, by number
     allocate: Callable[[int, Tensor], Tensor] = _in_memory
 
     def blocks(self, data: FitData, rows: Tensor) -> Blocks:
         return [each[rows] for each in self.layout(data.features, data.layers["depths"])]
-
-    def for_distances(self, data: FitData, rows: Tensor) -> Blocks:
-        blocks = self.layout(data.features, data.layers["depths"])
-        return [each[rows] for each in self.layout.for_distances(blocks)]
 
 
 @dataclass(frozen=True)

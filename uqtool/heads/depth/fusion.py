@@ -46,13 +46,22 @@ class BlockScaler(Frozen):
         centre = torch.cat([_per_length(each)[:, 0] @ each / len(each) for each in kept])
         return cls(weights=weights, centre=centre)
 
+    @classmethod
+    def even(cls, blocks: Blocks) -> "BlockScaler":
+        return cls.fit(blocks, blocks[0].new_full((len(blocks),), 1 / len(blocks)))
+
     def parts(self, blocks: Blocks) -> list[Tensor]:
+        return self.measured(blocks)[0]
+
+    def measured(self, blocks: Blocks) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the scaled blocks, and 1 over each one's length before and after centring."""
         centres = self.centre.split([blocks[at].shape[1] for at in self._gains])
-        parts = []
+        parts, lengths = [], []
         for (at, gain), centre in zip(self._gains.items(), centres, strict=True):
-            centred = torch.addcmul(-centre, blocks[at], _per_length(blocks[at]))
-            parts.append(centred * (gain * _per_length(centred)))
-        return parts
+            centred = torch.addcmul(-centre, blocks[at], before := _per_length(blocks[at]))
+            parts.append(centred * (gain * (after := _per_length(centred))))
+            lengths += [before, after]
+        return parts, lengths
 
     def forward(self, blocks: Blocks) -> Tensor:
         return torch.cat(self.parts(blocks), dim=1)
@@ -86,6 +95,16 @@ class Fusion(Frozen):
     def forward(self, blocks: Blocks) -> Tensor:  # (rows, rank + 1)
         z, missed = self._project(self.scaler(blocks))
         return torch.cat([z, (missed - self.usually_missed).clamp_min(1e-4).sqrt()], dim=1)
+
+    def on_even_rows(self, blocks: Blocks) -> tuple[BlockScaler, Tensor]:
+        """Return a scaler of equal weights, and the basis that projects its rows as this does."""
+        even, weights = BlockScaler.even(blocks), self.scaler.weights
+        widths = weights.new_tensor([each.shape[1] for each in blocks]).long()
+        gains = (weights / even.weights).sqrt().repeat_interleave(widths)
+        even.centre[gains > 0] = self.scaler.centre
+        basis = gains.new_zeros(len(gains), self.basis.shape[1])
+        basis[gains > 0] = self.basis.float()
+        return even, basis * gains[:, None]
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         z = (self._basis @ x.T).T  # twice as quick this way round, on a batch of few rows

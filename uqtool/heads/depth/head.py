@@ -10,6 +10,7 @@ from torch import Tensor
 from uqtool.heads.base import Frozen, Head, LatentSpace, Layers
 from uqtool.heads.depth.fusion import Blocks, BlockScaler, Fusion
 from uqtool.heads.depth.row_temperature import LayerDistances, RowTemperature
+from uqtool.heads.depth.second import SecondHead
 from uqtool.heads.pool.votes import Votes
 from uqtool.heads.predictions import ClassPrediction, Prediction
 
@@ -18,11 +19,12 @@ LARGEST = 1e15  # of a feature, so that its square is finite
 
 class BlockWidths(Frozen):
     widths: Tensor  # (taps,)
-    has_distance: Tensor  # (taps,): whether the distance at a tap sets a row's temperature
+    has_distance: Tensor | None  # (taps,): whether the distance at a tap sets a `RowTemperature`
 
-    def __init__(self, *, widths: Tensor, has_distance: Tensor) -> None:
+    def __init__(self, *, widths: Tensor, has_distance: Tensor | None = None) -> None:
         super().__init__(widths=widths, has_distance=has_distance)
-        self._widths, self._has_distance = widths.tolist(), [True, *has_distance.tolist()]
+        self._widths = widths.tolist()
+        self._has_distance = [True, *([] if has_distance is None else has_distance.tolist())]
 
     def forward(self, last: Tensor, depths: Tensor) -> Blocks:
         return [last.float(), *depths.split(self._widths, dim=1)]
@@ -39,9 +41,7 @@ class EvenRow(Frozen):
 
     @classmethod
     def fit(cls, layout: BlockWidths, last: Tensor, depths: Tensor) -> Self:
-        blocks = layout(last, depths)
-        weights = blocks[0].new_full((len(blocks),), 1 / len(blocks))
-        return cls(layout=layout, scaler=BlockScaler.fit(blocks, weights))
+        return cls(layout=layout, scaler=BlockScaler.even(layout(last, depths)))
 
     def forward(self, last: Tensor, depths: Tensor) -> Tensor:
         return self.scaler(self.layout(last, depths))
@@ -71,53 +71,63 @@ class DepthHead(Head):
 
     layout: BlockWidths
     last: AnyHead  # on the last layer; outlier scores come from it, as fused ones are weaker
-    fusion: Fusion | None
+    fusion: Fusion | None  # unless it is folded into the second head's layer
     fused: AnyHead | None
-    layer_distances: LayerDistances | None
     votes: Votes | None
     voters_row: EvenRow | None  # what the votes read, unless that is the last layer
+    second: SecondHead | None
+    layer_distances: LayerDistances | None  # these two are only in checkpoints of 0.2.0
     temperature: RowTemperature | None
 
+    @property
+    def doubts_strange_rows(self) -> bool:
+        return self.second is not None or self.temperature is not None
+
+    def changed(self, **changes: Frozen | None) -> Self:
+        return type(self)(**{**self._buffers, **self._modules, **changes})  # type: ignore[arg-type]
+
     def condense(self, last: Tensor, depths: Tensor) -> Tensor:
-        """Return all that is needed of the depths: the fused row, and then the signals."""
+        """Return all that is needed of the depths, in the order in which `_unpack` parts it."""
         # The bounds catch such a row by its last layer, but need a finite prediction to flatten.
         depths = depths.float().nan_to_num(0).clamp(-LARGEST, LARGEST)
         blocks = self.layout(last, depths)
         parts = [self.fusion(blocks)] if self.fusion else []
         if self.votes is not None:
-            parts.append(
-                self.votes.logits(self.voters_row(last, depths) if self.voters_row else last)
-            )
+            row = self.voters_row(last, depths) if self.voters_row else last
+            parts.append(self.votes.logits(row))
+        if self.second is not None:
+            parts.append(self.second(blocks))
         if self.layer_distances is not None:
             parts.append(self.layer_distances(self.layout.for_distances(blocks)))
         return torch.cat(parts, dim=1)
 
     def read(self, features: Tensor, layers: Layers) -> Prediction:
-        row, signals = self._unpack(features, layers)
+        row, votes, rest = self._unpack(features, layers)
+        signals = [rest]
+        if self.second is not None:
+            *signals, rest = rest.split(self.second.widths, dim=1)
+            row = rest if self.fusion is None else row
         last = self.last.head(features)
         prediction = last if self.fused is None else self.fused.head(row)
         if self.votes is not None:
-            classes = len(self.votes.layer.bias)
-            prediction, signals = self.votes(prediction, signals[:, :classes]), signals[:, classes:]
-        if self.temperature is not None:
-            prediction = self.temperature(prediction, signals)
-        return (
-            with_outlier_score(prediction, last)
-            if isinstance(last, ClassPrediction)
-            else prediction
-        )
+            prediction = self.votes(prediction, votes)
+        if mix := self.second.mix if self.second else self.temperature:
+            prediction = mix(prediction, *signals)
+        is_class = isinstance(last, ClassPrediction)
+        return with_outlier_score(prediction, last) if is_class else prediction
 
     def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace | None:
         if self.fused is None:
             return self.last.head.latent_space(features)
         return self.fused.head.latent_space(self._unpack(features, layers or {})[0])
 
-    def _unpack(self, features: Tensor, layers: Layers) -> tuple[Tensor, Tensor]:
+    def _unpack(self, features: Tensor, layers: Layers) -> tuple[Tensor, Tensor, Tensor]:
         condensed = layers.get("condensed")
         if condensed is None:
             condensed = self.condense(features, layers["depths"])
-        width = self.fusion.basis.shape[1] + 1 if self.fusion else 0
-        return condensed[:, :width], condensed[:, width:]
+        first = self.fusion.basis.shape[1] + 1 if self.fusion else 0
+        second = first + (self.votes.layer.bias.shape[0] if self.votes else 0)
+        return condensed[:, :first], condensed[:, first:second], condensed[:, second:]
 
 
 class VotedHead(Head):
