@@ -186,3 +186,12 @@ def test_other_tasks_refuse_a_pool(cli, given):
     error = cli("fit-head", "--data", given.numbers, "--unlabelled", given.numbers, code=2).err
 
     assert "--unlabelled is for one class a row" in error
+
+
+def test_a_fit_is_gated_on_its_own_report_and_still_serves_the_next_round(cli, given):
+    fit = ("fit-head", "--data", given.table, "--hidden", "none", "--folds", 2, "--overwrite")
+
+    assert "FAIL" in cli(*fit, "--require", "accuracy>=0.99", code=3).out
+    assert uqtool.load().labels == ["ant", "bee", "cat"]
+    assert "Every gate passed" in cli(*fit, "--require", "accuracy>=0.6").out
+    assert "accuracy" in cli(*fit, "--require", "acuracy>=0.6", code=2).err

@@ -1,7 +1,7 @@
 """`evaluate`: score a checkpoint or a plain model, write a report, and apply gates."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from uqtool.predictor.manifest import Manifest, Method
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.stored import SPLIT_FILE, Stored
 from uqtool.report.files import report_files
-from uqtool.report.gates import Requirement, flatten
+from uqtool.report.gates import Requirement, decided
 from uqtool.report.render import junit_xml, markdown
 from uqtool.storage import checkpoint
 from uqtool.storage.places import without_split
@@ -79,11 +79,8 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
     else:
         assessment = assess_batch(predictor, manifest, plan, options)
     report = assessment.report
-    gates = [each.decide(flatten(report["models"]["fitted"])) for each in requirements]
-    if baseline is not None:
-        gates += baseline.gates(report, assessment.row_scores, options.seed)
-    report["gates"] = [asdict(gate) for gate in gates]
-    report["passed"] = all(gate.status == "pass" for gate in gates)
+    compared = baseline.gates(report, assessment.row_scores, options.seed) if baseline else []
+    report |= decided(requirements, report, compared)
     finished = assessment.finished()
     if distributed.is_first():
         files = report_files(Path(options.out).expanduser(), finished)

@@ -40,6 +40,7 @@ from uqtool.predictor.manifest import Method
 from uqtool.predictor.output import WRITERS
 from uqtool.predictor.predictor import ScoredPart
 from uqtool.predictor.stored import NVIB_FILE
+from uqtool.report.gates import Requirement, decided
 from uqtool.storage.writing import replacing_file
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.fits import HeadMethod
@@ -47,6 +48,7 @@ from uqtool.tasks.registry import find_task
 
 
 def fit_head(options: FitHeadOptions) -> dict[str, Any]:
+    requirements = [Requirement.parse(each) for each in options.require]
     opened, classes = inherited(open_inputs(options.model, options))
     opened = as_classification(opened)
     roles = opened.find_roles(head_tasks())
@@ -58,6 +60,10 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     if (options.calibration_rows or 0) > len(setup.fitting) / 2:
         raise InputError(
             f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
+        )
+    for each in requirements:
+        each.check_early(
+            {"ood": [*setup.plan.ood], "shift": [*setup.plan.shift]}, setup.task.wording({})
         )
 
     tap_depths(setup)
@@ -83,6 +89,8 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         assessment.report["next_labels"] = gain
     if options.learning_curve:
         assessment.report["learning_curve"] = learning_curve(setup, method, parts)
+    if requirements:
+        assessment.report |= decided(requirements, assessment.report)
     files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}
     if options.suspects is None:
         return save(setup, manifest, fitted, files, assessment)

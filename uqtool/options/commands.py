@@ -67,12 +67,18 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
     categorical_column: list[str] = option(
         [], "Read a table's column as categories. Repeatable.", INPUT, metavar="NAME"
     )
+    require: list[str] = option(
+        [],
+        "Exit with 3 unless the fit's own report meets this, as in evaluate. Repeatable.",
+        GATES,
+        metavar="CHECK",
+    )
     unlabelled: Any = option(
         None, "Also learn from these rows, which need no labels. Repeatable.", INPUT, metavar="DATA"
     )
     classes: list[str] = _classes("The classes, before each has a row.")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
-    last_layer: bool = option(False, "Read the last layer alone, with one temperature.", MODEL)
+    last_layer: bool = option(False, "Read the last layer alone, with no second head.", MODEL)
     calibration_rows: int | None = option(
         None, "Keep these many rows from the fit, for exact conformal coverage.", DECISIONS, least=1
     )

@@ -4,8 +4,8 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from statistics import NormalDist
 from typing import Any, Literal
 
@@ -164,3 +164,11 @@ def regression_gates(
             )
         gates.append(Gate(name, "fail" if is_worse else "pass", detail))
     return gates
+
+
+def decided(
+    requirements: Sequence[Requirement], report: Mapping[str, Any], others: Sequence[Gate] = ()
+) -> dict[str, Any]:
+    """Return the report's entries for these gates."""
+    gates = [*(each.decide(flatten(report["models"]["fitted"])) for each in requirements), *others]
+    return {"gates": [*map(asdict, gates)], "passed": all(x.status == "pass" for x in gates)}
