@@ -195,3 +195,12 @@ def test_a_fit_is_gated_on_its_own_report_and_still_serves_the_next_round(cli, g
     assert uqtool.load().labels == ["ant", "bee", "cat"]
     assert "Every gate passed" in cli(*fit, "--require", "accuracy>=0.6").out
     assert "accuracy" in cli(*fit, "--require", "acuracy>=0.6", code=2).err
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_round_keeps_its_marks_beside_older_labels(first, order):
+    files = [samples.write(clustered(36, seed=1), "old.csv"), "one.csv"][::order]
+
+    report = uqtool.fit_head(None, files, folds=2, **QUICK)
+
+    assert (report["rows"], report["chosen_rows"], report["warnings"]) == (50, 56, [])

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from uqtool.data.labels import cell_text, distinct_names, names_in
 from uqtool.data.numbers import numeric_share, read_numbers, unambiguous
+from uqtool.data.rounds import own_columns
 from uqtool.data.table import Table, is_list, is_text
 from uqtool.errors import InputError
 from uqtool.messages import listing, warn
@@ -23,7 +24,9 @@ def joined(tables: Sequence[Table]) -> Table:
         _compare_columns(first, table)
     columns: dict[str, pa.ChunkedArray] = {}
     class_names: dict[str, list[str]] = {}
-    for name in first.columns:
+    # Without its mark, a chosen row would be scored.
+    marks = [own[0] for table in others if (own := own_columns(table)) and not first.find(own[0])]
+    for name in [*first.columns, *marks[:1]]:
         found = [(table, column) for table in tables if (column := table.find(name))]
         names = [table.class_names.get(column) for table, column in found]
         if share_names := all(each == names[0] for each in names):
@@ -53,15 +56,16 @@ def joined(tables: Sequence[Table]) -> Table:
 
 
 def _compare_columns(first: Table, table: Table) -> None:
-    lacking = [column for column in first.columns if not table.find(column)]
-    if 2 * len(lacking) >= len(first.columns):
+    ours, theirs = ([c for c in x.columns if c not in own_columns(x)] for x in (first, table))
+    lacking = [column for column in ours if not table.find(column)]
+    if 2 * len(lacking) >= len(ours):
         raise InputError(
             f"{table.name} has no {listing(map(repr, lacking))}, so its rows cannot join those of "
             f"{first.name}. Give the files the same columns."
         )
     if lacking:
         warn(f"{table.name} has no {listing(map(repr, lacking))}, so those cells count as empty.")
-    if extra := [column for column in table.columns if not first.find(column)]:
+    if extra := [column for column in theirs if not first.find(column)]:
         warn(f"{table.name}: left out, as {first.name} lacks them: {listing(map(repr, extra))}.")
 
 

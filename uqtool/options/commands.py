@@ -71,7 +71,7 @@ class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions)
         [],
         "Exit with 3 unless the fit's own report meets this, as in evaluate. Repeatable.",
         GATES,
-        metavar="CHECK",
+        metavar="EXPR",
     )
     unlabelled: Any = option(
         None, "Also learn from these rows, which need no labels. Repeatable.", INPUT, metavar="DATA"
