@@ -99,7 +99,9 @@ def run(case: Case, seed: int, folder: Path) -> Result:
         uqtool.select(data=unlabelled, rows=count, out=rounds[-1], **chooser, **shared)
         rows = pd.read_csv(rounds[-1], keep_default_na=False, dtype=str)
         rows.assign(label=pool.label[rows.id.astype(int)].values).to_csv(rounds[-1], index=False)
-        report = uqtool.fit_head(data=rounds, unlabelled=unlabelled, test_data=tested, **fitting)
+        # Outliers may leave a first round too few random rows for sets at 0.9.
+        sets = {"coverage": 0.9 if rounds[1:] else 0.8, "test_data": tested}
+        report = uqtool.fit_head(data=rounds, unlabelled=unlabelled, **sets, **fitting)
         result["chosen"][str(total)] = figures(report)
     # As a user would see it, with no test set.
     report = uqtool.fit_head(data=rounds, unlabelled=unlabelled, **fitting)

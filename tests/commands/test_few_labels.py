@@ -1,5 +1,6 @@
 """From an unlabelled pool to a checkpoint, in rounds of `select`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -133,10 +134,12 @@ def test_an_unfilled_file_is_replaced_only_on_request_and_cannot_be_fitted(cli, 
 
 def test_too_few_random_rows_are_refused_and_evaluate_scores_only_those(cli, truth, first):
     uqtool.fit_head(None, clustered(60, seed=1), **QUICK)
-    first[:30].to_csv("few.csv", index=False)
+    first[:45].to_csv("few.csv", index=False)
 
     assert uqtool.evaluate(data="one.csv")["rows"] == 14
-    assert "drawn at random" in cli("fit-head", "--data", "few.csv", "--out", "x", code=2).err
+    fit = ("fit-head", "--data", "few.csv", "--out", "x", "--hidden", "none")
+    fix = re.search(r"drawn at random.*Pass (--coverage \S+)", cli(*fit, code=2).err)[1]
+    cli(*fit, *fix.split())
 
 
 def test_a_large_pool_is_sampled_before_the_backbone_and_read_once(given, monkeypatch):

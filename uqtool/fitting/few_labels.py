@@ -106,12 +106,13 @@ def with_pool(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
 def with_unlabelled(setup: Setup) -> Setup:
     """Give every fit of this set-up the pool and the classes' names, to learn from."""
     is_random, options = are_random(setup.fitting.tables), setup.options
-    needed = rows_needed(options.coverage or 0.9)
-    needed = -(-needed * options.folds // (options.folds - 1)) + 1 if options.folds else needed
-    if not is_random.all() and is_random.sum() < needed:
+    count = int(is_random.sum())
+    held_out = count - (-(-count // options.folds) + 1 if options.folds else 0)  # in any one fit
+    if not is_random.all() and held_out < rows_needed(coverage := options.coverage or 0.9):
+        lower = 10 * held_out // (held_out + 1) / 10 if held_out > 0 else None
         raise InputError(
-            f"Sets and figures need {needed} labelled rows that were drawn at random, and there "
-            f"are {is_random.sum()}. Label another round, or lower --coverage."
+            f"Only {count} labelled rows were drawn at random, too few for sets at {coverage:g}. "
+            + (f"Pass --coverage {lower} until there are more." if lower else "Select more rows.")
         )
     if not setup.classifies or not (
         setup.opened.unlabelled or options.classes or not is_random.all()
