@@ -84,11 +84,12 @@ def test_the_pool_helps_new_rows_and_no_file_holds_any_of_it(truth):
 def test_an_empty_row_stays_in_the_pool_and_one_of_no_class_is_not_asked_again(first):
     chosen = first.index[first.sampling == "chosen"]
     first.loc[chosen[:3], "label"], first.loc[chosen[3:6], "label"] = None, "None of these"
-    first.to_csv("one.csv", index=False, sep=";")
+    first.assign(notes=["sure", "unsure"] * 35).to_csv("one.csv", index=False, sep=";")
 
     report = uqtool.fit_head(None, "one.csv", unlabelled="pool.csv", **QUICK)
     uqtool.select("uq-checkpoint", "pool.csv", rows=533, out="two.csv", quiet=True)
 
+    assert report["method"]["details"]["unlabelled"]["rows"] == 533
     assert report["chosen_rows"] == 50 and uqtool.load().labels == [*"abcdef"]
     assert {*pd.read_csv("two.csv").id} & {*first.id} == {*first.id[chosen[:3]]}
 
@@ -204,6 +205,39 @@ def test_a_fit_is_gated_on_its_own_report_and_still_serves_the_next_round(cli, g
 def test_a_round_keeps_its_marks_beside_older_labels(first, order):
     files = [samples.write(clustered(36, seed=1), "old.csv"), "one.csv"][::order]
 
-    report = uqtool.fit_head(None, files, folds=2, **QUICK)
+    report = uqtool.fit_head(None, files, test_data=clustered(60, seed=2), **QUICK)
 
-    assert (report["rows"], report["chosen_rows"], report["warnings"]) == (50, 56, [])
+    assert (report["decisions"]["held_out_rows"], report["chosen_rows"]) == (14, 92)
+    assert not report["warnings"] and any("never scored" in each for each in report["notes"])
+
+
+def test_a_typo_or_a_lost_mark_stops_the_fit(cli, first):
+    words = first.replace({"label": {"a": "stay", "b": "happy"}})
+    words.loc[[3, 4], "label"] = "saty", "unhappy"
+    lost = first.assign(suggested="a").drop(columns="sampling")
+
+    typo = cli("fit-head", "--data", samples.write(words, "one.csv"), code=2).err
+    unmarked = cli(
+        "fit-head", "--data", samples.write(lost, "lost.csv"), "--unlabelled", "pool.csv", code=2
+    ).err
+
+    assert "line 5: only this row is 'saty'" in typo and "unhappy" not in typo
+    assert "lost its column 'sampling'" in unmarked
+
+
+def test_rows_of_the_pool_that_have_a_label_are_not_offered():
+    rows = clustered(120)
+    rows.loc[30:, "label"] = None
+
+    uqtool.select(data=samples.write(rows, "pool.csv"), rows=90, out="one.csv", quiet=True)
+
+    assert {*pd.read_csv("one.csv").id} == {*rows.id[30:]}
+
+
+def test_evaluate_takes_rows_of_no_class_for_outliers(first):
+    uqtool.fit_head(None, clustered(60, seed=1), **QUICK)
+    first.loc[first.index[first.sampling == "random"][:2], "label"] = "none of these"
+
+    report = uqtool.evaluate(data=samples.write(first, "one.csv"))
+
+    assert report["rows"] == 12 and [*report["models"]["fitted"]["ood"]] == ["none of these"]

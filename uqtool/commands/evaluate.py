@@ -10,6 +10,7 @@ from torch import nn
 from uqtool import distributed
 from uqtool.commands.saving import manifest_of
 from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
+from uqtool.data.rounds import no_class_label, own_columns
 from uqtool.data.rows import Rows
 from uqtool.data.sources import WHOLE, Reader, Source
 from uqtool.data.splits import Origin, open_labelled, undivided, with_labels
@@ -20,7 +21,7 @@ from uqtool.evaluation.assessment import assess
 from uqtool.evaluation.baseline import Baseline
 from uqtool.evaluation.batch import assess_batch
 from uqtool.fitting.checks import with_guarantees
-from uqtool.fitting.few_labels import as_classification, with_given_classes
+from uqtool.fitting.few_labels import as_classification, with_given_classes, with_no_class
 from uqtool.fitting.fit import plain_model
 from uqtool.fitting.setup import open_inputs, set_up
 from uqtool.messages import listing, note, warn
@@ -111,7 +112,10 @@ def _open_checkpoint(
         if _lacks_labels(source.scored_table(), reader, predictor):
             test, outliers = reader.unlabelled(source.name, source.scored_table(), main=True), {}
         else:
-            columns = reader.label_columns(source.scored_table()) if label else []
+            table = source.scored_table()
+            if predictor.task.classifies and own_columns(table):
+                label = label or no_class_label(table, reader.label_columns(table), manifest.labels)
+            columns = reader.label_columns(table) if label else []
             splits = undivided(source, options, columns, label)
             test, outliers = reader.labelled(source.name, *splits.test), splits.outliers
     test = test.sample(options.max_rows, options.seed)
@@ -158,6 +162,7 @@ def _open_plain_model(
     opened = open_inputs(None if logged_kind(options) else options.checkpoint, options)
     opened = as_classification(opened)
     roles = with_given_classes(opened, opened.find_roles(TASKS))
+    opened = with_no_class(opened, roles)
     has_other_rows = len(opened.data.splits.keys() & {"train", "validation", "test"}) > 1
     fits = has_other_rows and find_task(roles.task).problem is not None
     setup = with_guarantees(set_up(opened, roles, validation_only=True, fits=fits))

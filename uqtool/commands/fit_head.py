@@ -53,7 +53,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     opened = as_classification(opened)
     roles = opened.find_roles(head_tasks())
     roles = with_given_classes(opened, replace(roles, classes=None if roles.scores else classes))
-    opened = with_pool(opened, roles)
+    opened, roles = with_pool(opened, roles)
     options, parent = opened.options, opened.parent
     name, method = _chosen_head(roles, options)
     setup = with_guarantees(without_tuned_rows(set_up(opened, roles)))

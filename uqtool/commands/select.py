@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.features import Features, FeatureSource, Precomputed
 from uqtool.data.guessing import guess_input_columns, usually_named
 from uqtool.data.inputs import Inputs, Items
-from uqtool.data.labels import is_blank
+from uqtool.data.labels import Labels, is_blank
 from uqtool.data.matching import read_classes
 from uqtool.data.names import LABEL_RANKS
 from uqtool.data.overlap import ASIDE, FITTED
@@ -46,6 +47,7 @@ from uqtool.storage.writing import replacing_file, write_files
 from uqtool.tasks.zero_shot import reader_for, zero_shot
 
 RANDOM_SHARE = 0.2
+FEWEST_RANDOM_ROWS = 13  # for sets at 0.9, in each of five folds
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ def select(options: SelectOptions) -> dict[str, Any]:
     rows = Rows(table.name, (table,), chooser.schema.read(table, given, [chooser.label_column]))
 
     random, chosen = _pick(chooser, rows, order.argsort().argsort(), options.rows)
+    if chooser.stored is None and len(random) < FEWEST_RANDOM_ROWS:
+        fewest = round(FEWEST_RANDOM_ROWS / RANDOM_SHARE)
+        note(f"A first round of under {fewest} rows can be fitted only with a lower --coverage.")
     picked = np.random.default_rng(options.seed).permutation(np.concatenate([random, chosen]))
     columns, files = _own_cells(rows, picked, chooser, out, given)
     columns[chooser.label_column] = pa.nulls(len(picked), pa.string())
@@ -133,7 +138,9 @@ def _chooser(table: Table, options: SelectOptions) -> Chooser:
         source.tap(plan_taps(source.info.stages, modality))  # so that a fit finds them cached
     else:
         refuse_model_options(options, None)
-        refuse_given(options, ["classes"], "needs a MODEL to read them")
+        refuse_given(
+            options, ["classes"], "only lets a MODEL suggest labels; give them to fit-head"
+        )
         modality = "vector" if any(is_list(table.type(each)) for each in table.columns) else "table"
     taken = [table.require(name, "--ignore-column") for name in options.ignore_column]
     taken += [
@@ -154,6 +161,7 @@ def _pick(
         chooser.stored.seen(kind).repeats_of(rows) if chooser.stored else np.zeros(len(rows), bool)
         for kind in (FITTED, ASIDE)
     )
+    labelled = labelled | _has_a_label(rows.tables[0], chooser)
     first = order[np.sort(np.unique(rows.inputs.digests[order], return_index=True)[1])]
     reserved = order[: round(RANDOM_SHARE * len(order))]
     free = first[~(labelled | no_class)[first]]
@@ -179,6 +187,18 @@ def _pick(
         z, torch.from_numpy(candidates), torch.from_numpy(covering), weights, count - wanted
     )
     return random, np.array(chosen, dtype=np.int64)
+
+
+def _has_a_label(table: Table, chooser: Chooser) -> NDArray[np.bool_]:
+    """A pool in which every row has one can only be meant as a trial."""
+    found = table.find(chooser.label_column)
+    columns = [found] if found else usually_named(table, LABEL_RANKS[:1], chooser.schema.columns)
+    cells = Labels.read(table, columns[0], {}).values if columns else [None] * len(table)
+    has_one = np.array([each is not None for each in cells])
+    if has_one.all() or not has_one.any():
+        return np.zeros(len(table), dtype=bool)
+    note(f"{table.name}: {has_one.sum():,} rows have a label already. Give it to fit-head too.")
+    return has_one
 
 
 def _doubts(predictor: Predictor, features: Features) -> Tensor:

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from uqtool.data.labels import cell_text, distinct_names, names_in
 from uqtool.data.numbers import numeric_share, read_numbers, unambiguous
-from uqtool.data.rounds import own_columns
+from uqtool.data.rounds import RANDOM, SAMPLING, own_columns
 from uqtool.data.table import Table, is_list, is_text
 from uqtool.errors import InputError
-from uqtool.messages import listing, warn
+from uqtool.messages import listing, note, warn
 
 IN_DOUBT = r"\d[.,]\d{3}\D*$"  # a decimal mark, or a mark of thousands
 
@@ -65,6 +65,11 @@ def _compare_columns(first: Table, table: Table) -> None:
         )
     if lacking:
         warn(f"{table.name} has no {listing(map(repr, lacking))}, so those cells count as empty.")
+    if bool(own_columns(first)) != bool(own_columns(table)):
+        note(
+            f"{(table if own_columns(first) else first).name} has no {SAMPLING!r}, so its rows are "
+            f"never scored. If they were drawn at random, add that column, with {RANDOM!r} in it."
+        )
     if extra := [column for column in theirs if not first.find(column)]:
         warn(f"{table.name}: left out, as {first.name} lacks them: {listing(map(repr, extra))}.")
 

@@ -3,14 +3,17 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from uqtool.data.labels import Labels, label_key
 from uqtool.data.names import normalise_name
 from uqtool.data.nested import spelt
 from uqtool.data.numbers import is_number
@@ -20,6 +23,7 @@ SAMPLING, SUGGESTED = "sampling", "suggested"
 RANDOM, CHOSEN = "random", "chosen"
 NO_CLASS = ("none of these", "none")  # the second, unless it may be a class
 MOST_POOL_ROWS = 20_000
+FEWEST_USUAL_ROWS, TYPO_LIKENESS = 5, 0.75
 # A spreadsheet would run such a text, unless it gets an apostrophe. One that has any gets another.
 FORMULA = r"('*(?:\s*[=+\-@＝＋－＠]|[\t\r\n]))"
 
@@ -36,18 +40,44 @@ def own_columns(table: Table) -> list[str]:
 
 
 def are_random(tables: Sequence[Table]) -> NDArray[np.bool_]:
-    """Mark the rows that may be scored: all but the chosen, which are too hard or too easy."""
+    """Mark the rows that may be scored. Beside marked rows, one with no mark may be chosen too."""
     parts = [np.zeros(0, dtype=bool)]
     for table in tables:
         if not (columns := own_columns(table)):
             parts.append(np.ones(len(table), dtype=bool))
             continue
-        marks = [normalise_name(x or RANDOM) for x in table.column(columns[0]).to_pylist()]
+        marks = [normalise_name(x or CHOSEN) for x in table.column(columns[0]).to_pylist()]
         fix = f"{columns[0]!r} must be {RANDOM} or {CHOSEN}, as `select` wrote it."
         if problems := {at: fix for at, x in enumerate(marks) if x not in (RANDOM, CHOSEN)}:
             table.refuse(problems)
         parts.append(np.array(marks) == RANDOM)
     return np.concatenate(parts)
+
+
+def no_class_label(table: Table, columns: Sequence[str], classes: Sequence[str]) -> str | None:
+    """Return what a round calls rows of no class, if it has any. Plain `none` may be a class."""
+    if not own_columns(table) or len(columns) != 1:
+        return None
+    written = {label_key(each) for each in Labels.read(table, columns[0], {}).values if each}
+    written -= {*map(label_key, classes)} if classes else {*NO_CLASS[1:]}
+    return next((each for each in NO_CLASS if each in written), None)
+
+
+def refuse_typos(labels: Labels) -> None:
+    """A round's labels are typed by hand, and a mistyped one would become a class."""
+    spelt = [re.sub(r"\d", "", label_key(each or "")) for each in labels.values]
+    counts, problems = Counter(spelt), {}
+    usual = [each for each, count in counts.items() if count >= FEWEST_USUAL_ROWS]
+    for at in (at for at, each in enumerate(spelt) if each and counts[each] == 1):
+        # An added prefix, as in unhappy, makes another class.
+        alike = [x for x in usual if abs(len(x) - len(spelt[at])) <= 1]
+        if found := get_close_matches(spelt[at], alike, 1, TYPO_LIKENESS):
+            problems[at] = (
+                f"only this row is {labels.values[at]!r}, which is much like {found[0]!r}. Correct "
+                "it, or name every class with --classes."
+            )
+    if problems:
+        labels.table.refuse(problems)
 
 
 def pool_order(table: Table, seed: int) -> NDArray[np.int64]:

@@ -8,10 +8,18 @@ import torch
 
 from uqtool.backbones.batching import allocate
 from uqtool.data.inputs import Inputs
-from uqtool.data.labels import Labels, label_key
+from uqtool.data.labels import Labels
 from uqtool.data.matching import Classes, read_classes
 from uqtool.data.relations import group_keys
-from uqtool.data.rounds import NO_CLASS, are_random, own_columns, pool_order
+from uqtool.data.rounds import (
+    SAMPLING,
+    SUGGESTED,
+    are_random,
+    no_class_label,
+    own_columns,
+    pool_order,
+    refuse_typos,
+)
 from uqtool.data.rows import Rows, read_inputs
 from uqtool.data.sources import Reader
 from uqtool.data.splits import first_table
@@ -24,7 +32,7 @@ from uqtool.heads.core.chunks import chunks
 from uqtool.heads.depth.head import EvenRow
 from uqtool.heads.pool.space import Pool
 from uqtool.heads.pool.votes import Unlabelled, forecast
-from uqtool.messages import note, recording
+from uqtool.messages import listing, note, recording
 from uqtool.sampling import sample
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.zero_shot import zero_shot
@@ -59,24 +67,54 @@ def with_given_classes(opened: RunInputs, roles: ColumnRoles) -> ColumnRoles:
     )
 
 
-def with_pool(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
+def with_no_class(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
+    """A round's rows of no class are outliers."""
+    if opened.options.ood_label or roles.task != "classification":
+        return opened
+    classes = roles.classes.names if roles.classes else ()
+    label = no_class_label(first_table(opened.data), roles.targets.columns, classes)
+    return replace(opened, options=replace(opened.options, ood_label=label)) if label else opened
+
+
+def with_pool(opened: RunInputs, roles: ColumnRoles) -> tuple[RunInputs, ColumnRoles]:
     """Move the rows with no label to the pool, and settle how chosen rows are scored."""
     options, data = opened.options, opened.data
     is_a_round = bool(own_columns(first_table(data)))
     if roles.task != "classification" or not (
         is_a_round or options.classes or options.unlabelled is not None
     ):
-        return opened
-    pool, splits, written = [], dict(data.splits), set()
+        return opened, roles
+    if (
+        not is_a_round
+        and first_table(data).find(SUGGESTED)
+        and not first_table(data).find(SAMPLING)
+    ):
+        raise InputError(
+            f"{data.name} has lost its column {SAMPLING!r}, without which chosen rows would be "
+            f"scored. Restore it or, if every row was drawn at random, remove {SUGGESTED!r}."
+        )
+    pool, splits = [], dict(data.splits)
     if options.unlabelled is not None:
         source = Reader(encoding=options.encoding, decimal=options.decimal).open(options.unlabelled)
         table = first_table(source)
         pool.append(table.take(np.sort(pool_order(table, options.seed))))
+        added = [column for column in roles.inputs if not table.find(column)]
+        if (
+            is_a_round
+            and roles.modality == "table"
+            and 0 < len(added) < len(roles.inputs) / 2
+            and not options.input_column
+        ):
+            note(f"Left out, as the pool lacks them: {listing(added)}.")
+            roles = replace(roles, inputs=[each for each in roles.inputs if each not in added])
     for name in (each for each in data.splits if each == "train" or len(splits) == 1):
         table = splits[name]()
-        labels = Labels.of(table, roles.targets.class_columns(table, [], roles.inputs), {}).values
-        is_empty = np.array([each is None for each in labels])
-        written |= {label_key(each) for each in labels if each}
+        labels = Labels.of(
+            table, roles.targets.class_columns(table, [], roles.inputs), roles.targets.label_map
+        )
+        is_empty = np.array([each is None for each in labels.values])
+        if is_a_round and not options.classes:
+            refuse_typos(labels)
         if is_empty.all():
             raise InputError(
                 f"No row of {table.name} has a label. Fill some in, or predict from class names "
@@ -88,11 +126,7 @@ def with_pool(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
             pool.append(empty.take(np.sort(pool_order(empty, options.seed))))
             splits[name] = cache(partial(table.take, np.flatnonzero(~is_empty)))
 
-    given = {*map(label_key, roles.classes.names)} if roles.classes else set(NO_CLASS[1:])
-    if is_a_round and not options.ood_label:
-        options = replace(
-            options, ood_label=next((x for x in NO_CLASS if x in written - given), None)
-        )
+    options = with_no_class(opened, roles).options
     is_chosen = not are_random([first_table(data)]).all()
     if is_chosen and options.calibration_rows:
         raise InputError(
@@ -100,7 +134,9 @@ def with_pool(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
         )
     if is_chosen and options.test_data is None and len(splits) == 1:
         options = replace(options, folds=options.folds or FOLDS)
-    return replace(opened, options=options, data=replace(data, splits=splits), unlabelled=pool)
+    return replace(
+        opened, options=options, data=replace(data, splits=splits), unlabelled=pool
+    ), roles
 
 
 def with_unlabelled(setup: Setup) -> Setup:
@@ -169,6 +205,7 @@ def _unscored(setup: Setup) -> list[Table]:
         rows = Rows(table.name, (table,), _inputs(setup, table))
         is_related = np.isin(group_keys([table], split_by), groups).any(axis=0)
         kept = np.flatnonzero(~np.isin(rows.fingerprints(), known) & ~is_related)
+        known = np.concatenate([known, rows.fingerprints()])  # a round's empty rows are the pool's
         if room and len(kept):
             tables.append(table.take(kept[sample(np.zeros(len(kept)), room, setup.options.seed)]))
             room -= len(tables[-1])

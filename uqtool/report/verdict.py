@@ -218,8 +218,8 @@ def _findings(report: Report, compared: list[str], primary: str) -> Iterator[str
 def _few_labels(report: Report) -> Iterator[str]:
     if count := report.get("chosen_rows"):
         yield (
-            f"{count:,} chosen rows were fitted on, and never scored: the figures and the sets "
-            "rest on the rows that were drawn at random."
+            f"{count:,} chosen or unmarked rows were fitted on, and never scored: the figures "
+            "and the sets rest on the rows that were drawn at random."
         )
     if (pool := report["method"]["details"].get("unlabelled", {})).get("rows"):
         yield f"The {pool['rows']:,} unlabelled rows " + (

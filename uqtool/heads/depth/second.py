@@ -54,8 +54,9 @@ class Mix(Frozen):
 
     def signals(self, measures: Tensor) -> Tensor:  # (rows, 2 × measures − 1), positive
         """A block may be unusually long or short, and the marker, which is last, only high."""
-        deviations = (measures.double() - self.usual[0]) / self.usual[1]
-        return as_signals(torch.cat([deviations, -deviations[:, :-1]], dim=1))
+        # onnxruntime has no softplus in float64.
+        deviations = ((measures - self.usual[0]) / self.usual[1]).float()
+        return as_signals(torch.cat([deviations, -deviations[:, :-1]], dim=1)).double()
 
     def forward(self, clean: ClassPrediction, measures: Tensor, ridge: Tensor) -> ClassPrediction:
         """`ridge` has no columns if it knows no classes. The doubt that is added is epistemic."""
