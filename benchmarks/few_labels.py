@@ -21,6 +21,7 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from skactiveml.classifier import SklearnClassifier
 from skactiveml.pool import UncertaintySampling
 from sklearn.linear_model import LogisticRegression
@@ -225,9 +226,9 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
             axes.loglog(totals, values, style, label=label, markersize=4)
         axes.set(title=name, xlabel="Labels")
         axes.set_xticks([70, 250, 500, 1000], ["70", "250", "500", "1,000"])
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 4, 5, 7)))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
     every[0].set_ylabel("Test NLL")
     every[0].legend(frameon=False, fontsize="small")
