@@ -202,6 +202,16 @@ def test_a_row_has_one_result_alone_in_any_order_and_in_a_stream(stored, task, m
         )
 
 
+@pytest.mark.parametrize("task", ["classification", "regression", "multi-label", *TOYS])
+def test_a_row_with_a_new_gap_is_predicted_and_flagged(stored, task):
+    (folder, report), new = stored(task), ROWS[task](3, seed=1)
+    new.loc[1, new[inputs_of(report)].select_dtypes(float).columns[0]] = np.nan
+
+    found = uqtool.load(folder).predict(new)
+
+    assert "null" not in found.to_json() and found.is_ood[1]
+
+
 @pytest.mark.slow
 @tasks_with("head", "graph")
 def test_predict_forward_and_the_graph_agree(cli, stored, task):

@@ -75,7 +75,8 @@ class SensorReader(Precomputed):
     def forward(self, first, batch):
         rows = super().forward(first, batch).last
         owners = torch.arange(rows.shape[0]).repeat_interleave(rows.shape[1])
-        units = torch.stack([rows.flatten(), rows.flatten().square()], dim=1)
+        readings = rows.nan_to_num().flatten()
+        units = torch.stack([readings, readings.square()], dim=1)
         return Features(rows, units=units, unit_rows=owners)
 
 
