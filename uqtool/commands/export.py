@@ -138,7 +138,12 @@ def _from_columns(
     model = columns_graph(predictor, schema, {name: x[:2] for name, x in columns.items()})
     batch = {PREFIX + name: x for name, x in columns.items()}
     batch |= {f"{name}.text": x.astype(str).astype(object) for name, x in batch.items()}
-    table = from_arrays("the check", columns)
+    dates = {
+        each.name: columns[each.name].astype("datetime64[s]")
+        for each in schema.encoding
+        if each.date_parts
+    }
+    table = from_arrays("the check", columns | dates)
     with recording(quiet=True, silent=True):
         rows = schema.read(table)
     return _checked(model, settings, predictor, [Example(rows, batch, table)])[0]

@@ -38,7 +38,7 @@ def manifest_of(
         more["module"] = ModuleRecord(architecture=name, weights_hash=weights)
     if fitted is not None:
         parts = fitted.predictor.stored_parts()
-        more["heads"] = {name: parts[name].kind for name in STORED_MODELS}
+        more["heads"] = {name: parts[name].kind for name in STORED_MODELS if name in parts}
         more["warnings"] = [*setup.warnings, *fitted.warnings]
         if module is not None or getattr(parts["fitted"], "layout", None) is not None:
             more["taps"] = list(setup.source.taps)  # a module's are among its inputs' columns

@@ -1,13 +1,16 @@
-"""Dates and times as people write them, read as numbers that keep their order."""
+"""Dates and times as people write them, read as numbers that keep their order, and their parts."""
 
 import re
 import warnings
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+from torch import Tensor
 
 from uqtool.data.labels import cell_text
 from uqtool.data.numbers import numeric_share, read_numbers
@@ -30,6 +33,35 @@ _DATE = re.compile(
 )
 
 Times = NDArray[np.float64]
+
+
+DatePart = Literal["hour", "weekday", "month"]
+HOUR, DAY, YEAR = 3600, 86_400, 31_556_952  # seconds
+
+
+class Cycle(NamedTuple):
+    """A part of a date that comes round again. The date itself would only grow out of range."""
+
+    unit: int  # seconds
+    length: int  # units
+    start: int = 0  # its value at the start of 1970
+
+    def of(self, seconds: Tensor) -> Tensor:
+        units = (seconds / self.unit).floor() + self.start
+        return units - (units / self.length).floor() * self.length
+
+    def recurs_in(self, seconds: Tensor) -> bool:
+        is_whole = seconds.max() - seconds.min() >= 0.95 * self.unit * self.length
+        return bool(is_whole) and len(self.of(seconds).unique()) > 2  # summer time alone gives 2
+
+
+DATE_PARTS: dict[DatePart, Cycle] = {
+    "hour": Cycle(HOUR, 24),
+    "weekday": Cycle(DAY, 7, 3),
+    "month": Cycle(
+        YEAR // 12, 12
+    ),  # a twelfth of the year, which is the month but for a day or two
+}
 
 
 def holds_dates(table: Table, column: str) -> bool:
@@ -103,6 +135,36 @@ def read_times(tables: Sequence[Table], name: str) -> Times:
         how = "is ambiguous, but either order of day and month sorts the rows alike"
         note(f"{name!r} {how if others else f'has the {order}'}.")
     return times[codes]
+
+
+def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Times, str | None]:
+    """Return seconds, NaN for an empty cell, and the order of day and month if any date has one.
+
+    `order` settles the dates that could have either.
+    """
+    cells = table.column(column)
+    distinct = cells.unique()
+    codes, texts = pc.index_in(cells, distinct).to_numpy(), [*map(cell_text, distinct.to_pylist())]
+    is_empty, spelt = np.array([x is None for x in texts]), _spelt_out([x or "" for x in texts])
+    is_short = np.array([bool(_SHORT.match(text)) for text in spelt])
+    orders = [order, *(x for x in ORDERS[:2] if x != order)] if order else ORDERS[:2]
+    readings = {each: _read(spelt, each) for each in (orders if is_short.any() else orders[:1])}
+    unread = {each: np.isnan(times) & ~is_empty for each, times in readings.items()}
+    valid = [each for each in readings if not unread[each].any()]
+    if not valid:
+        wrong, fault = min(unread.values(), key=np.sum), "is no date like the others"
+    elif valid[1:] and order not in valid:
+        first, second = (readings[each] for each in valid)
+        wrong, fault = is_short & (first != second), "could have the day or the month first"
+    else:
+        wrong = np.zeros_like(is_empty)
+    if wrong.any():
+        rows = np.flatnonzero(wrong[codes]).tolist()
+        fix = "Write it as 2024-01-31."
+        table.refuse(
+            {at: f"{column!r} is {texts[codes[at]]!r}, which {fault}. {fix}" for at in rows}
+        )
+    return readings[valid[0]][codes], valid[0] if is_short.any() else None
 
 
 def _spelt_out(texts: list[str]) -> list[str]:

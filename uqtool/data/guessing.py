@@ -34,7 +34,7 @@ from uqtool.data.names import (
 from uqtool.data.numbers import has_units, numeric_share, read_numbers
 from uqtool.data.other_tasks import SEVERAL_LABELS, listed_label_columns, refuse_label_lists
 from uqtool.data.table import Table, is_list, is_text
-from uqtool.data.tabular import is_categorical, is_numeric
+from uqtool.data.tabular import describe_dates, has_many_categories, is_categorical, is_numeric
 from uqtool.errors import Choices, InputError, UndecidedError
 from uqtool.messages import listing, note, warn
 from uqtool.options.values import Modality, Problem
@@ -219,7 +219,9 @@ def _feature_columns(table: Table, free: list[str], categorical: Collection[str]
             return False
         if is_numeric(table, column):
             return not _is_serial_number(table, column)
-        return is_categorical(table, column)
+        if is_categorical(table, column) or has_many_categories(table, column):
+            return True
+        return describe_dates([table], column) is not None
 
     usable = [column for column in free if column in categorical or is_usable(column)]
     if usable and (skipped := [column for column in free if column not in usable]):

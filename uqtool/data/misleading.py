@@ -167,6 +167,6 @@ def _columns(
         largest = np.concatenate([np.abs(each).max(axis=1) for each in parts])
         yield from [(schema.columns[0], largest.astype(np.float64))] * int(largest.max() >= HUGE)
     for column in schema.encoding:
-        if column.categories is None:
+        if column.is_measurement:
             yield column.name, matrix[:, start]
         start += column.width

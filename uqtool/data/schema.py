@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
@@ -78,13 +79,27 @@ class InputSchema(BaseModel, extra="forbid"):
         """How many of a table's columns hold numbers."""
         return sum(column.categories is None for column in self.encoding)
 
+    @property
+    def calendar(self) -> list[int]:
+        """The features that are parts of a date. They move with time, and that is no drift."""
+        starts = np.cumsum([0, *(column.width for column in self.encoding)]).tolist()
+        pairs = zip(starts, self.encoding, strict=False)
+        return [start + at for start, column in pairs for at in range(len(column.date_parts))]
+
+    def tree_inputs(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        loadings, categories = zip(*(each.tree_inputs() for each in self.encoding), strict=True)
+        return scipy.linalg.block_diag(*loadings), np.concatenate(categories)
+
     def gap_weights(self) -> list[float]:
         """Weigh a table's features so that a row sums to 1 if it lacks most of its measurements."""
         too_many = max(self.measurements // 2 + 1, len(self.encoding) / 3) - 1e-6
         return [
             weight
             for column in self.encoding
-            for weight in ([0.0] * column.width if column.fill is None else [0.0, 1 / too_many])
+            for weight in (
+                *[0.0] * (column.width - 1),
+                0.0 if column.fill is None else 1 / too_many,
+            )
         ]
 
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:

@@ -10,11 +10,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
+from torch import Tensor
 
+from uqtool.data.dates import DATE_PARTS, DatePart, holds_dates, read_dates
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
+from uqtool.data.names import words_of
 from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
 from uqtool.data.relations import relations_of
 from uqtool.data.table import Table, is_list
@@ -23,7 +27,9 @@ from uqtool.messages import listing, note, warn
 from uqtool.sampling import FEWEST_SHARING_ROWS
 from uqtool.storage.cache_folder import large_array
 
-MOST_CATEGORIES = 200
+MOST_INDICATORS = 200  # the categories of a column that get a feature each
+MOST_CATEGORIES = 2000  # the commonest; any others count as rare
+GAP_LOADING = -1e250  # far below any number, where trees look for empty cells
 ROWS_AT_ONCE = 4096
 MOST_BANDS = 20
 MOST_STRAY_WORDS = 8
@@ -34,27 +40,42 @@ BAND = re.compile(
 
 class TableColumn(BaseModel, extra="forbid"):
     name: str
-    categories: list[str] | None = None  # one feature each; None for a column of numbers
+    categories: list[str] | None = None  # None for numbers and dates
     spellings: dict[str, int] = {}  # of the categories in the fitting rows, for an exported graph
     has_others: bool = False  # one more feature stands for every rare or new category
     fill: float | None = None  # stands in for an empty cell, which a second feature then marks
 
+    # If there are very many categories, they come commonest first, and only so many have a feature.
+    # One more feature is then the category's place.
+    indicators: int | None = None
+    date_parts: list[DatePart] = []  # one feature each
+    date_order: str | None = None  # of a date such as 1/2/2024
+
     @property
     def width(self) -> int:
         if self.categories is None:
-            return 1 + (self.fill is not None)
-        return len(self.categories) + self.has_others
+            return (len(self.date_parts) or 1) + (self.fill is not None)
+        return len(self.codes) + (self.indicators is not None)
 
     @property
     def codes(self) -> list[int]:
-        """The place that each of a category's features stands for."""
+        """The place that each of a category's indicators stands for."""
+        if self.indicators is not None:
+            return [*range(self.indicators)]
         return [*range(len(self.categories or ())), *([-1] if self.has_others else [])]
 
+    @property
+    def is_measurement(self) -> bool:
+        return self.categories is None and not self.date_parts
+
     def read(self, table: Table, column: str) -> NDArray[np.float64]:  # (rows,)
-        """Return each row's number, NaN if it is empty; or its category's place, else -1."""
+        """Return each row's number or time, NaN if empty; or its category's place, else -1."""
         if self.categories is not None:
             return self._places(table, column, self.categories)
-        numbers = read_numbers(table, column)
+        if self.date_parts:
+            numbers = read_dates(table, column, self.date_order)[0]
+        else:
+            numbers = read_numbers(table, column)
         if self.fill is None and (missing := np.isnan(numbers)).any():
             warn(
                 f"{table.name}: {column!r} is missing in {missing.sum():,} rows, and never was in "
@@ -62,12 +83,23 @@ class TableColumn(BaseModel, extra="forbid"):
             )
         return numbers
 
-    def encode(self, values: NDArray[Any]) -> NDArray[Any]:  # (rows,) -> (rows, features)
+    def encode(self, cells: Tensor) -> list[Tensor]:  # (rows, 1) -> (rows, some features) each
+        """In torch, as an exported graph does the same."""
         if self.categories is not None:
-            return values[:, None] == self.codes
-        if self.fill is None:
-            return values[:, None]
-        return np.stack([np.where(np.isnan(values), self.fill, values), np.isnan(values)], axis=1)
+            place = cells.where(cells >= 0, len(self.categories))
+            return [cells == cells.new_tensor(self.codes), *([place] if self.indicators else [])]
+        gaps = [] if self.fill is None else [cells != cells]
+        cells = cells.where(~gaps[0], cells.new_tensor(self.fill)) if gaps else cells
+        return [*([DATE_PARTS[x].of(cells) for x in self.date_parts] or [cells]), *gaps]
+
+    def tree_inputs(self) -> tuple[NDArray[np.float64], list[int]]:  # (features, some), (some,)
+        """Return the weights that give back its values, and how many categories each has."""
+        if self.categories is None:
+            loadings = np.eye(self.width, len(self.date_parts) or 1)
+            loadings[len(loadings.T) :] = GAP_LOADING
+            return loadings, [0] * len(loadings.T)
+        places = [0] * self.indicators + [1] if self.indicators else [x + 1 for x in self.codes]
+        return np.array(places, dtype=np.float64)[:, None], [len(self.categories) + 1]
 
     def _places(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
         keys, codes = _categories(table, column)
@@ -92,7 +124,8 @@ def _features(encoding: Sequence[TableColumn], values: NDArray[Any]) -> NDArray[
     features = large_array((len(values), sum(each.width for each in encoding)), np.float64)
     for start in range(0, len(values), ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
-        parts = [each.encode(x) for each, x in zip(encoding, values[rows].T, strict=True)]
+        cells = zip(encoding, torch.tensor(values[rows]).split(1, dim=1), strict=True)
+        parts = [part.numpy() for column, each in cells for part in column.encode(each)]
         np.concatenate(parts, axis=1, out=features[rows])
     return features
 
@@ -113,36 +146,44 @@ def is_numeric(table: Table, column: str) -> bool:
 
 def is_categorical(table: Table, column: str) -> bool:
     """Return whether the column's values are few, and recur."""
-    most = min(MOST_CATEGORIES, len(table) / 2)
+    most = min(MOST_INDICATORS, len(table) / 2)
     # Spellings of one category are joined, but free text is not worth that work.
-    if len(table.column(column).unique()) > 10 * MOST_CATEGORIES:
+    if len(table.column(column).unique()) > 10 * MOST_INDICATORS:
         return False
     return len(set(_categories(table, column)[0])) <= most
 
 
+def has_many_categories(table: Table, column: str) -> bool:
+    """Say whether most rows share their value with several others, as postcodes or products do."""
+    counts = pc.value_counts(table.column(column).drop_null()).field("counts").to_numpy()
+    is_shared = 2 * counts[counts >= FEWEST_SHARING_ROWS].sum() > len(table)
+    return bool(is_shared and not holds_dates(table, column))
+
+
+def describe_dates(tables: Sequence[Table], name: str) -> TableColumn | None:
+    """Return a column of dates, if they are beyond doubt and show the whole of some cycle."""
+    columns = [(table, table.require(name, "--input-column")) for table in tables]
+    if not holds_dates(*columns[0]) or re.search("birth|born|dob", words_of(name)):
+        return None
+    try:  # rows that were split off may settle the order of day and month
+        order = read_dates(replace(tables[0], rows=np.arange(len(tables[0].arrow))), columns[0][1])[
+            1
+        ]
+        seconds = np.concatenate([read_dates(*each, order)[0] for each in columns])
+    except InputError:
+        return None
+    known = torch.from_numpy(seconds[~np.isnan(seconds)])
+    parts = [name for name, part in DATE_PARTS.items() if len(known) and part.recurs_in(known)]
+    fill = None if len(known) == len(seconds) else 0.0
+    return TableColumn(name=name, date_parts=parts, date_order=order, fill=fill) if parts else None
+
+
 def describe_column(fitting: list[Table], name: str, *, categorical: bool = False) -> TableColumn:
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
+    if not categorical and (dates := describe_dates(fitting, name)):
+        return dates
     if categorical or not is_numeric(*columns[0]):
-        found = _are_shared(columns)
-        if len(found) > MOST_CATEGORIES:
-            raise InputError(
-                f"{fitting[0].name}: {name!r} has {len(found)} different values, and the limit "
-                f"for a category is {MOST_CATEGORIES}. Leave it out with --ignore-column "
-                f"or, for free text, give a MODEL to read it."
-            )
-        # A checkpoint names its categories, and a rare one would name a row.
-        shared = sorted(each for each, is_shared in found.items() if is_shared)
-        categories = sorted(shared, key=natural_order)
-        written = {text for each in columns for text in _spelt(*each).values()} - set(categories)
-        spellings = {
-            text: categories.index(key)
-            for text in sorted(written)
-            if (key := label_key(text)) in shared
-        }
-        has_others = len(shared) < len(found)
-        return TableColumn(
-            name=name, categories=categories, spellings=spellings, has_others=has_others
-        )
+        return _describe_categories(columns, name)
     try:
         numbers = np.concatenate([read_numbers(*each) for each in columns])
     except UnreadableRowsError as error:
@@ -160,14 +201,35 @@ def describe_column(fitting: list[Table], name: str, *, categorical: bool = Fals
     return TableColumn(name=name, fill=fill)
 
 
-def _are_shared(columns: list[tuple[Table, str]]) -> dict[str, bool]:
-    """Say of each category whether several rows have it, and not one group's alone."""
+def _describe_categories(columns: list[tuple[Table, str]], name: str) -> TableColumn:
     parts = (_categories(*each) for each in columns)
     cells = np.concatenate([np.array(keys, dtype=object)[codes] for keys, codes in parts])
     groups = relations_of([table for table, _ in columns]).groups
     units = pd.Series(np.arange(len(cells)) if groups is None else groups)
     counts = units.groupby(cells).agg(["size", "nunique"])
-    return dict((counts["size"] >= FEWEST_SHARING_ROWS) & (counts["nunique"] > 1))
+    # A checkpoint names its categories, and a rare one would name a row, or one group's rows.
+    shared = counts["size"][(counts["size"] >= FEWEST_SHARING_ROWS) & (counts["nunique"] > 1)]
+    if len(counts) > MOST_INDICATORS and not len(shared):
+        raise InputError(
+            f"{columns[0][0].name}: {name!r} has {len(counts):,} different values, and none is in "
+            f"{FEWEST_SHARING_ROWS} rows. Leave it out with --ignore-column or, for free text, "
+            "give a MODEL to read it."
+        )
+    categories, is_wide = (
+        sorted(sorted(shared.index), key=natural_order),
+        len(shared) > MOST_INDICATORS,
+    )
+    if is_wide:
+        categories = sorted(categories, key=(-shared).to_dict().get)[:MOST_CATEGORIES]
+    places = {category: place for place, category in enumerate(categories)}
+    written = {text for each in columns for text in _spelt(*each).values()} - places.keys()
+    return TableColumn(
+        name=name,
+        categories=categories,
+        spellings={x: places[key] for x in sorted(written) if (key := label_key(x)) in places},
+        has_others=len(categories) < len(counts),
+        indicators=MOST_INDICATORS if is_wide else None,
+    )
 
 
 def _categories(table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:

@@ -1,6 +1,7 @@
 """Distances from the fitting rows in feature space: Mahalanobis, relative, and to neighbours."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ MOST_CENTROIDS, MOST_FOR_A_FEATURE, MOST_NUMBERS = 4096, 64, 2**22
 
 SHRINKAGE = 0.1  # of the covariance, towards a sphere
 INDICATOR_DEVIATION = 0.5
+MUTING = 30.0
 ROWS_AT_ONCE = 4096
 
 
@@ -90,6 +92,7 @@ class MahalanobisModel(Frozen):
         groups: Tensor | None = None,
         *,
         unit_length: bool,
+        muted: Sequence[int] = (),  # features that are to count for next to nothing
     ) -> "MahalanobisModel":
         """Fit on `rows`. Without `unit_length`, each column is standardised instead.
 
@@ -113,6 +116,7 @@ class MahalanobisModel(Frozen):
             is_varied = measured > 1e-14 * centre.abs()  # above the rounding of the centre
             deviation = measured.where(is_varied, 1.0)
             deviation = deviation.where(~indicators(features), INDICATOR_DEVIATION)
+            deviation[list(muted)] *= MUTING
         every_mean = sums / deviation / counts.clamp_min(1)[:, None]
         counts, means = counts[counts > 0], every_mean[counts > 0]
         scaled = ((_project(features[part], radius) - centre) / deviation for part in parts)

@@ -244,7 +244,12 @@ def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
     one_class = torch.zeros(len(data.targets), dtype=torch.int64, device=rows.device)
     labels = data.targets if data.classifies else one_class
     last = MahalanobisModel.fit(
-        data.features, labels, rows, data.groups(), unit_length=not data.tabular
+        data.features,
+        labels,
+        rows,
+        data.groups(),
+        unit_length=not data.tabular,
+        muted=data.calendar,
     )
     if (early := data.layers.get("early")) is not None:
         textures = MahalanobisModel.fit(early, one_class, rows, unit_length=False)

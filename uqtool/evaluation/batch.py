@@ -269,7 +269,8 @@ def _column_checks(
             before, now = np.append(before, 0), [*now, gaps]
         usual = drift.Shares(before, float(columns.rows))
         checks[name], start = drift.Check(usual, drift.Shares(np.array(now), rows)), start + width
-    return checks
+    dates = [column.name for column in schema.encoding if column.date_parts]
+    return {name: check for name, check in checks.items() if name not in dates}
 
 
 def _mean(values: Array, independent_rows: float) -> Estimate:

@@ -127,10 +127,10 @@ def columns_graph(predictor: Predictor, schema: InputSchema, example: dict[str, 
     model = trace(predictor, traced, partial(_scores if schema.scores else _table, schema))
 
     constants = {each.name for each in model.graph.initializer if each.dims == [1]}
+    numbers_of_checks = itertools.count(1)  # as two nodes cannot share a name
     for node in model.graph.node:
         if node.op_type == "Gather" and node.input[0] in constants:
-            node.name = f"{REFUSAL}: {_rule(schema)}"
-            break
+            node.name = f"{REFUSAL}: {_rule(schema)}, check {next(numbers_of_checks)}"
     inputs: dict[str, Any] = {}
     numbers = {name for name, codes, _ in lookups.values() if codes is None}
     for used in list(model.graph.input):
@@ -176,7 +176,9 @@ def example_columns(predictor: Predictor, schema: InputSchema, features: Tensor)
             )
             found = {schema.columns[0]: (values[:, 1] - rival).numpy()}
     for column in schema.encoding:
-        if column.categories is None:
+        if column.date_parts:
+            found[column.name] = 1.7e9 + 1e7 * np.arange(rows)  # seconds
+        elif column.categories is None:
             found[column.name] = features[:, start].numpy().copy()
             found[column.name][-1 if start else -2] = np.nan
         else:
@@ -224,21 +226,15 @@ def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
     parts, unknown = [], []
     for place, column in enumerate(schema.encoding):
         cells = batch.pop(f"column{place}")[:, None]
-        if column.categories is not None:
-            parts.append((cells == torch.tensor(column.codes)).double())
-            unknown.append(cells < 0)
-        elif column.fill is None:
-            parts.append(cells)
+        if column.categories is None:
+            cells = _refusing(cells, (cells - cells == 0) | (cells != cells))
         else:
-            fill = torch.tensor(column.fill, dtype=torch.float64)
-            parts += [cells.where(cells == cells, fill), (cells != cells).double()]
+            unknown.append(cells < 0)
+        parts += [each.double() for each in column.encode(cells)]
     more = (
         {"unknown_category": torch.cat(unknown, dim=1).double().sum(dim=1) > 0} if unknown else {}
     )
-    values = torch.cat(parts, dim=1)
-    return batch | {
-        "features": _refusing(values, (values - values == 0) | (values != values))
-    }, more
+    return batch | {"features": torch.cat(parts, dim=1)}, more
 
 
 def _scores(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:

@@ -27,7 +27,7 @@ from uqtool.heads.core.chunks import chunks
 from uqtool.heads.predictions import Prediction, as_array, optional_array, some_rows
 from uqtool.messages import collecting, note, status, warn
 from uqtool.metrics.estimates import some
-from uqtool.predictor.predictor import STORED_MODELS, Member, Predictor, ScoredPart, generators
+from uqtool.predictor.predictor import Member, Predictor, ScoredPart, generators
 from uqtool.sampling import Positions, Relations, folds
 from uqtool.tasks.fits import FitInputs, HeadMethod, TaskFit
 
@@ -137,7 +137,8 @@ def plain_model(setup: Setup) -> list[ScoredPart]:
 
     every = np.arange(len(rows))
     if (generation := setup.roles.generation) is not None:
-        members = generators(task, dict.fromkeys(STORED_MODELS, setup.source), generation, {})
+        sources = dict.fromkeys(("fitted", "original", "temperature"), setup.source)
+        members = generators(task, sources, generation, {})
         return [ScoredPart(_predictor(setup, members, Decisions()), rows, every)]
     if setup.own_head is None:
         raise InputError(

@@ -145,7 +145,9 @@ def _movement(setup: Setup, column: str) -> float:
         raise InputError(f"{error} Or pass --time-column none, to split at random.") from error
     with recording(transcript().quiet, silent=True):  # the fit will say all this of every row
         features = setup.source.features(rows.inputs, rows.name).last
-    return movement(times, features.double().numpy(), _as_numbers(rows, setup.classifies))
+    undated = features.double().numpy().copy()
+    undated[:, setup.reader.schema.calendar] = 0
+    return movement(times, undated, _as_numbers(rows, setup.classifies))
 
 
 def _as_numbers(rows: Rows, are_classes: bool) -> Array | None:  # (rows, columns)

@@ -23,7 +23,7 @@ from uqtool.data.splits import Splits, divide, first_table, open_labelled, split
 from uqtool.data.table import Table
 from uqtool.decisions.selection import fewest_rows
 from uqtool.errors import InputError
-from uqtool.heads.base import FitData, Linear
+from uqtool.heads.base import FitData, Linear, TreeInputs
 from uqtool.heads.core.folds import MANY_ROWS, MOST_HELD_OUT_ROWS
 from uqtool.heads.pool.votes import Unlabelled
 from uqtool.messages import Transcript, collecting, listing, note, retract
@@ -110,6 +110,7 @@ class Setup:
             self.options,
         )
         targets = rows.targets if task.problem else np.zeros((len(rows), 1))
+        schema = self.reader.schema
         return FitData(
             task=task.problem or "regression",
             features=found.last,
@@ -118,6 +119,8 @@ class Setup:
             classes=len(task.labels) if task.classifies else 0,
             own_head=self.own_head and self.own_head.to(self.device),
             tabular=self.tabular,
+            tree_inputs=TreeInputs(*schema.tree_inputs()) if schema.encoding else None,
+            calendar=schema.calendar,
             relations=rows.relations,
             holds_out_all=self._needs_every_row(rows),
             seed=options.seed,

@@ -14,6 +14,7 @@ from uqtool.heads.core.footprint import TooLargeError
 from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import fit_diffusion_regression
 from uqtool.heads.laplace import fit_laplace_classifier, fit_laplace_regression
+from uqtool.heads.trees.fit import fit_default
 from uqtool.heads.vbll.fit import fit_vbll
 from uqtool.heads.vbll.generative import fit_generative
 from uqtool.heads.vc import fit_vc
@@ -46,7 +47,7 @@ def candidates(data: FitData) -> dict[str, Fitter]:
     """Return the heads to try, simplest first. That is also the order in which they are fitted."""
     # The checkpoint's own head adds one number. A probe is as large as vbll, with no posterior.
     heads: dict[str, Fitter] = {"temperature": fit_temperature} if data.own_head else {}
-    heads |= {"vbll": fit_vbll, "temperature": fit_temperature}
+    heads |= {"vbll": fit_default, "temperature": fit_temperature}
     if data.classifies:
         heads |= {
             "vbll-generative": fit_generative,

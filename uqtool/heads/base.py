@@ -1,10 +1,12 @@
 """What every head is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, dataclass_transform, get_args, get_type_hints
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform, get_args, get_type_hints
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from uqtool.heads.predictions import Prediction
@@ -82,6 +84,13 @@ class Head(Frozen):
         return None
 
 
+class TreeInputs(NamedTuple):
+    """How a table's features give back its columns, which trees read as they are."""
+
+    loadings: NDArray[np.float64]  # (features, columns)
+    categories: NDArray[np.int64]  # (columns,): how many, or 0 for numbers
+
+
 @dataclass(frozen=True, kw_only=True)
 class FitData:
     task: Problem
@@ -91,6 +100,9 @@ class FitData:
     classes: int = 0  # a class may have no rows
     own_head: Linear | None = None  # the checkpoint's, where it predicts these targets
     tabular: bool = False  # the columns have unrelated units
+    tree_inputs: TreeInputs | None = None  # for a table
+    boosted: Any = None  # a `Boosted`, which the default head then builds on
+    calendar: Sequence[int] = ()  # the features that are parts of a date
     is_fused: bool = False  # from several depths, and scaled already
     relations: Relations = INDEPENDENT  # no fold divides a group, or looks back in time
     folds: tuple[tuple[Tensor, Tensor], ...] = ()  # rows to train on and to hold out, if given
@@ -112,6 +124,7 @@ class FitData:
             features=self.features[rows],
             layers=layers,
             folds=(),
+            boosted=None,
             targets=self.targets[rows],
             relations=self.relations.take(torch.as_tensor(rows).cpu().numpy()),
         )

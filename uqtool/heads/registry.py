@@ -10,8 +10,12 @@ from uqtool.heads.depth.head import DepthHead, VotedHead
 from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
 from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
+from uqtool.heads.trees.baseline import BoostedClassifier, BoostedRegressor
+from uqtool.heads.trees.classes import TreeClassifierHead
+from uqtool.heads.trees.fit import fit_default
+from uqtool.heads.trees.numbers import TreeRegressionHead
 from uqtool.heads.vbll.discriminative import DiscriminativeHead
-from uqtool.heads.vbll.fit import PooledHead, fit_vbll
+from uqtool.heads.vbll.fit import PooledHead
 from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
 from uqtool.heads.vbll.hidden.classifier import LayeredClassifierHead
 from uqtool.heads.vbll.hidden.regression import LayeredRegressionHead
@@ -21,7 +25,7 @@ from uqtool.heads.vc import VcHead, fit_vc
 from uqtool.options.values import Problem
 
 METHODS: dict[str, dict[Problem, Fitter]] = {
-    "vbll": {"classification": fit_vbll, "regression": fit_vbll},
+    "vbll": {"classification": fit_default, "regression": fit_default},
     "vbll-generative": {"classification": fit_generative},
     "vc": {"classification": fit_vc},
     "diffusion": {
@@ -36,6 +40,8 @@ METHODS: dict[str, dict[Problem, Fitter]] = {
 KINDS: dict[str, type[Head]] = {
     head.kind: head
     for head in (
+        BoostedClassifier,
+        BoostedRegressor,
         HurdleHead,
         CalibratorHead,
         ConstantNoiseHead,
@@ -51,6 +57,8 @@ KINDS: dict[str, type[Head]] = {
         PooledHead,
         RegressionHead,
         SoftmaxHead,
+        TreeClassifierHead,
+        TreeRegressionHead,
         VcHead,
         VotedHead,
     )

@@ -35,7 +35,7 @@ class HeadSettings:
     )
     hidden: Hidden = _setting(
         "auto",
-        "The layer between the features and a vbll head; auto tries random and trained on tables.",
+        "The layer between the features and a vbll head; on a table, auto adds boosted trees.",
         "vbll",
     )
     hidden_units: int = _setting(

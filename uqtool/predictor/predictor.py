@@ -47,7 +47,7 @@ from uqtool.storage.checkpoint import tensors_digest
 from uqtool.tasks.base import NEEDS, Batch, Task
 from uqtool.tasks.results import Scored
 
-STORED_MODELS = ("fitted", "original", "temperature")  # in the order of a report
+STORED_MODELS = ("fitted", "original", "temperature", "boosted")  # in a report's order
 ROWS_AT_ONCE = 2048  # through a head
 ROWS_READ_AT_ONCE = 4096  # through a backbone, by `predict`
 LATENT_ROWS = 800

@@ -174,6 +174,7 @@ class Stored:
                     readers[fitted if name == "fitted" else plain], self._head(task, name, tensors)
                 )
                 for name in STORED_MODELS
+                if name in manifest.heads
             },
             decisions=decisions,
             schema=manifest.inputs,

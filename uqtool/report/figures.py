@@ -11,7 +11,7 @@ from uqtool.report.words import model_name, shown_models
 from uqtool.tasks.registry import wording_of
 
 Data = Mapping[str, Any]
-MAIN_MODELS = ("fitted", "original", "temperature")
+MAIN_MODELS = ("fitted", "original", "temperature", "boosted")
 
 
 @dataclass(frozen=True)

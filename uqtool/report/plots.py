@@ -22,6 +22,7 @@ LOOKS: dict[str, dict[str, Any]] = {
         for name in ("original", "probe", "zero-shot")
     },
     "temperature": {"color": ORANGE, "linestyle": "-.", "zorder": 3},
+    "boosted": {"color": "#1d8a5a", "linestyle": ":", "zorder": 3},
 }
 STYLE: Any = {
     "svg.fonttype": "none",

@@ -13,7 +13,7 @@ from uqtool.report.words import interval, model_name
 from uqtool.tasks.registry import find_task, wording_of
 from uqtool.tasks.results import Report
 
-BASELINES = ("original", "temperature")
+BASELINES = ("original", "temperature", "boosted")
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 UNTELLING_ECE = 0.15  # from sampling alone
@@ -98,18 +98,23 @@ def _baseline_names(report: Report) -> dict[str, str]:
     kinds = {"probe": "a linear probe", "zero-shot": "the zero-shot model"}
     original = kinds.get(report["original"], "the original model")
     wording = wording_of(report)
-    return {"original": wording.original or original, "temperature": wording.scaling}
+    return {
+        "original": wording.original or original,
+        "temperature": wording.scaling,
+        "boosted": "boosted trees",
+    }
 
 
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     method = report["method"]["name"]
     subjects = {"nvib": "The regularised model", "calibrator": "The calibrated model"}
     subject = (subjects | {"none": "The model"}).get(method, f"The {method} head")
+    subject = "The head" if "trees_share" in report["method"]["details"] else subject
     names = _baseline_names(report)
     if report["method"]["details"].get("kept_baseline"):
         subject = f"No head beat {names['temperature']} on held-out rows, so that was kept. It"
     by_outcome = {
-        outcome: " and ".join(names[name] for name, each in outcomes.items() if each == outcome)
+        outcome: _joined([names[name] for name, each in outcomes.items() if each == outcome])
         for outcome in ("worse", "better", "indistinguishable")
     }
     if not outcomes:
@@ -134,6 +139,10 @@ def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
     forgets = method == "nvib" and _old_domain_outcome(report) == "worse"
     cost = f" It is worse than before on {_old_domain(report)['name']}." if forgets else ""
     return overall, f"{subject} is {clauses}.{cost}"
+
+
+def _joined(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _losses(report: Report, compared: list[str], primary: str) -> Iterator[str]:
@@ -245,7 +254,7 @@ def _forgetting(report: Report) -> str:
     parts = []
     if outcome := _old_domain_outcome(report):
         ours, theirs, scaled = (
-            report["models"][x]["shift"][old["name"]] for x in ("fitted", *BASELINES)
+            report["models"][x]["shift"][old["name"]] for x in ("fitted", *BASELINES[:2])
         )
         difference = report["differences"]["original"]["shift"][old["name"]]["nll"]
         parts.append(
@@ -303,6 +312,8 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     elif "one target" not in traits:
         if "worse" in outcomes.values():
             yield "Fit again, on rows like the ones scored here."
+    elif outcomes.get("boosted") == "worse" and "trees_share" not in report["method"]["details"]:
+        yield "Fit again without --head and --hidden: the default builds on the boosted trees."
     elif "worse" in outcomes.values():
         other = "`--head temperature`" if method in ("auto", "calibrator") else "`--head auto`"
         yield f"Fit again with {other}, on rows like the ones scored here."

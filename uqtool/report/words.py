@@ -63,7 +63,11 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
             return f"{name}, then a temperature" if scaled else name
         if method == "calibrator":
             return "the calibrated scores"
+        if "trees_share" in report["method"]["details"]:
+            return "boosted trees, pooled with a Bayesian last layer"
         return "the model as it is" if method == "none" else f"the {method} head"
+    if model == "boosted":
+        return "bagged, early-stopped LightGBM forests"
     original = wording.original or model_name(report, "original")
     if model == "original" and wording.original:
         return original

@@ -24,6 +24,7 @@ from uqtool.data.rounds import own_columns
 from uqtool.data.schema import TargetSchema
 from uqtool.data.scores import LoggedScores
 from uqtool.data.table import Table, is_list
+from uqtool.data.tabular import describe_dates
 from uqtool.errors import InputError
 from uqtool.options.groups import ScoringOptions
 from uqtool.options.values import Modality, flag
@@ -126,7 +127,9 @@ def with_inputs(
         grouping, table, [*inputs, *taken, *categorical], labels[0] if classifies else None
     )
     if not inputs:
-        inputs = guess_input_columns(table, modality, [*taken, *grouping.columns], categorical)
+        time = grouping.time_column
+        left_out = grouping.split_by if time and describe_dates([table], time) else grouping.columns
+        inputs = guess_input_columns(table, modality, [*taken, *left_out], categorical)
         classes = Labels.of(table, labels, {}).values if classifies else None
         inputs = without_running_numbers(table, inputs, classes)
     if classifies and modality in ("table", "vector"):

@@ -1,4 +1,4 @@
-"""What a task's fit is given and gives back, and the fit of `--head` with its two baselines."""
+"""What a task's fit is given and gives back, and the fit of `--head` with its baselines."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from uqtool.heads.core.folds import held_out_rows, make_folds, unless_beaten
 from uqtool.heads.depth.head import AnyHead, VotedHead
 from uqtool.heads.pool.votes import with_votes
 from uqtool.heads.predictions import ClassPrediction, as_array
+from uqtool.heads.trees.baseline import fit_boosted, suits_trees
 from uqtool.metrics.estimates import Array
 from uqtool.sampling import Relations
 
@@ -61,13 +62,15 @@ class FitInputs:
 class TaskFit(Fit):
     head: Any
     held_out: Any  # what the task's `predict` would give for the held-out rows
-    baselines: Mapping[str, Frozen]  # `original` and `temperature`
+    baselines: Mapping[str, Frozen]  # `original`, `temperature` and, for a table, `boosted`
     classifier: PointEstimate | None = None  # the linear one, for the energy score
 
 
 def fit_with_baselines(given: FitInputs, labels: list[str], metric: str) -> TaskFit:
     refuse_constant_targets(given.targets, labels)
     data, method = given.data, given.method
+    if suits_trees(data):
+        data = replace(data, boosted=fit_boosted(data))
     fit = None if isinstance(method, str) else method(data)  # first, as it may be refused
     if fit is not None and "depths" not in fit.details:  # which have had their votes
         votes, fit = with_votes(data, fit)
@@ -83,6 +86,7 @@ def fit_with_baselines(given: FitInputs, labels: list[str], metric: str) -> Task
     elif given.may_keep_baseline:
         fit = unless_beaten(data, fit, scaled, metric)
     baselines = {"original": original, "temperature": scaled.head}
+    baselines |= {} if data.boosted is None else {"boosted": data.boosted.fit.head}
     return TaskFit(**vars(fit), baselines=baselines, classifier=point if data.classifies else None)
 
 

@@ -32,10 +32,10 @@ class Fold:
     held_out: Tensor
 
 
-def make_folds(data: FitData) -> list[Fold]:
+def make_folds(data: FitData, count: int | None = None) -> list[Fold]:
     """Return five folds for few rows, three for more, and one of a fifth at most for many.
 
-    With `holds_out_all`, many rows get three folds too.
+    With `holds_out_all`, many rows get three folds too. With `count`, any rows get so many.
     """
     rows, device = len(data.targets), data.targets.device
     if data.folds:
@@ -44,8 +44,8 @@ def make_folds(data: FitData) -> list[Fold]:
         prior_rows = torch.arange(rows - data.prior_rows, rows, device=device)
         plain = make_folds(data.observed())
         return [Fold(torch.cat([each.train, prior_rows]), each.held_out) for each in plain]
-    is_sampled = rows > MANY_ROWS and not data.holds_out_all
-    count = 5 if rows < FEW_ROWS or is_sampled else 3
+    is_sampled = rows > MANY_ROWS and not (data.holds_out_all or count)
+    count = count or (5 if rows < FEW_ROWS or is_sampled else 3)
     wanted = (min(rows // 5, MOST_HELD_OUT_ROWS), 1) if is_sampled else (rows // 2, count)
     if later := sampling.later_folds(data.relations, *wanted):
         return [Fold(*(torch.from_numpy(each).to(device) for each in pair)) for pair in later]
@@ -194,3 +194,8 @@ def held_out_for(fit: Fit, rows: Tensor) -> Any:
     wanted = places[torch.searchsorted(ordered, rows.contiguous())]
     fields = {name: x[wanted] for name, x in vars(fit.held_out).items() if x is not None}
     return replace(fit.held_out, **fields)
+
+
+def shared_rows(first: Fit, second: Fit) -> Tensor:
+    """Return the rows that both held out, in the order of the second."""
+    return second.held_out_rows[torch.isin(second.held_out_rows, first.held_out_rows)]

@@ -88,7 +88,7 @@ def choose_noise(data: FitData, fit: Callable[[bool], Fit]) -> Fit:  # fit(stude
     if data.settings.noise != "auto":
         return fit(data.settings.noise == "student-t")
     gaussian = fit(False)
-    if _has_ties(data) or not _has_heavy_tails(data, gaussian):
+    if has_ties(data) or not _has_heavy_tails(data, gaussian):
         return gaussian
     if data.features.numel() * data.targets.shape[1] > MOST_NUMBERS_UNASKED:
         return _warned(gaussian, TOO_LARGE)
@@ -113,7 +113,7 @@ def _warned(fit: Fit, warning: str) -> Fit:
     return replace(fit, warnings=(*fit.warnings, warning))
 
 
-def _has_ties(data: FitData) -> bool:
+def has_ties(data: FitData) -> bool:
     """Student-t would shrink onto a value that many rows share, and call the rest outliers."""
     shared = (data.targets == data.targets.mode(dim=0).values).double().mean(dim=0)
     return bool((shared > MOST_TIED).any())

@@ -17,6 +17,7 @@ from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
 from uqtool.heads.vbll.hidden.classifier import fit_layered_classifier
 from uqtool.heads.vbll.hidden.regression import fit_layered_regression
 from uqtool.heads.vbll.hurdle import with_amounts
+from uqtool.options.heads import Hidden
 
 FEWEST_ROWS_FOR_A_LAYER = 20  # fewer cannot show that a layer helps
 FEWEST_ROWS_FOR_A_NETWORK = 200
@@ -95,16 +96,16 @@ def _pool(first: ClassPrediction, votes: Tensor, shares: Tensor) -> ClassPredict
 def fit_vbll(data: FitData) -> Fit:
     if data.classifies:
         pools = data.is_fused and data.settings.hidden in ("auto", "none")
-        return fit_pooled(data) if pools else _fit_layers(data)
-    return with_amounts(data, estimating_the_mean(data, _fit_layers), _fit_layers)
+        return fit_pooled(data) if pools else fit_layers(data)
+    return with_amounts(data, estimating_the_mean(data, fit_layers), fit_layers)
 
 
-def _fit_layers(data: FitData) -> Fit:
+def fit_layers(data: FitData) -> Fit:
     fit: Callable[[FitData, str], Fit] = (
         _fit_classifier if data.classifies else fit_layered_regression
     )
     fits: list[Fit] = []
-    for hidden in _layers_to_try(data):
+    for hidden in layers_to_try(data):
         if fits and simplest_best(data, fits) is not fits[-1]:
             break  # the last layer did not help, and the next costs more
         result = fit(data, hidden)
@@ -115,7 +116,7 @@ def _fit_layers(data: FitData) -> Fit:
     return simplest_best(data, fits)
 
 
-def _layers_to_try(data: FitData) -> tuple[str, ...]:
+def layers_to_try(data: FitData) -> tuple[Hidden, ...]:
     if data.settings.hidden != "auto":
         return (data.settings.hidden,)
     rows, width = data.features.shape

@@ -81,9 +81,9 @@ class HurdleHead(Head):
 
 def with_amounts(data: FitData, plain: Fit, fit: Callable[[FitData], Fit]) -> Fit:
     """Return the hurdle model in place of `plain` where held-out rows favour it."""
-    if not _could_be_amounts(data):
+    if not could_be_amounts(data):
         return plain
-    amounts = _fit_amounts(data, fit)
+    amounts = fit_amounts(data, fit)
     if simplest_best(data, [plain, amounts]) is plain or has_worse_means(
         data, amounts, plain, CLEARLY_WORSE
     ):
@@ -92,7 +92,7 @@ def with_amounts(data: FitData, plain: Fit, fit: Callable[[FitData], Fit]) -> Fi
     return amounts if (data.targets == 0).any() else replace(amounts, warnings=plain.warnings)
 
 
-def _could_be_amounts(data: FitData) -> bool:
+def could_be_amounts(data: FitData) -> bool:
     y = data.targets[:, 0]
     if data.settings.noise != "auto" or data.targets.shape[1] > 1 or (y < 0).any():
         return False
@@ -102,7 +102,7 @@ def _could_be_amounts(data: FitData) -> bool:
     return bool(skew > LEAST_SKEW or (y == 0).sum() >= FEWEST_ROWS)
 
 
-def _fit_amounts(data: FitData, fit: Callable[[FitData], Fit]) -> Fit:
+def fit_amounts(data: FitData, fit: Callable[[FitData], Fit]) -> Fit:
     y, every_row = data.targets, torch.arange(len(data.targets), device=data.targets.device)
     # With many rows each part would hold out a fold of its own, and the two would hardly meet.
     fold = make_folds(data)[0] if len(y) > MANY_ROWS else None

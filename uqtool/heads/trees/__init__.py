@@ -1,0 +1,1 @@
+"""Boosted trees as a table's frozen backbone, pooled with a Bayesian last layer."""
