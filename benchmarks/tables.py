@@ -161,9 +161,8 @@ def main() -> None:
         f"NLL of classes, or RMSE, over the forests': {(table.default / table.forests).mean():.3f}"
     )
     print(f"At worst, over the better of the forests' and the layer's: {worst:.3f}")
-    print(
-        f"The layer's time over the default's: {table['layer seconds'].sum() / table['default seconds'].sum():.2f}"
-    )
+    speed = table["layer seconds"].sum() / table["default seconds"].sum()
+    print(f"The layer's time over the default's: {speed:.2f}")
 
 
 if __name__ == "__main__":

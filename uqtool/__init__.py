@@ -5,6 +5,7 @@ raises `InputError`. Heavy libraries load on the first call.
 """
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from uqtool.errors import FitError, InputError
@@ -14,9 +15,21 @@ if TYPE_CHECKING:
     from torch import nn
 
     from uqtool.commands.load import Model
+    from uqtool.estimators import UncertaintyClassifier, UncertaintyRegressor
 
 __version__ = "0.2.0"
-__all__ = ["FitError", "InputError", "evaluate", "fit_head", "load", "nvib_regularise", "select"]
+__all__ = [
+    "FitError",
+    "InputError",
+    "UncertaintyClassifier",
+    "UncertaintyRegressor",
+    "evaluate",
+    "fit_head",
+    "load",
+    "nvib_regularise",
+    "select",
+    "update",
+]
 
 
 def fit_head(model: Any = None, data: Any = None, **options: Any) -> dict[str, Any]:
@@ -44,6 +57,13 @@ def evaluate(
     return _run("evaluate", {"checkpoint": checkpoint, "data": data, **options}, module=module)
 
 
+def update(
+    checkpoint: Any = None, data: Any = None, *, module: "nn.Module | None" = None, **options: Any
+) -> dict[str, Any]:
+    """Score newly labelled rows, adapt the checkpoint to them, and write it to `out`."""
+    return _run("update", {"checkpoint": checkpoint, "data": data, **options}, module=module)
+
+
 def select(model: Any = None, data: Any = None, **options: Any) -> dict[str, Any]:
     """Choose the rows of `data` most worth labelling, and write them to `out`."""
     return _run("select", {"model": model, "data": data, **options})
@@ -61,6 +81,13 @@ def load(
     `coverage` and `num_beams`.
     """
     return _run("load", {"checkpoint": checkpoint, **options}, module=module)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("UncertaintyClassifier", "UncertaintyRegressor"):
+        raise AttributeError(f"module 'uqtool' has no attribute {name!r}")
+
+    return getattr(import_module("uqtool.estimators"), name)
 
 
 def _run(command: str, given: dict[str, Any], **objects: Any) -> Any:

@@ -48,11 +48,14 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
     console = _Console(highlight=False, width=None if sys.stdout.isatty() else LOG_WIDTH)
     if "verdict" in result:
         _report(console, result)
+        out = options.target if command == "update" else options.out
         if command != "evaluate":
-            _line(console, f"Checkpoint: {options.out}")
+            _line(console, f"Checkpoint: {out}")
         if "suspects" in result:
             _line(console, f"Suspect labels: {result['suspects']:,}, in {options.suspects}")
-        _line(console, f"Report: {Path(options.out, 'report.html')}")
+        _line(console, f"Report: {Path(out, 'report.html')}")
+    elif command == "update":
+        _line(console, f"Checkpoint, unchanged: {result['out']}")
     elif command == "predict":
         _line(console, f"Wrote {result['rows']:,} rows to {result['out']}")
         said = {"flagged": "flagged as outliers", "abstained": "abstained"}

@@ -1,5 +1,6 @@
 """`fit-head`: freeze a backbone, fit a last layer on its features, and report on it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -26,17 +27,17 @@ from uqtool.fitting.few_labels import (
     with_pool,
     with_unlabelled,
 )
-from uqtool.fitting.fit import fit
+from uqtool.fitting.fit import Fitted, fit
 from uqtool.fitting.refit import inherited, without_tuned_rows
 from uqtool.fitting.related import keep_related_together
-from uqtool.fitting.setup import open_inputs, set_up
+from uqtool.fitting.setup import Setup, open_inputs, set_up
 from uqtool.fitting.taps import tap_depths
 from uqtool.heads.calibrator import CalibratorHead, fit_calibrator
 from uqtool.heads.registry import find_fitter
 from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import check_settings
 from uqtool.options.tasks import head_tasks
-from uqtool.predictor.manifest import Method
+from uqtool.predictor.manifest import Manifest, Method
 from uqtool.predictor.output import WRITERS
 from uqtool.predictor.predictor import ScoredPart
 from uqtool.predictor.stored import NVIB_FILE
@@ -49,26 +50,8 @@ from uqtool.tasks.registry import find_task
 
 def fit_head(options: FitHeadOptions) -> dict[str, Any]:
     requirements = [Requirement.parse(each) for each in options.require]
-    opened, classes = inherited(open_inputs(options.model, options))
-    opened = as_classification(opened)
-    roles = opened.find_roles(head_tasks())
-    roles = with_given_classes(opened, replace(roles, classes=None if roles.scores else classes))
-    opened, roles = with_pool(opened, roles)
-    options, parent = opened.options, opened.parent
-    name, method = _chosen_head(roles, options)
-    setup = with_guarantees(without_tuned_rows(set_up(opened, roles)))
-    if (options.calibration_rows or 0) > len(setup.fitting) / 2:
-        raise InputError(
-            f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
-        )
-    for each in requirements:
-        each.check_early(
-            {"ood": [*setup.plan.ood], "shift": [*setup.plan.shift]}, setup.task.wording({})
-        )
-
-    tap_depths(setup)
-    setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
-    setup = with_unlabelled(setup)
+    setup, name, method = prepared(options, requirements)
+    options, parent = setup.options, setup.opened.parent
     if options.folds:
         fold_splits(setup)  # refuses too many folds before any fit
     fitted = fit(setup, method)
@@ -78,10 +61,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         setup = replace(setup, plan=plan)
     else:
         parts = [ScoredPart(fitted.predictor, setup.plan.test, np.arange(len(setup.plan.test)))]
-    settings, nvib = asdict(options.head_settings()), parent and parent.manifest.nvib
-    record = Method(name=name, settings=settings, details=fitted.fit.details)
-    bundled = options.bundle or bool(parent and parent.manifest.bundled)
-    manifest = manifest_of(setup, record, fitted, nvib=nvib, bundled=bundled)
+    manifest = described(setup, name, fitted)
     assessment = assess(fitted.predictor, manifest, setup.plan, options, "fit-head", parts)
     if count := int((~are_random(setup.fitting.tables)).sum()):
         assessment.report["chosen_rows"] = count
@@ -91,7 +71,7 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         assessment.report["learning_curve"] = learning_curve(setup, method, parts)
     if requirements:
         assessment.report |= decided(requirements, assessment.report)
-    files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and nvib else {}
+    files = {NVIB_FILE: parent.files[NVIB_FILE]} if parent and manifest.nvib else {}
     if options.suspects is None:
         return save(setup, manifest, fitted, files, assessment)
     suspects = suspect_labels(setup.task, fitted.rows, fitted.fit)
@@ -101,6 +81,37 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         with replacing_file(path.expanduser()) as draft:
             WRITERS[path.suffix.lower()](draft, iter([suspects]), [])
     return report
+
+
+def prepared(
+    options: FitHeadOptions, requirements: Sequence[Requirement] = ()
+) -> tuple[Setup, str, HeadMethod]:
+    """Return the rows, read and divided, and the head's name and method."""
+    opened, classes = inherited(open_inputs(options.model, options))
+    opened = as_classification(opened)
+    roles = opened.find_roles(head_tasks())
+    roles = with_given_classes(opened, replace(roles, classes=None if roles.scores else classes))
+    opened, roles = with_pool(opened, roles)
+    name, method = _chosen_head(roles, opened.options)
+    setup = with_guarantees(without_tuned_rows(set_up(opened, roles)))
+    if (options.calibration_rows or 0) > len(setup.fitting) / 2:
+        raise InputError(
+            f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
+        )
+    for each in requirements:
+        each.check_early(
+            {"ood": [*setup.plan.ood], "shift": [*setup.plan.shift]}, setup.task.wording({})
+        )
+    tap_depths(setup)
+    setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
+    return with_unlabelled(setup), name, method
+
+
+def described(setup: Setup, name: str, fitted: Fitted) -> Manifest:
+    options, parent = setup.options, setup.opened.parent
+    record = Method(name=name, settings=asdict(options.head_settings()), details=fitted.fit.details)
+    bundled = options.bundle or bool(parent and parent.manifest.bundled)
+    return manifest_of(setup, record, fitted, nvib=parent and parent.manifest.nvib, bundled=bundled)
 
 
 def _chosen_head(roles: ColumnRoles, options: FitHeadOptions) -> tuple[str, HeadMethod]:

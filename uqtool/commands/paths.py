@@ -14,6 +14,7 @@ from uqtool.options.commands import (
     LoadOptions,
     PredictOptions,
     SelectOptions,
+    UpdateOptions,
 )
 from uqtool.options.groups import FittingOptions
 from uqtool.options.values import DATA_OPTIONS, DEFAULT_CHECKPOINT, TABLE_OUTPUTS, Several, flag
@@ -36,6 +37,8 @@ from uqtool.storage.writing import (
 def check_paths(options: Any) -> None:
     if isinstance(options, FittingOptions):
         check_checkpoint_folder(options)
+    if isinstance(options, UpdateOptions):
+        check_updated_folder(options)
     if isinstance(options, FitHeadOptions):
         check_suspects_file(options)
     if isinstance(options, EvaluateOptions):
@@ -91,6 +94,17 @@ def check_checkpoint_folder(options: FittingOptions) -> None:
             raise InputError(
                 f"--out {out} would replace the input {_input(name, path)}. Change --out."
             )
+
+
+def check_updated_folder(options: UpdateOptions) -> None:
+    checkpoint.manifest_path(Path(options.checkpoint).expanduser())
+    if not (options.out or options.overwrite):
+        raise InputError(
+            f"Give --out a new folder, or pass --overwrite to update {options.checkpoint} in place."
+        )
+    checkpoint.check_target(out := Path(options.target).expanduser(), options.overwrite)
+    for name in REPORT_FILES:
+        _check_replaceable(out / name, "--out", is_report_file, options)
 
 
 def check_suspects_file(options: FitHeadOptions) -> None:

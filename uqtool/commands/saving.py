@@ -1,5 +1,6 @@
 """From a fit to its manifest, and on to a checkpoint."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from uqtool.fitting.fit import Fitted
 from uqtool.fitting.setup import Setup
 from uqtool.predictor.manifest import DataRecord, Manifest, Method, ModuleRecord
 from uqtool.predictor.migrations import renamed
-from uqtool.predictor.predictor import STORED_MODELS
-from uqtool.predictor.private import remember, without_folders, without_paths
-from uqtool.predictor.stored import HEAD_FILE, SPLIT_FILE, bundle
+from uqtool.predictor.predictor import STORED_MODELS, Predictor
+from uqtool.predictor.private import private_folders, remember, without_folders, without_paths
+from uqtool.predictor.stored import HEAD_FILE, SPLIT_FILE, Stored, bundle
 from uqtool.report.files import report_files
 from uqtool.storage import checkpoint
 from uqtool.storage.checkpoint import Tensors
@@ -61,6 +62,19 @@ def manifest_of(
     )
 
 
+def stored_of(
+    setup: Setup, manifest: Manifest, fitted: Fitted | None, files: dict[str, Tensors]
+) -> Stored:
+    files = files | {SPLIT_FILE: _split_tensors(setup)}
+    files |= {} if fitted is None else {HEAD_FILE: head_tensors(fitted.predictor)}
+    hashes = setup.seen.tensors(PRIVATE) | _set_aside(setup).tensors(PRIVATE, ASIDE)
+    return Stored(Path(setup.options.out).expanduser(), manifest, files, hashes)
+
+
+def head_tensors(predictor: Predictor) -> Tensors:
+    return renamed(nn.ModuleDict(predictor.stored_parts()).state_dict())
+
+
 def save(
     setup: Setup,
     manifest: Manifest,
@@ -68,26 +82,28 @@ def save(
     files: dict[str, Tensors],
     assessment: ReportBuilder,
 ) -> dict[str, Any]:
-    options, extractor, finished = setup.options, setup.opened.extractor, assessment.finished()
-    if distributed.is_first():
-        out = Path(options.out).expanduser()
-        portable, paths = without_paths(manifest, out)
-        stored = portable.model_dump(mode="json")
-        stored["warnings"] = without_folders(stored["warnings"], assessment.private)
-        files = files | {SPLIT_FILE: _split_tensors(setup)}
-        if fitted is not None:
-            files[HEAD_FILE] = renamed(nn.ModuleDict(fitted.predictor.stored_parts()).state_dict())
-        with checkpoint.writing(out, stored, files, overwrite=options.overwrite) as draft:
-            if manifest.bundled and extractor is not None:
-                bundle(extractor.located, draft / checkpoint.BUNDLE)
-            write_files(report_files(draft, finished))
-            remember(
-                draft,
-                paths,
-                setup.seen.tensors(PRIVATE) | _set_aside(setup).tensors(PRIVATE, ASIDE),
-            )
-    distributed.wait_for_all()
+    extractor, finished = setup.opened.extractor, assessment.finished()
+
+    def add(draft: Path) -> None:
+        if manifest.bundled and extractor is not None:
+            bundle(extractor.located, draft / checkpoint.BUNDLE)
+        write_files(report_files(draft, finished))
+
+    write(stored_of(setup, manifest, fitted, files), setup.options, add)
     return finished.report
+
+
+def write(stored: Stored, options: Any, add: Callable[[Path], None]) -> None:
+    """`add` puts the report and any bundle in the draft, while no other job can write there."""
+    if distributed.is_first():
+        out, private = stored.folder, private_folders(options, stored.manifest)
+        portable, paths = without_paths(stored.manifest, out)
+        content = portable.model_dump(mode="json")
+        content["warnings"] = without_folders(content["warnings"], private)
+        with checkpoint.writing(out, content, stored.files, overwrite=options.overwrite) as draft:
+            add(draft)
+            remember(draft, paths, stored.private_hashes())
+    distributed.wait_for_all()
 
 
 def _data_record(setup: Setup) -> DataRecord:

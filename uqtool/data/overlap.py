@@ -81,6 +81,17 @@ class FittedRowHashes:
         joined = {name: np.union1d(getattr(self, name), getattr(other, name)) for name in names}
         return replace(self, **joined)  # type: ignore[arg-type]
 
+    def after_update(self, rows: Rows, grouping: Grouping) -> "FittedRowHashes":
+        """Add the rows, but not their groups: a recalibration learns nothing of one group."""
+        new = replace(self.of([rows], grouping), groups=_none())
+        if not len(self.repeats):
+            return self.including(new)
+        # The more rows there are, the more often a new one repeats one by chance.
+        twins = 2 * self.repeats_of(rows).sum() + (new.repeats[0] if len(new.repeats) else 0)
+        twins, total = self.repeats + np.array([twins, len(rows)])
+        new = replace(new, row_keys=_row_keys(rows))
+        return replace(self.including(new), repeats=np.array([min(twins, total), total]))
+
     def repeats_of(self, rows: Rows) -> NDArray[np.bool_]:
         """Mark the rows whose input is one of these, be it by chance."""
         equal = np.zeros(len(rows), dtype=bool)

@@ -49,7 +49,9 @@ def truths_of(prediction: Prediction, targets: Array) -> Truths:
     """Return each row's class, or its numbers."""
     rows = np.arange(len(targets))
     if isinstance(prediction, ClassPrediction):
-        return Truths(rows, -as_array(prediction.log_probs)[rows, targets], targets)
+        classes = prediction.log_probs.shape[1]  # a label beyond them is in no set
+        own = as_array(prediction.log_probs)[rows, targets.clip(max=classes - 1)]
+        return Truths(rows, np.where(targets < classes, -own, np.inf), targets)
     return Truths(rows, as_array(prediction.nonconformity(prediction.mean.new_tensor(targets))))
 
 
@@ -66,6 +68,7 @@ class HeldOut(Frozen):
     segments: Tensor | None  # (rows,), by --coverage-by
     flagged: Tensor | None  # (rows, SCORES): as an outlier, by each score
     known: Tensor | None  # (classes,): those that a set may hold, if not all
+    updates: Tensor | None  # (rows,): the update that brought each, or 0 for the fit
 
     @classmethod
     def of(
@@ -77,13 +80,14 @@ class HeldOut(Frozen):
         segments: Array | None = None,
         flagged: Array | None = None,
         known: Array | None = None,
+        updates: Array | None = None,
     ) -> "HeldOut":
         """Store the rows in order of their scores, so that none can be matched with its line."""
         truths = truths or Truths(np.zeros(0, dtype=np.int64), np.zeros(0))
         scores = truths.nonconformity
         scores = scores if scores.ndim == 2 else scores[:, None]
         if known is not None:
-            scores = np.where(known[truths.labels, None], scores, np.inf)
+            scores = np.where(np.append(known, False)[truths.labels, None], scores, np.inf)
         sureness = np.bincount(claims.row, claims.confidence, rows) if claims else np.zeros(rows)
         order = np.lexsort((sureness, np.bincount(truths.row, scores[:, 0], rows)))
         places = order.argsort()
@@ -98,6 +102,7 @@ class HeldOut(Frozen):
         if any(each is not None for each in (groups, of_truths[-1], of_claims[-1])):
             groups = numbered(np.arange(rows) if groups is None else groups[order])
         parts = [*of_truths, *of_claims, groups, some(segments, order), some(flagged, order), known]
+        parts.append(some(updates, order))
         tensors: Any = (x if x is None else torch.tensor(x) for x in parts)
         return cls(**dict(zip(cls.__annotations__, tensors, strict=True)))
 
@@ -108,6 +113,46 @@ class HeldOut(Frozen):
         return cls.of(
             len(truth), claims_of(prediction, truth), truths_of(prediction, truth), **more
         )
+
+    def followed_by(self, new: "HeldOut", update: int) -> "HeldOut":
+        """Add the rows of an update. What only one of the two has is dropped."""
+        first, second = self._arrays(), new._arrays()
+        second["updates"] = np.full(new.rows, update)
+        for name in ("truth_rows", "claim_rows", "groups"):
+            second[name] = second[name] + self.rows
+        joined = {k: np.concatenate([x, second[k]]) for k, x in first.items() if k in second}
+        return self._of_arrays(joined)
+
+    def take(self, rows: Array) -> "HeldOut":
+        """The rows must rise."""
+        found = self._arrays()
+        truths, claims = (np.isin(found[name], rows) for name in ("truth_rows", "claim_rows"))
+        places: dict[str, Any] = dict.fromkeys(("nonconformity", "labels", "truth_rows"), truths)
+        places |= dict.fromkeys(("confidence", "correct", "claim_rows"), claims)
+        found = {name: each[places.get(name, rows)] for name, each in found.items()}
+        found |= {name: rows.searchsorted(found[name]) for name in ("truth_rows", "claim_rows")}
+        return self._of_arrays(found)
+
+    def _arrays(self) -> dict[str, Array]:
+        """Return the fields that go by row, with the implied ones spelt out."""
+        rows = np.arange(self.rows)
+        implied = {"truth_rows": rows, "claim_rows": rows, "groups": rows, "updates": 0 * rows}
+        stored = {name: as_array(x) for name, x in self.named_buffers() if name != "known"}
+        if "flagged" in stored:  # an earlier release knew fewer scores
+            missing = len(SCORES) - stored["flagged"].shape[1]
+            stored["flagged"] = np.pad(stored["flagged"], ((0, 0), (0, missing)))
+        return implied | stored
+
+    def _of_arrays(self, found: dict[str, Array]) -> "HeldOut":
+        rows, claims = len(found["updates"]), None
+        if "confidence" in found:
+            claims = Claims(found["claim_rows"], found["confidence"], found["correct"])
+        truths = Truths(found["truth_rows"], found["nonconformity"], found.get("labels"))
+        more = {name: found.get(name) for name in ("segments", "flagged", "updates")}
+        more["groups"] = found["groups"] if len(np.unique(found["groups"])) < rows else None
+        joined = self.of(rows, claims, truths, **more)
+        joined.known = self.known
+        return joined.to(self.nonconformity.device)
 
     @property
     def rows(self) -> int:

@@ -19,6 +19,7 @@ from uqtool.data.table import Table
 from uqtool.decisions.held_out import HeldOut, rows_needed
 from uqtool.decisions.reference import Reference, required
 from uqtool.decisions.selection import LEAST_USEFUL, RiskController, fewest_rows, highest_safe_score
+from uqtool.decisions.window import Widening
 from uqtool.errors import InputError
 from uqtool.heads.predictions import as_array, optional_array
 from uqtool.messages import listing, note, warn
@@ -31,6 +32,11 @@ OUTLIER_MISSES = 0.1  # an outlier's set may miss this share of what another's m
 SUREST = 25.0  # in log-odds
 TIE = 1e-4  # in log-odds; stored and new scores differ by their rounding
 ROUNDING = 1e-9  # must not part tied rows
+NO_HELP = "More labels would not help"
+
+
+class UnreachableTargetError(InputError):
+    """The rows miss a target, and are not merely too few to promise it."""
 
 
 class Decisions(BaseModel, extra="forbid", frozen=True):
@@ -98,6 +104,7 @@ class Policy:
     held_out: HeldOut | None  # a plain model has none
     reference: Reference | None
     shift: Tensor | None = None  # (classes,): the log of a new class mix over the assumed one
+    widening: Widening | None = None  # after an update
 
     @cached_property
     def rules(self) -> Rules:
@@ -112,8 +119,12 @@ class Policy:
         if self.classifies:
             wider = 1 - OUTLIER_MISSES * (1 - decisions.coverage)
             lenient = held_out.quantile(min(wider, held_out.rows / (held_out.rows + 1) - ROUNDING))
+        quantile = self._quantile(held_out) + ROUNDING if len(held_out.nonconformity) else None
+        if quantile is not None and self.widening is not None:
+            is_overall = decisions.coverage_by is None and self.shift is None
+            quantile = quantile * self.widening.factor(decisions.coverage, is_overall=is_overall)
         return self.baseline._replace(
-            quantile=self._quantile(held_out) + ROUNDING if len(held_out.nonconformity) else None,
+            quantile=quantile,
             abstain_below=decisions.target_error and self.abstention[decisions.target_error],
             known=held_out.known,
             lenient=lenient,
@@ -190,7 +201,7 @@ class Policy:
 
     def refuse_unmet(self, fit_rows: int | None) -> None:
         if unmet := unmet_target(self.described(fit_rows)):
-            raise InputError(unmet)
+            raise (UnreachableTargetError if NO_HELP in unmet else InputError)(unmet)
 
     def _quantile(self, held_out: HeldOut) -> Tensor:
         """Return one for all rows, one for each class, or a row of them for each segment."""
@@ -266,9 +277,9 @@ class Policy:
         more = (
             f"It would take about {_about(growth * len(scores)):,} held-out labels"
             if growth
-            else "More labels would not help, as even its surest alarms are too often false"
+            else f"{NO_HELP}, as even its surest alarms are too often false"
         )
-        raise InputError(
+        raise (InputError if growth else UnreachableTargetError)(
             f"--target-precision {decisions.target_precision:g} cannot be promised for {name!r} "
             f"from {len(scores):,} held-out rows. {more}. These rows can promise about "
             f"{1 - ranking.lowest_promise(useful):.2f}."
@@ -281,7 +292,7 @@ def unmet_target(decisions: Mapping[str, Any]) -> str | None:
     entry = next((x for x in decisions.get("abstention", ()) if x["target_error"] == target), None)
     if entry is None or entry["threshold"] is not None:
         return None
-    more = "More labels would not help, as even its surest rows err too often."
+    more = f"{NO_HELP}, as even its surest rows err too often."
     if entry.get("labels_needed"):
         more = f"It would take about {entry['labels_needed']:,} labels."
     lowest = decisions.get("lowest_target_error", 1)

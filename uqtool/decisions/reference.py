@@ -1,11 +1,15 @@
 """What held-out rows looked like, kept so that a later batch can be held against them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from uqtool.decisions.held_out import HeldOut, renumbered
 from uqtool.decisions.ood import SCORES, Scores
+from uqtool.decisions.window import latest
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData, Frozen
 from uqtool.heads.core.chunks import shared_quantiles
@@ -55,6 +59,7 @@ class Reference(Frozen):
     labels: Tensor | None  # (rows,)
     squared_errors: Tensor | None  # (rows, targets)
     variances: Tensor | None  # (rows, targets), as predicted
+    updates: Tensor | None  # (rows,), as in `HeldOut`
 
     @classmethod
     def of(
@@ -87,7 +92,35 @@ class Reference(Frozen):
         kept = kept[scores["combined"][kept].argsort(stable=True)]
         some = {name: None if x is None else x[kept] for name, x in parts.items()}
         some["groups"] = renumbered(some["groups"])
-        return cls(**some, columns=columns)  # type: ignore[arg-type]
+        return cls(**some, columns=columns, updates=None)  # type: ignore[arg-type]
+
+    def followed_by(self, new: "Reference", update: int) -> "Reference":
+        """Add the rows of an update."""
+        first, second = dict(self.named_buffers(recurse=False)), dict(new.named_buffers())
+        places = torch.arange(len(self.scores) + len(new.scores), device=self.scores.device)
+        old, added = places[: len(self.scores)], places[: len(new.scores)]
+        first = {"updates": 0 * old, "groups": old} | first
+        second["updates"] = torch.full_like(added, update)
+        second["groups"] = second.get("groups", added) + len(old)
+        first["scores"] = pad(self.scores, (0, len(SCORES) - self.scores.shape[1]), value=torch.nan)
+        joined = {k: torch.cat([x, second[k]]) for k, x in first.items() if k in second}
+        return self._of_tensors(joined)
+
+    def latest(self, rows: int) -> "Reference":
+        assert self.updates is not None
+        classes = 1 if self.log_probs is None else self.log_probs.shape[1]
+        kept = latest(self.updates, min(rows, MOST_PROBABILITIES // classes))
+        return self._of_tensors({k: x[kept] for k, x in self.named_buffers(recurse=False)})
+
+    def _of_tensors(self, found: dict[str, Tensor]) -> "Reference":
+        order = found["scores"][:, 0].argsort(stable=True)
+        some: dict[str, Any] = dict.fromkeys(self._buffers) | {
+            k: x[order] for k, x in found.items()
+        }
+        is_grouped = "groups" in found and len(found["groups"].unique()) < len(order)
+        some["groups"] = renumbered(some["groups"]) if is_grouped else None
+        some["columns"] = self.columns
+        return Reference(**some)
 
     def score(self, name: str) -> Tensor | None:  # (rows,)
         place = SCORES.index(name)

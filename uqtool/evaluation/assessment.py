@@ -16,7 +16,6 @@ from uqtool.messages import transcript, warn
 from uqtool.metrics import classification, detection
 from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.options.groups import ScoringOptions
 from uqtool.predictor.manifest import Manifest
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.private import private_folders, without_folders
@@ -46,7 +45,7 @@ class ReportBuilder:
 
     @classmethod
     def begin(
-        cls, task: Task, manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
+        cls, task: Task, manifest: Manifest, plan: Plan, options: Any, command: str
     ) -> "ReportBuilder":
         heading = _heading(manifest, plan, options, command)
         # At one threshold, a model that misses the target may well be right more often.
@@ -94,7 +93,7 @@ def assess(
     predictor: Predictor,
     manifest: Manifest,
     plan: Plan,
-    options: ScoringOptions,
+    options: Any,
     command: str,
     parts: Sequence[ScoredPart] = (),
 ) -> ReportBuilder:
@@ -146,9 +145,7 @@ def groups_of(predictor: Predictor, rows: Rows, grouping: Grouping) -> Groups:
     return predictor.groups(rows) if grouping.finds_copies else None
 
 
-def _heading(
-    manifest: Manifest, plan: Plan, options: ScoringOptions, command: str
-) -> dict[str, Any]:
+def _heading(manifest: Manifest, plan: Plan, options: Any, command: str) -> dict[str, Any]:
     described = {"backbone", "module", "preprocessing", "inputs", "generation", "data"}
     how = manifest.model_dump(mode="json", include=described, exclude={"inputs": {"encoding"}})
     return {

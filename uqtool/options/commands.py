@@ -9,9 +9,11 @@ from uqtool.options.groups import (
     FittingOptions,
     GenerationOptions,
     InputOptions,
+    LabelOptions,
     LoggedOptions,
     ModelOptions,
     Options,
+    ReportOptions,
     RunOptions,
     ScoringOptions,
     json_option,
@@ -177,6 +179,34 @@ class EvaluateOptions(GenerationOptions, AnswerOptions, LoggedOptions, ScoringOp
 
 
 @dataclass(frozen=True, kw_only=True)
+class UpdateOptions(RunOptions, ReportOptions, LabelOptions):
+    """Score newly labelled rows, then adapt the calibration, sets and thresholds to them.
+
+    Example: uqtool update --data last-week.csv --overwrite
+    """
+
+    checkpoint: str = _checkpoint()
+    data: Any = option(MISSING, "Labelled rows, like those to come. Repeatable.")
+    out: str | None = option(
+        None, "The new checkpoint's folder; else, with --overwrite, the same.", metavar="FOLDER"
+    )
+    overwrite: bool = option(False, "Replace --out or, without one, the checkpoint itself.")
+    batch_rows: int | None = option(
+        None, "Replay the rows in order, as updates of about so many each.", INPUT, least=10
+    )
+    require: list[str] = option(
+        [],
+        "Exit with 3 unless these rows met this, as in evaluate. Repeatable.",
+        GATES,
+        metavar="EXPR",
+    )
+
+    @property
+    def target(self) -> str:
+        return self.out or self.checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadOptions(RunOptions, GenerationOptions, DecisionOptions):
     checkpoint: str = _checkpoint("The checkpoint's folder or, with --classes, a plain model.")
     classes: list[str] = _classes("Predicts from these names alone, uncalibrated.")
@@ -267,6 +297,7 @@ COMMANDS: dict[str, type] = {
     "nvib-regularise": NvibOptions,
     "evaluate": EvaluateOptions,
     "predict": PredictOptions,
+    "update": UpdateOptions,
     "select": SelectOptions,
     "inspect": InspectOptions,
     "export": ExportOptions,

@@ -51,6 +51,13 @@ class NvibRecord(BaseModel, extra="forbid", frozen=True):
     prior_mass: dict[str, float]  # by layer, on validation rows
 
 
+class UpdateRecord(BaseModel, extra="forbid", frozen=True):
+    time: str
+    rows: int
+    digest: str  # of all its rows, in any order
+    figures: dict[str, dict[str, Any]]  # on those rows, before anything was learnt from them
+
+
 class ModuleRecord(BaseModel, extra="forbid", frozen=True):
     architecture: str
     weights_hash: str
@@ -79,6 +86,8 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     targets: TargetSchema
     decisions: Decisions = Decisions()
     data: DataRecord | None = None
+    updates: list[UpdateRecord] = []
+    fit_figures: dict[str, dict[str, Any]] = {}  # from the fit's report, once an update replaces it
     seed: int
     warnings: list[str] = []  # of the fit; every later report repeats them
     versions: dict[str, str] = Field(default_factory=_versions)

@@ -19,6 +19,7 @@ from uqtool.data.inputs import Inputs, Items
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
+from uqtool.decisions.correction import Correction, Filters
 from uqtool.decisions.held_out import HeldOut
 from uqtool.decisions.ood import HEAD_SCORES, Detector, Scores, check_score, head_scores
 from uqtool.decisions.policy import Decisions, Policy, Rules
@@ -29,8 +30,9 @@ from uqtool.decisions.reference import (
     pseudo_rows_for,
     required,
 )
+from uqtool.decisions.window import Widening
 from uqtool.errors import InputError, UnreadableRowsError
-from uqtool.heads.base import Head
+from uqtool.heads.base import Frozen, Head
 from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import (
     ClassPrediction,
@@ -48,6 +50,14 @@ from uqtool.tasks.base import NEEDS, Batch, Task
 from uqtool.tasks.results import Scored
 
 STORED_MODELS = ("fitted", "original", "temperature", "boosted")  # in a report's order
+STORED_PARTS: dict[str, type[Frozen]] = {
+    "detector": Detector,
+    "held_out": HeldOut,
+    "reference": Reference,
+    "correction": Correction,
+    "filters": Filters,
+    "widening": Widening,
+}
 ROWS_AT_ONCE = 2048  # through a head
 ROWS_READ_AT_ONCE = 4096  # through a backbone, by `predict`
 LATENT_ROWS = 800
@@ -95,6 +105,9 @@ class Predictor:
     detector: Detector | None = None  # a plain model and a generator have none of these three
     held_out: HeldOut | None = None
     reference: Reference | None = None
+    correction: Correction | None = None  # these three come with updates
+    filters: Filters | None = None
+    widening: Widening | None = None
     shift: Tensor | None = None  # (classes,): the log of a batch's class mix over the assumed one
 
     def __post_init__(self) -> None:
@@ -105,7 +118,7 @@ class Predictor:
 
     @cached_property
     def policy(self) -> Policy:
-        task, parts = self.task, (self.held_out, self.reference, self.shift)
+        task, parts = self.task, (self.held_out, self.reference, self.shift, self.widening)
         return Policy(self.decisions, task.labels, task.classifies, *parts)
 
     @property
@@ -125,7 +138,7 @@ class Predictor:
 
     def stored_parts(self) -> dict[str, Any]:
         parts = {name: each.head for name, each in self.members.items() if name in STORED_MODELS}
-        parts |= {"detector": self.detector, "held_out": self.held_out, "reference": self.reference}
+        parts |= {name: getattr(self, name) for name in STORED_PARTS}
         return {name: part for name, part in parts.items() if part is not None}
 
     def modules(self) -> list[nn.Module]:
@@ -145,7 +158,7 @@ class Predictor:
     def predicted(self, features: Features) -> Any:
         """Return the fitted head's prediction alone, with no outlier score."""
         batch = self._bounded(features.to(self.device))
-        return self.task.predict(self.members["fitted"].head, batch)
+        return self._corrected(self.task.predict(self.members["fitted"].head, batch))
 
     def run(
         self,
@@ -171,6 +184,7 @@ class Predictor:
         if self.detector is not None and batch.flagged is not None:
             scores = self.detector(scores, last, batch.features.layers, only)
             scores = self.detector.beyond(scores, batch.flagged)
+        prediction = self._corrected(prediction)
         if self.shift is not None:
             prediction = prediction.shifted(self.shift)
         return Run(prediction, scores, batch)
@@ -289,6 +303,11 @@ class Predictor:
         features = fitted.features(rows.inputs, rows.name).take(shown).to(self.device)
         space = fitted.head.latent_space(features.last, features.layers)
         return None if space is None else as_frame(vars(space)) | {"labels": rows.targets[shown]}
+
+    def _corrected(self, prediction: Any) -> Any:
+        if self.correction is None:
+            return prediction
+        return self.task.corrected(prediction, self.correction)
 
     def _bounded(self, features: Features) -> Batch:
         if self.detector is None:

@@ -17,10 +17,7 @@ from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
 from uqtool.data.matching import read_classes
 from uqtool.data.overlap import FITTED, FittedRowHashes
 from uqtool.data.schema import InputSchema, TargetSchema
-from uqtool.decisions.held_out import HeldOut
-from uqtool.decisions.ood import Detector
 from uqtool.decisions.policy import Decisions
-from uqtool.decisions.reference import Reference
 from uqtool.errors import InputError
 from uqtool.heads.base import Frozen, Linear
 from uqtool.heads.baselines import unscaled
@@ -31,7 +28,7 @@ from uqtool.options.parse import refuse_given
 from uqtool.options.values import Dtype, flag
 from uqtool.predictor.manifest import Manifest, Method, NvibRecord
 from uqtool.predictor.migrations import upgraded
-from uqtool.predictor.predictor import STORED_MODELS, Member, Predictor, generators
+from uqtool.predictor.predictor import STORED_MODELS, STORED_PARTS, Member, Predictor, generators
 from uqtool.predictor.private import remembered_hashes, with_paths
 from uqtool.storage import checkpoint
 from uqtool.storage.checkpoint import Tensors, tensors_digest
@@ -102,11 +99,12 @@ def nvib_variant(record: NvibRecord, tensors: Tensors) -> Variant | None:
 
 @dataclass
 class Stored:
-    """A checkpoint, read and verified. Its backbone is found only when asked for."""
+    """A checkpoint's content. Its backbone is found only when asked for."""
 
-    folder: Path
+    folder: Path  # where it was read from, or is to go
     manifest: Manifest
     files: dict[str, Tensors]
+    hashes: Tensors | None = None  # that only this machine keeps, unless they are in its cache
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Stored":
@@ -167,6 +165,12 @@ class Stored:
             )
         tensors = {k: x.to(runtime.device) for k, x in upgraded(self.files[HEAD_FILE]).items()}
         readers = {each: task.reader(each, manifest.inputs.prompting) for each in {plain, fitted}}
+        stored = {key.partition(".")[0] for key in tensors}
+        parts: dict[str, Any] = {
+            name: kind.from_tensors(tensors, f"{name}.")
+            for name, kind in STORED_PARTS.items()
+            if name in stored
+        }
         predictor = Predictor(
             task=task,
             members={
@@ -178,11 +182,7 @@ class Stored:
             },
             decisions=decisions,
             schema=manifest.inputs,
-            detector=Detector.from_tensors(tensors, "detector."),
-            held_out=HeldOut.from_tensors(tensors, "held_out."),
-            reference=Reference.from_tensors(tensors, "reference.")
-            if "reference.scores" in tensors
-            else None,
+            **parts,
         )
         if decisions != manifest.decisions or getattr(options, "target_error", None):
             predictor.policy.refuse_unmet(manifest.fit_rows)
@@ -191,8 +191,11 @@ class Stored:
     def seen(self, kind: str = FITTED) -> FittedRowHashes:
         split_by = self.manifest.data.grouping.split_by if self.manifest.data else []
         return FittedRowHashes.from_tensors(
-            self.files[SPLIT_FILE] | remembered_hashes(self.folder), split_by, kind
+            self.files[SPLIT_FILE] | self.private_hashes(), split_by, kind
         )
+
+    def private_hashes(self) -> Tensors:
+        return remembered_hashes(self.folder) if self.hashes is None else self.hashes
 
     def _head(self, task: Task, name: str, tensors: Tensors) -> Frozen:
         kind = self.manifest.heads[name]

@@ -26,6 +26,7 @@ class Figure:
 def figures(report: Data, curves: Data) -> list[Figure]:
     with plots.styled():
         return [
+            *_updates(report),
             *_calibration(report, curves),
             *_ranking(report, curves),
             *_outliers(report, curves),
@@ -37,6 +38,24 @@ def figures(report: Data, curves: Data) -> list[Figure]:
 def _shown(report: Data, by_model: Data) -> dict[str, Any]:
     shown = shown_models(report).keys() & MAIN_MODELS
     return {model_name(report, m): each for m, each in by_model.items() if m in shown}
+
+
+def _updates(report: Data) -> Iterator[Figure]:
+    if not (history := report.get("update", {}).get("history")):
+        return
+    wording, panels = wording_of(report), {}
+    for name in sorted(history[-1]["figures"], key=lambda name: name != wording.coverage):
+        found = {at: x["figures"][name] for at, x in enumerate(history, 1) if name in x["figures"]}
+        points = {key: [each[key] for each in found.values()] for key in ("value", "low", "high")}
+        fit = report["update"]["fit"].get(name, {}).get("value")
+        level = report["decisions"]["coverage"] if name == wording.coverage else fit
+        label = wording.metrics[name].label
+        panels[label] = plots.over_updates(list(found), points, label, level)
+    reading = (
+        "Each batch is scored before anything learns from it, with its 95% interval. The dashed "
+        "line is the target for coverage, and else the figure at the fit."
+    )
+    yield Figure("updates", "updates", "Over the updates", reading, panels)
 
 
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:

@@ -96,6 +96,19 @@ def lines(
     return _address(axes)
 
 
+def over_updates(
+    numbers: Sequence[int], points: Mapping[str, Any], label: str, level: float | None
+) -> str:
+    axes = _axes("Update", label)
+    axes.vlines(numbers, points["low"], points["high"], color=BLUE, alpha=0.3)
+    axes.plot(numbers, points["value"], "o-", color=BLUE, markersize=3)
+    if level is not None:
+        axes.axhline(level, color=INK, linestyle="--", linewidth=1)
+    axes.set_xlim(0.5, numbers[-1] + 0.5)
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return _address(axes)
+
+
 def reliability(points: Mapping[str, Any], model: str) -> str:
     axes, colour = _axes("", "Accuracy", height=(0.36, 0.6)), LOOKS[model]["color"]
     confidence, value = np.array(points["confidence"]), np.array(points["value"])

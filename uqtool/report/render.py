@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from uqtool.messages import number, percent, printable
 from uqtool.report import words
 from uqtool.report.batch_verdict import moved_classes, moved_columns
+from uqtool.report.updates import SETTINGS
 from uqtool.report.words import GATE_WORDS, leading_metrics, model_name, shown_models, with_interval
 from uqtool.tasks.registry import wording_of
 
@@ -37,6 +38,7 @@ def render_page(
     }
     pages.globals |= {
         "words": words,
+        "UPDATED": SETTINGS,
         "METRICS": wording_of(report).metrics,
         "own_slices": {
             key: each

@@ -9,6 +9,7 @@ from uqtool.messages import number
 from uqtool.metrics.catalogue import OVERLAPS, loss_sign
 from uqtool.metrics.estimates import Z
 from uqtool.report.findings import summary_sentence, task_findings
+from uqtool.report.updates import reasons_to_refit, update_findings
 from uqtool.report.words import interval, model_name
 from uqtool.tasks.registry import find_task, wording_of
 from uqtool.tasks.results import Report
@@ -50,6 +51,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
         "ability": lead,
         "comparison": comparison,
         "findings": [
+            *update_findings(report, metric),
             # A temperature does not change the text.
             *(
                 _comparison(report, x, metric)
@@ -59,6 +61,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
             *_findings(report, compared, metric),
         ],
         "next": list(_advice(report, outcomes, metric)),
+        **({"refit": bool(reasons_to_refit(report, metric))} if "update" in report else {}),
     }
 
 
@@ -290,6 +293,10 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     fitted, method = report["models"]["fitted"], report["method"]["name"]
     traits = find_task(report["task"]).traits
     classifies = "claims" in traits
+    if "update" in report:
+        if reasons := reasons_to_refit(report, metric):
+            yield f"A new fit, on old and new rows, is likely to be better: {'; '.join(reasons)}."
+        return
     if report["method"]["details"].get("knew_the_rows"):
         yield "Fit again on labelled rows that the model was not trained on."
     elif method == "none":
@@ -347,12 +354,12 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         if data.get("grouping", {}).get("time_column"):
             yield (
                 "Coverage is below its target, as the rows drift with time. Expect as much of "
-                "later rows, and refit often on recent ones."
+                "later rows, and give recent ones to `uqtool update` as their labels come."
             )
         elif not report["run"].get("own_split"):  # where only chance can be the cause
             yield (
                 "Coverage is below its target, so these rows differ from the fitting rows. Fit on "
-                "rows like them."
+                "rows like them, or give them to `uqtool update`."
             )
     for name, figures in fitted.get("ood", {}).items():
         if (auroc := figures["auroc"]["value"]) is not None and auroc < WEAK_AUROC:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from uqtool.backbones.features import Features, FeatureSource
@@ -19,6 +20,7 @@ from uqtool.data.inputs import Inputs, items_in_memory
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.data.table import Table
+from uqtool.decisions.correction import Correctable, Correction, Units
 from uqtool.decisions.held_out import Claims, Truths, claims_of, truths_of
 from uqtool.decisions.policy import Rules
 from uqtool.heads.base import Frozen, Linear
@@ -207,6 +209,18 @@ class Task:
 
     def truths(self, prediction: Any, targets: Array) -> Truths | None:
         return truths_of(prediction, targets) if "truths" in self.traits else None
+
+    def units(self, prediction: Any, targets: Array) -> Units | None:
+        """Return the part of a prediction that `update` recalibrates, with its truth."""
+        if not isinstance(prediction, Correctable):
+            return None
+        device = next(iter(vars(prediction).values())).device
+        found = Units(prediction, torch.tensor(targets, device=device))
+        return found.take(found.targets < len(self.labels)) if self.classifies else found
+
+    def corrected(self, prediction: Any, correction: Correction) -> Any:
+        """Return the prediction with that part recalibrated."""
+        return correction(prediction)
 
     def suspects(self, prediction: Any, targets: Array) -> dict[str, Any]:
         """Return the labels that the prediction disputes: each one's `row`, `chance` and more."""

@@ -105,7 +105,8 @@ def as_forest(bins: Bins, dumps: list[list[list[Any]]], classes: int = 1) -> For
         for bag, trees in enumerate(bags):
             for number, tree in enumerate(trees):
                 place = bag, target * classes + number % classes, number // classes
-                index, values = int(np.ravel_multi_index(place, leaves.shape[:3])), []
+                index = int(np.ravel_multi_index(place, leaves.shape[:3]))
+                values: list[float] = []
                 rules += [(index, *x) for x in _rules(tree["tree_structure"], ends, values)]
                 leaves[place][LEAVES - len(values) :] = values[::-1]
     device = bins.cuts.device

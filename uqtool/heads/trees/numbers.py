@@ -5,7 +5,7 @@ then times a small forest's factor.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -134,7 +134,7 @@ def pool_numbers(data: FitData, boosted: Boosted, layer: Fit) -> Fit:
     spread, spreads = _fit_spread(scored, pool, trees.forest.bins, trees.link.is_log)
 
     def shaped(shape: Shape, name: dict[str, object]) -> Fit:
-        parts = {"share": share, "spread": spread, "shape": shape}
+        parts: Any = {"share": share, "spread": spread, "shape": shape}
         return Fit(
             head=TreeRegressionHead(trees=trees, layer=AnyHead.of(layer.head), **parts),
             held_out_rows=rows,

@@ -18,6 +18,7 @@ from uqtool.data.readers.objects import table_in_memory
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
+from uqtool.decisions.correction import Correction, Units
 from uqtool.decisions.held_out import Claims
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
@@ -180,6 +181,13 @@ class Answers(Task):
         graded = partial(self._graded, prediction.questions, texts, prediction.layers)
         correct = None if targets is None else graded(targets)
         return Claims(np.arange(len(texts)), confidence, correct)
+
+    def units(self, prediction: Answered, targets: Array) -> Units:
+        correct = prediction.chance.logits.new_tensor(self.claims(prediction, targets).correct)
+        return Units(prediction.chance, correct[:, None])
+
+    def corrected(self, prediction: Answered, correction: Correction) -> Answered:
+        return replace(prediction, chance=correction(prediction.chance))
 
     def row_scores(self, prediction: Answered, targets: Array | None, rules: Rules) -> Frame:
         _, confidence, correct = self.claims(prediction, targets)

@@ -19,6 +19,7 @@ from uqtool.data.labels import ClassFinder
 from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
+from uqtool.decisions.correction import Correction, Units
 from uqtool.decisions.held_out import Claims, Truths
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
@@ -223,6 +224,12 @@ class Tagging(Task):
         assert words.unit_rows is not None
         found = head(words.units, words.unit_rows)
         return Tagged(head, self.scheme, found, words.unit_rows, sentences)
+
+    def units(self, prediction: Tagged, targets: Array) -> Units:
+        return Units(prediction.words, prediction.rows.new_tensor(true_tags(targets)))
+
+    def corrected(self, prediction: Tagged, correction: Correction) -> Tagged:
+        return replace(prediction, words=correction(prediction.words))
 
     def outputs(self, prediction: Tagged) -> dict[str, Tensor]:
         return {"probabilities": prediction.words.log_probs.exp()}
