@@ -58,7 +58,7 @@ class Case:
 
     def read(self, inputs: Any) -> np.ndarray:
         found = self.member.features(inputs, "rows")
-        parts = {"last": found.last, **found.layers}
+        parts = {"last": found.last, **{k: x for k, x in found.layers.items() if k != "cut"}}
         self.widths = {name: each.shape[1] for name, each in parts.items()}
         return torch.cat([*parts.values()], dim=1).numpy()
 

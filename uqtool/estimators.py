@@ -30,6 +30,7 @@ from uqtool.evaluation.opening import open_with_rows, without_seen_rows
 from uqtool.fitting.fit import fit
 from uqtool.memory import explaining_full_memory
 from uqtool.messages import recording
+from uqtool.predictor.stored import Stored
 from uqtool.report.files import report_files
 from uqtool.storage.writing import write_files
 
@@ -84,8 +85,7 @@ class _Uncertainty(BaseEstimator):
             manifest = described(setup, name, fitted)
         assert manifest.data is not None
         data = manifest.data.model_copy(update={"folds": None, "division": "all rows"})
-        self.checkpoint_ = stored_of(setup, manifest.model_copy(update={"data": data}), fitted, {})
-        self._model: Model | None = None
+        self._open(stored_of(setup, manifest.model_copy(update={"data": data}), fitted, {}))
         return self
 
     def partial_fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
@@ -94,16 +94,17 @@ class _Uncertainty(BaseEstimator):
             return self.fit(X, y, groups)
         options = parse("update", self._scored(X, y, groups))
         with _quietly():
-            self.checkpoint_, assessment = next_checkpoint(self.checkpoint_, options)
+            following, assessment = next_checkpoint(self.checkpoint_, options)
             if assessment is not None:
-                self.report_, self._model = assessment.finished().report, None
+                self.report_ = assessment.finished().report
+                self._open(following)
         return self
 
     def predict_frame(self, X: Any) -> pd.DataFrame:
         """Return the columns that `uqtool predict` writes, such as `is_ood` and `abstain`."""
         rows = self._inputs(X)
         with _quietly():
-            found = self._opened().predict(rows)
+            found = self._model.predict(rows)
         return found.drop(columns="row").set_axis(
             (X if isinstance(X, pd.DataFrame) else found).index
         )
@@ -128,8 +129,12 @@ class _Uncertainty(BaseEstimator):
         write(replace(self.checkpoint_, folder=Path(out).expanduser()), options, lambda _: None)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        return state | {"_model": None} if "_model" in state else state
+        return {name: x for name, x in super().__getstate__().items() if name != "_model"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "checkpoint_" in state:
+            self._open(self.checkpoint_)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -174,10 +179,9 @@ class _Uncertainty(BaseEstimator):
             return {"data": rows}
         return {"data": rows.assign(**{GROUP: np.asarray(groups)}), "split_by": GROUP}
 
-    def _opened(self) -> Model:
-        if self._model is None:
-            self._model = Model(*self.checkpoint_.open(parse("load", {"device": "cpu"})), None)
-        return self._model
+    def _open(self, stored: Stored) -> None:
+        self.checkpoint_ = stored
+        self._model = Model(*stored.open(parse("load", {"device": "cpu"})), None)
 
     def _out_of_fold(self, X: Any, y: Array, groups: Any, seed: int) -> Array:
         kind = StratifiedKFold if self._task == "classification" else KFold
@@ -212,7 +216,7 @@ class UncertaintyClassifier(ClassifierMixin, _Uncertainty):
 
     def predict_proba(self, X: Any) -> Array:  # (rows, classes)
         found = np.stack(self.predict_frame(X)["probabilities"].tolist())
-        return found[:, pd.Index(self._opened().labels).get_indexer(self._names())]
+        return found[:, pd.Index(self._model.labels).get_indexer(self._names())]
 
     def predict_set(self, X: Any) -> Array:  # (rows, classes), boolean
         """Mark the classes in each row's prediction set."""
@@ -221,7 +225,7 @@ class UncertaintyClassifier(ClassifierMixin, _Uncertainty):
 
     def _names(self) -> list[str]:
         """Return the checkpoint's name for each of `classes_`."""
-        labels = self._opened().labels
+        labels = self._model.labels
         return [labels[find_class(name, labels)] for name in self.classes_.astype(str)]
 
     def _targets(self, y: Any, *, is_first: bool = False) -> Array:

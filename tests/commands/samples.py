@@ -129,3 +129,19 @@ def clustered(rows=600, seed=0):
     return frame.assign(
         id=[f"zanzibar{seed}x{at}" for at in range(rows)], label=[*"abcdef"] * (rows // 6)
     )
+
+
+def visits(rows=400, seed=0):
+    """A count that steps with the hour, the weekend and the shop, and has gaps in its price."""
+    generator = np.random.default_rng(seed)
+    when = pd.Timestamp(2024, 1, 1) + pd.to_timedelta(generator.integers(24 * 60, size=rows), "h")
+    shop, price = generator.integers(4, size=rows), generator.normal(size=rows).round(3)
+    busy = 1.0 * (when.hour % 12 > 5) + 2 * (when.day_of_week > 4) + (shop == 2) + np.sign(price)
+    return pd.DataFrame(
+        {
+            "when": when.strftime("%d/%m/%Y %H:%M"),
+            "shop": np.array(["a", "b", "c", "d"])[shop],
+            "price": np.where(generator.random(rows) < 0.05, np.nan, price),
+            "target": (busy + generator.normal(0, 0.2, rows) - 2).round(4),
+        }
+    )

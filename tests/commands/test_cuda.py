@@ -230,3 +230,20 @@ def test_a_model_that_does_not_fit_gets_a_message(cli, given, monkeypatch):
     samples.write(samples.texts(60, 9), "new.csv")
 
     assert "--dtype bfloat16" in cli("fit-head", given.bert, "--data", "new.csv", code=2).err
+
+
+@pytest.mark.parametrize("kind", ["classes", "numbers"])
+def test_trees_and_their_updates_are_the_cpus(cli, kind):
+    rows, new = (samples.visits(400, seed) for seed in (0, 1))
+    new = new.assign(target=new.target + 1)
+    if kind == "classes":
+        rows, new = (
+            each.assign(target=np.where(each.target > 0, "up", "down")) for each in (rows, new)
+        )
+    uqtool.fit_head(data=rows, device="cuda", max_steps=10)
+
+    reports = [uqtool.update(data=new, device=x, out=x, batch_rows=200) for x in ("cuda", "cpu")]
+
+    found, expected = (each["models"]["fitted"]["nll"]["value"] for each in reports)
+    assert found == pytest.approx(expected, abs=1e-3)
+    assert len(uqtool.load("cuda", device="cpu").to("cuda").predict(new[:3])) == 3

@@ -49,7 +49,7 @@ def test_the_report_can_be_recomputed_from_the_reloaded_heads_predictions(cli, g
 
     rows, figures = pd.read_parquet("p.parquet"), report["models"]["fitted"]
     covered = [label in each for label, each in zip(test.label, rows.prediction_set, strict=True)]
-    assert list(report["models"]) == ["fitted", "original", "temperature"]
+    assert list(report["models"]) == ["fitted", "original", "temperature", "boosted"]
     assert figures["nll"]["value"] == pytest.approx(
         log_loss(test.label, np.stack(rows.probabilities))
     )

@@ -107,6 +107,7 @@ def images(folder, seed=0):
 TAUS = ("--tau-alpha", 0, "--no-quantised")
 CASES = {  # the command, the model, the rows, and the options
     "table": ("fit-head", None, table, ("--hidden", "random", "--coverage-by", "doctor")),
+    "trees": ("fit-head", None, table, ("--max-steps", 2)),
     "amounts": ("fit-head", None, amounts, ("--group-column", "doctor")),
     "several labels": ("fit-head", None, several_labels, ()),
     "logs": ("fit-head", None, logs, ("--probability-column", "p_ill")),
@@ -160,7 +161,8 @@ def assert_holds_no_cell(files, cells):
     units = [
         (float(mean), float(deviation))
         for name, means in tensors.items()
-        if (deviations := tensors.get(re.sub("(mean|centre)$", "deviation", name))) is not None
+        if name.endswith(("mean", "centre"))
+        and (deviations := tensors.get(re.sub("(mean|centre)$", "deviation", name))) is not None
         for mean, deviation in zip(means.flatten(), deviations.flatten(), strict=False)
     ]
     stored = np.sort(np.concatenate([x.ravel() for x in arrays]))
@@ -197,9 +199,10 @@ def test_no_file_that_gets_shared_holds_a_planted_value(cli, given, tmp_path, ca
     if case == "embeddings":
         embeddings(1)[:-1].to_parquet(other)
     cli("evaluate", "shared/fit", "--data", other, *outputs)
+    cli("update", "shared/fit", "--data", other, "--out", "shared/updated")
 
     files = [each for each in (tmp_path / "shared").rglob("*.*") if each.stat().st_size]
-    assert len(files) >= 11
+    assert len(files) >= 17
     for file in files:
         for text in texts_in(file):
             for secret in (MARK, str(tmp_path.parent)):

@@ -84,7 +84,7 @@ def test_identifiers_and_free_text_are_left_out_aloud(said):
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [([f"town {n}" for n in range(201)], "limit for a category is 200"), ([[1]], "several values")],
+    [([f"town {n}" for n in range(201)], "none is in 5 rows"), ([[1]], "several values")],
 )
 def test_a_column_that_is_no_category_is_refused(cells, message):
     with refused(message):

@@ -55,6 +55,9 @@ CASES = {  # the model, the rows, and the options
         "clustered",
         LINEAR | {"unlabelled": samples.clustered().drop(columns="label")},
     ),
+    "trees": (None, "steps", {"max_steps": 10}),
+    "trees-regression": (None, "visits", BRIEF),
+    "trees-updated": (None, "visits", BRIEF),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
     "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
@@ -77,6 +80,10 @@ def rows(name):
         return samples.texts().assign(
             label=lambda rows: [sorted({*x.split()[1:3]}) for x in rows.text]
         )
+    if name == "steps":  # so many categories that a hidden layer reads only the numbers
+        table = samples.numbers(400).assign(shop=lambda rows: (rows.index % 40).map("s{}".format))
+        is_up = (table.a * table.b > 0) ^ (table.index % 40 < 4)
+        return table[["a", "b", "shop"]].assign(label=np.where(is_up, "up", "down"))
     if name == "logs":
         table = samples.table(120)
         label = table.label.where(table.label == "ant", "other")
@@ -115,6 +122,9 @@ def make(name, scratch):
         quiet=True,
         **options,
     )
+    if name.endswith("updated"):
+        later = samples.visits(60, 1).assign(target=lambda rows: rows.target + 2)
+        uqtool.update(out, later, overwrite=True, quiet=True)
     if model:  # the bundle serves, so the scratch folder's name is dropped
         path = out / checkpoint.MANIFEST
         manifest = json.loads(path.read_text().replace(f"{scratch}/", ""))

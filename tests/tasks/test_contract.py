@@ -212,6 +212,19 @@ def test_a_row_with_a_new_gap_is_predicted_and_flagged(stored, task):
     assert "null" not in found.to_json() and found.is_ood[1]
 
 
+@every_task
+def test_an_update_scores_its_rows_first_and_learns_from_them_once(stored, task, request):
+    (folder, _), new = stored(task), ROWS[task](40, seed=2)
+    request.getfixturevalue("no_page")
+
+    report = uqtool.update(folder, new, out="next")
+
+    assert values(report) == pytest.approx(values(uqtool.evaluate(folder, new)), rel=1e-5)
+    assert report["update"]["after"] != report["update"]["before"]
+    assert len(uqtool.load("next").predict(new[:2])) == 2
+    assert uqtool.update("next", new[::-1], overwrite=True)["repeated"]
+
+
 @pytest.mark.slow
 @tasks_with("head", "graph")
 def test_predict_forward_and_the_graph_agree(cli, stored, task):

@@ -139,7 +139,7 @@ def outputs_of(table: Table, columns: Sequence[str]) -> int:
 
 def distinguishing_parts(columns: Sequence[str]) -> list[str]:
     """Return the names without the words that all share: p_cat and p_dog give cat and dog."""
-    words = [re.findall(r"[^\W\d_]+|\d+|.", column) for column in columns]
+    words = [re.findall(r"[^\W\d_]+|(?<![^\W_])-\d+|\d+|.", column) for column in columns]
     start = _shared(words)
     end = _shared([each[start:][::-1] for each in words])
     parts = ["".join(each[start : len(each) - end]).strip() for each in words]

@@ -82,9 +82,9 @@ class FeatureBounds(Frozen):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows, width), (rows,)
         """Return features on which a head stays finite, and mark the rows beyond the bounds."""
         x, middle = features.double(), (self.low + self.high) / 2
-        inside = (self.low <= x) & (x <= self.high)  # NaN is not
-        x = torch.minimum(torch.maximum(x.where(x == x, middle), self.low), self.high)
-        out_of_range = (~inside).double().sum(dim=1) > 0
+        bounded = x.clamp(self.low, self.high)
+        out_of_range = (bounded != x).any(dim=1)  # as with NaN
+        x = bounded.where(x == x, middle)
         if self.radius is not None and self.shortest is not None:
             out_of_range = out_of_range | ((x - middle).square().sum(dim=1) > self.radius.square())
             out_of_range = out_of_range | (x.square().sum(dim=1) < self.shortest.square())

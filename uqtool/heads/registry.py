@@ -11,7 +11,7 @@ from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffu
 from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
 from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
 from uqtool.heads.trees.baseline import BoostedClassifier, BoostedRegressor
-from uqtool.heads.trees.classes import TreeClassifierHead
+from uqtool.heads.trees.classes import SubsetHead, TreeClassifierHead
 from uqtool.heads.trees.fit import fit_default
 from uqtool.heads.trees.numbers import TreeRegressionHead
 from uqtool.heads.vbll.discriminative import DiscriminativeHead
@@ -57,6 +57,7 @@ KINDS: dict[str, type[Head]] = {
         PooledHead,
         RegressionHead,
         SoftmaxHead,
+        SubsetHead,
         TreeClassifierHead,
         TreeRegressionHead,
         VcHead,

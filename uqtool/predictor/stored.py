@@ -23,7 +23,7 @@ from uqtool.heads.base import Frozen, Linear
 from uqtool.heads.baselines import unscaled
 from uqtool.heads.registry import KINDS
 from uqtool.messages import warn
-from uqtool.options.groups import ModelOptions
+from uqtool.options.groups import GenerationOptions, ModelOptions
 from uqtool.options.parse import refuse_given
 from uqtool.options.values import Dtype, flag
 from uqtool.predictor.manifest import Manifest, Method, NvibRecord
@@ -156,7 +156,8 @@ class Stored:
         if manifest.generation is not None:
             assert isinstance(plain, Extractor)
             generation = changes["generation"] = manifest.generation.overridden(
-                options, plain.located
+                options if isinstance(options, GenerationOptions) else GenerationOptions(),
+                plain.located,
             )
             sources = {"fitted": fitted, "original": plain, "temperature": plain}
             members = generators(task, sources, generation, manifest.token_temperatures)

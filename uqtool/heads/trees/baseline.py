@@ -82,6 +82,7 @@ def fit_boosted(data: FitData) -> Boosted:
     haste = 1 if len(data.targets) <= MANY_ROWS else 3
     if data.classifies:
         objective: Objective = "multiclass" if data.classes > 2 else "binary"
+        haste *= 2 if data.classes > 2 else 1  # each round then has a tree for each class
         forest, raw = grow(data, bins, folds, data.targets, objective, haste * CLASS_RATE)
         classes = ClassPrediction(log_probs=_log_probs(raw[rows]))
         fit = Fit(head=BoostedClassifier(forest=forest), held_out_rows=rows, held_out=classes)

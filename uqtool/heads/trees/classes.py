@@ -7,11 +7,23 @@ from uqtool.heads.base import Fit, FitData, Head
 from uqtool.heads.core.calibration import fit_shares
 from uqtool.heads.core.folds import held_out_for, shared_rows
 from uqtool.heads.depth.head import AnyHead
-from uqtool.heads.predictions import ClassPrediction, softening
+from uqtool.heads.predictions import ClassPrediction, Prediction, softening
 from uqtool.heads.trees.baseline import Boosted, BoostedClassifier
 
 START = (0.75, 0.25)  # the shares that a few held-out rows can hardly move
 FLOOR = -20.0  # of a log probability, so that one voter cannot veto a class
+
+
+class SubsetHead(Head):
+    """A head that reads only some of the features."""
+
+    kind = "subset"
+
+    features: Tensor
+    inner: AnyHead
+
+    def forward(self, features: Tensor) -> Prediction:
+        return self.inner.head(features[:, self.features])
 
 
 class TreeClassifierHead(Head):
@@ -19,13 +31,11 @@ class TreeClassifierHead(Head):
 
     trees: BoostedClassifier
     layer: AnyHead
-    layer_reads: Tensor | None  # its features, if not all
     shares: Tensor  # (2,): the trees' and the layer's
 
     def forward(self, features: Tensor) -> ClassPrediction:
         bags = self.trees.votes(features)
-        read = features if self.layer_reads is None else features[:, self.layer_reads]
-        return _pooled(bags.mean(dim=1), bags, self.layer.head(read), self.shares)
+        return _pooled(bags.mean(dim=1), bags, self.layer.head(features), self.shares)
 
 
 def _votes(trees: Tensor, layer: ClassPrediction) -> Tensor:  # (rows, classes, 2)
@@ -41,15 +51,13 @@ def _pooled(trees: Tensor, bags: Tensor, layer: ClassPrediction, shares: Tensor)
     return ClassPrediction.split(_votes(trees, layer) @ shares, tau)
 
 
-def pool_classes(data: FitData, boosted: Boosted, layer: Fit, reads: Tensor | None = None) -> Fit:
+def pool_classes(data: FitData, boosted: Boosted, layer: Fit) -> Fit:
     rows, trees = shared_rows(boosted.fit, layer), boosted.fit.head
     assert isinstance(trees, BoostedClassifier)
     own, other = held_out_for(boosted.fit, rows).log_probs, held_out_for(layer, rows)
     shares = fit_shares(_votes(own, other), data.targets[rows], torch.tensor(START))
     return Fit(
-        head=TreeClassifierHead(
-            trees=trees, layer=AnyHead.of(layer.head), layer_reads=reads, shares=shares
-        ),
+        head=TreeClassifierHead(trees=trees, layer=AnyHead.of(layer.head), shares=shares),
         held_out_rows=rows,
         held_out=_pooled(own, trees.votes(data.features[rows]), other, shares),
         details=layer.details | {"trees_share": float(shares[0] / shares.sum().clamp_min(1e-12))},

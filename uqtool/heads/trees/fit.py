@@ -12,13 +12,14 @@ from uqtool.heads.base import Fit, FitData
 from uqtool.heads.core.chunks import indicators
 from uqtool.heads.core.folds import standings
 from uqtool.heads.core.noise import estimating_the_mean
-from uqtool.heads.trees.classes import pool_classes
+from uqtool.heads.depth.head import AnyHead
+from uqtool.heads.trees.classes import SubsetHead, pool_classes
 from uqtool.heads.trees.numbers import pool_numbers
 from uqtool.heads.vbll.fit import fit_layers, fit_vbll, layers_to_try
 from uqtool.heads.vbll.hurdle import could_be_amounts, fit_amounts
 from uqtool.options.heads import Hidden
 
-NEGLIGIBLE_SHARE = 0.1
+MINOR_SHARE = 0.25
 NEGLIGIBLE_GAIN = 0.002  # of the NLL of classes; for numbers, in NLL itself
 MOST_QUICK_FEATURES = 32  # a random layer's cost grows with their square
 
@@ -33,31 +34,34 @@ def fit_default(data: FitData) -> Fit:
         for pair, rank in zip(pairs, ranks, strict=True)
         if rank.gap <= NEGLIGIBLE_GAIN * (rank.nll if data.classifies else 1)
     )
-    if layer is None or _trees_share(pool) > NEGLIGIBLE_SHARE:
+    if _trees_share(pool) > MINOR_SHARE:
         return pool
-    return layer if standings(data, [layer, pool])[0].ties_with_best else pool
+    alone = standings(data, [layer, pool])[0]  # trees cost time in every prediction
+    limit = 2 * NEGLIGIBLE_GAIN * (alone.nll if data.classifies else 1)
+    return layer if alone.gap <= limit else pool
 
 
-def _for_classes(data: FitData) -> Iterator[tuple[Fit | None, Fit]]:
-    """Yield each layer, if it can serve alone, and its pool with the trees."""
+def _for_classes(data: FitData) -> Iterator[tuple[Fit, Fit]]:
+    """Yield each layer, and its pool with the trees."""
     layer = fit_layers(_with_layer(data, "none"))
     yield layer, pool_classes(data, data.boosted, layer)
-    if "random" not in layers_to_try(data):
-        return
-    if data.features.shape[1] > MOST_QUICK_FEATURES:
+    numbers, width = (~indicators(data.features)).nonzero()[:, 0], data.features.shape[1]
+    if width > MOST_QUICK_FEATURES and len(numbers) < width:
         # Trees are at home with categories. It is smooth effects of numbers that they miss.
-        numbers = (~indicators(data.features)).nonzero()[:, 0]
-        if not len(numbers):
+        narrow = replace(data, features=data.features[:, numbers])
+        if not len(numbers) or "random" not in layers_to_try(narrow):
             return
-        layer = fit_layers(_with_layer(replace(data, features=data.features[:, numbers]), "random"))
-        yield None, (pool := pool_classes(data, data.boosted, layer, numbers))
-        if _trees_share(pool) > 0.5 or len(numbers) == data.features.shape[1]:
+        layer = fit_layers(_with_layer(narrow, "random"))
+        layer = replace(layer, head=SubsetHead(features=numbers, inner=AnyHead.of(layer.head)))
+        yield layer, (pool := pool_classes(data, data.boosted, layer))
+        if _trees_share(pool) >= 0.5:
             return
-    layer = fit_layers(_with_layer(data, "random"))
-    yield layer, pool_classes(data, data.boosted, layer)
+    if "random" in layers_to_try(data):
+        layer = fit_layers(_with_layer(data, "random"))
+        yield layer, pool_classes(data, data.boosted, layer)
 
 
-def _for_numbers(data: FitData) -> Iterator[tuple[Fit | None, Fit]]:
+def _for_numbers(data: FitData) -> Iterator[tuple[Fit, Fit]]:
     layer = fit_vbll(_with_layer(data, "none"))
     yield layer, pool_numbers(data, data.boosted, layer)
     for hidden in layers_to_try(data)[:0:-1]:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from uqtool.heads.base import Frozen, TreeInputs
 from uqtool.heads.core.chunks import shared_quantiles
+from uqtool.sampling import FEWEST_SHARING_ROWS
 
 LEAVES = 15  # the bits of a positive int16
 EVERY_LEAF = 2**LEAVES - 1
 MOST_BINS, FEWEST_BINS, BINS_IN_ALL = 254, 16, 8192
 BINNED_ROWS = 100_000
 GAP = -1e200  # an empty cell's value lies below it, in bin 0
+MANTISSA_BITS, EXPONENT_BIAS = 23, 127  # a float32's exponent is the place of its highest bit
 NUMBERS_IN_CACHE = 2**18  # rows × trees
 
 
@@ -57,13 +59,22 @@ class Bins(Frozen):
 
 
 def _cuts(values: Tensor, most: int) -> Tensor:
-    """Cut near evenly spread changes of value, each time at a mean: a midpoint would show cells."""
+    """Cut at evenly spread changes of value, each time at the mean of rows that no other cut has.
+
+    Midpoints, or means that overlap, would give back the cells.
+    """
     ordered = values[values > GAP].sort().values
     changes = (ordered.diff() > 0).nonzero()[:, 0] + 1
     if len(changes) > most:
         wanted = torch.linspace(0, len(ordered), most + 2, device=values.device)[1:-1].long()
         changes = changes[torch.searchsorted(changes, wanted).clamp_max(len(changes) - 1)]
-    return shared_quantiles(ordered[:, None], changes)[0].unique() if len(changes) else ordered[:0]
+    places, reach = [-FEWEST_SHARING_ROWS], FEWEST_SHARING_ROWS // 2
+    for place in changes.tolist():
+        if max(reach, places[-1] + FEWEST_SHARING_ROWS) <= place < len(ordered) - reach:
+            places.append(place)
+    if not places[1:]:
+        return ordered[:0]
+    return shared_quantiles(ordered[:, None], changes.new_tensor(places[1:]))[0].unique()
 
 
 class Forest(Frozen):
@@ -86,7 +97,7 @@ class Forest(Frozen):
         derived = {
             "kept": torch.from_numpy(kept).T.contiguous(),
             "starts": starts[:, None],
-            "first_leaves": LEAVES * torch.arange(trees, dtype=torch.int32),
+            "first_leaves": LEAVES * torch.arange(trees, dtype=torch.int32) - EXPONENT_BIAS,
         }
         for name, values in derived.items():
             self.register_buffer(name, values.to(self.leaves.device), persistent=False)
@@ -103,7 +114,10 @@ class Forest(Frozen):
         left = kept.index_select(0, bins[first])
         for column in others:
             left &= kept.index_select(0, bins[column])
-        # The half keeps a power of two clear of the logarithm's rounding.
-        places = left.float().add_(0.5).log2_().int().add_(self.get_buffer("first_leaves"))
+        if torch.compiler.is_compiling():  # the half keeps a power of two clear of rounding
+            highest = (left.float() + 0.5).log2().int() + EXPONENT_BIAS
+        else:
+            highest = left.float().view(torch.int32).bitwise_right_shift_(MANTISSA_BITS)
+        places = highest.add_(self.get_buffer("first_leaves"))
         values = self.leaves.flatten().index_select(0, places.flatten())
         return values.view(-1, *self.leaves.shape[:3]).sum(dim=3).double()
