@@ -205,3 +205,18 @@ def test_a_released_checkpoint_can_be_updated_and_keeps_its_bundle(name, rows):
 
     assert len(uqtool.load("v2").predict(rows(3, 3))) == 3
     assert Path("v2/backbone").exists() == (FORMATS / name / "backbone").exists()
+
+
+@pytest.mark.usefixtures("no_page")
+def test_rows_of_a_new_year_stop_being_outliers_and_strange_ones_do_not():
+    def year(number, rows, seed):
+        return samples.table(rows, seed).assign(year=2020 + 4 * number)
+
+    uqtool.fit_head(data=year(0, 400, 0), hidden="none")
+
+    report = uqtool.update(data=year(1, 300, 1), overwrite=True)
+
+    model, new = uqtool.load(), year(1, 1000, 2)
+    assert value(report, "false_alarms") > 0.9 and "flagged" in report["verdict"]["next"][0]
+    assert model.predict(new).is_ood.mean() == pytest.approx(0.05, abs=0.03)
+    assert model.predict(new.assign(a=new.a + 7)).is_ood.mean() > 0.9

@@ -75,6 +75,15 @@ def test_the_python_examples_run(cli):
     assert len(names["predictions"]) == 5
 
 
+def test_the_pipeline_example_runs(cli):
+    ((_, code),) = FENCED.findall((ROOT / "docs/tables.md").read_text())
+    names = {}
+
+    exec(code, names)
+
+    assert ((names["low"] <= names["y_new"]) & (names["y_new"] <= names["high"])).mean() > 0.8
+
+
 def test_the_command_reference_is_current():
     assert (ROOT / "docs/commands.md").read_text() == page(), "run `make docs`"
 

@@ -171,6 +171,7 @@ def _settings(predictor: Predictor) -> dict[str, Any]:
     """Return all that an update can change, in the user's terms."""
     rules, decisions = predictor.policy.rules, predictor.policy.described(None)
     found: dict[str, Any] = {"held_out_rows": decisions["held_out_rows"]}
+    found["ood_threshold"] = predictor.ood_threshold
     if predictor.correction is not None and predictor.filters is not None:
         found |= predictor.correction.described(predictor.task.labels)
         memory = [0, *MEMORIES][predictor.filters.best]

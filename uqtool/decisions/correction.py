@@ -154,10 +154,13 @@ def learn(filters: Filters, form: Correction, halves: Sequence[Units], rows: int
         means.append(_most_probable(form, halves, mean, prior))
         precisions.append(prior + _curvature(form, halves, means[-1]))
     losses = [
-        sum(form.loss(x, before) + form.loss(x, at) for x, at in zip(halves, pair, strict=True)) / 2
+        (form.loss(x, before) + form.loss(x, at)) / 2
         for before, pair in zip([zero, *filters.means], crossed, strict=True)
+        for x, at in zip(halves, pair, strict=True)
     ]
-    totals = DISCOUNT * filters.losses + zero.new_tensor(losses).nan_to_num(1e300)
+    totals = DISCOUNT * filters.losses + torch.stack(losses).view(-1, 2).sum(dim=1).nan_to_num(
+        1e300
+    )
     filters = Filters(means=torch.stack(means), precisions=torch.stack(precisions), losses=totals)
     chosen = [[zero, *means][filters.best], *crossed[filters.best]]
     correction, *without = (Correction(values=each, unit=form.unit) for each in chosen)

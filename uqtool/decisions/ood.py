@@ -7,6 +7,7 @@ relative-mahalanobis 2106.09022 and neighbours 2204.06507.
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -34,6 +35,7 @@ SCORES: tuple[OodScore, ...] = (
 )
 HEAD_SCORES = ("max-probability", "entropy", "energy")  # which need nothing fitted
 FALSE_ALARMS = 0.05
+FALSE_CHANGES = 0.001  # the chance that an update moves a threshold for nothing
 TIE = 1e-4  # of a score's size
 # What `combined` sums for a backbone's classes, by weight. Else it is the Mahalanobis distance.
 CLASS_MEMBERS = {"energy": 1.0, "neighbours": 1.0, "relative-mahalanobis": 0.5}
@@ -134,6 +136,18 @@ class Detector(Frozen):
         used = {name: values for name, values in scores.items() if name in self._combined}
         return (_table(used) @ self.weights.T + self.offsets).logsumexp(dim=1)
 
+    def following(self, scores: Scores) -> "Detector":
+        """Set again each threshold that flags clearly too many or too few of these rows."""
+        thresholds = self.thresholds.clone()
+        for name, values in scores.items():
+            count, place = len(values), SCORES.index(name)
+            if not count or not thresholds[place].isfinite():
+                continue
+            flagged = int((values > thresholds[place]).sum())
+            if scipy.stats.binomtest(flagged, count, FALSE_ALARMS).pvalue < FALSE_CHANGES:
+                thresholds[place] = _threshold(values)
+        return Detector(**{**self._buffers, **self._modules, "thresholds": thresholds})
+
     def threshold(self, name: str) -> float:
         return float(self.thresholds[SCORES.index(name)])
 
@@ -187,13 +201,16 @@ def fit_detector(
         probe=point.fold_layers[-1] if point and point.fold_layers else None,
     )
     reference = {"combined": detector.combine(reference), **reference}
-    # A new row lies above the k-th largest of n with a chance of k / (n + 1).
-    level = min(1.0, ((1 - FALSE_ALARMS) * (len(rows) + 1) - 1) / max(len(rows) - 1, 1))
     for name, values in reference.items():
-        # Rounding must not part tied rows.
-        margin = TIE * (values.std(correction=0) + values.abs().median())
-        detector.thresholds[SCORES.index(name)] = values.quantile(level) + margin
+        detector.thresholds[SCORES.index(name)] = _threshold(values)
     return detector, rows, reference
+
+
+def _threshold(values: Tensor) -> Tensor:
+    # A new row lies above the k-th largest of n with a chance of k / (n + 1).
+    level = min(1.0, ((1 - FALSE_ALARMS) * (len(values) + 1) - 1) / max(len(values) - 1, 1))
+    margin = TIE * (values.std(correction=0) + values.abs().median())  # so as not to part ties
+    return values.quantile(level) + margin
 
 
 def _table(scores: Scores) -> Tensor:  # (rows, SCORES)

@@ -11,6 +11,7 @@ from uqtool.backbones.token_scores import token_temperature
 from uqtool.data.rows import Rows
 from uqtool.decisions.correction import MEMORIES, Correction, Filters, learn
 from uqtool.decisions.held_out import HeldOut, rows_needed
+from uqtool.decisions.ood import Detector
 from uqtool.decisions.policy import UnreachableTargetError
 from uqtool.decisions.reference import MOST_ROWS, Reference
 from uqtool.decisions.window import latest, sizes_to_try, widened
@@ -47,9 +48,10 @@ def updated(predictor: Predictor, rows: Rows, groups: Groups, number: int, seed:
     assert usual is not None
     alone = replace(predictor, members={k: predictor.members[k] for k in ("fitted", "original")})
     halves = _halves(replace(alone, correction=None), rows, groups, seed)
+    detector = _following_detector(predictor, halves)
     units = [task.units(each.run.prediction, _targets(each)) for each in halves]
     served = [_held_out(predictor, each, predictor.correction) for each in halves]
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"detector": detector}
     without: list[Any] = [None, None]
     if len(parts := [each for each in units if each and len(each.targets)]) == len(halves):
         count = sum(len(each.rows) for each in halves)
@@ -60,9 +62,10 @@ def updated(predictor: Predictor, rows: Rows, groups: Groups, number: int, seed:
 
     new = served[0].followed_by(served[1], number)
     changes["widening"] = widened(predictor.widening, usual, new, predictor.decisions.coverage)
+    flagging = replace(predictor, detector=detector)
     held_out, reference, scores = usual, predictor.reference, []
     for half, correction in zip(halves, without, strict=True):
-        held_out = held_out.followed_by(_held_out(predictor, half, correction), number)
+        held_out = held_out.followed_by(_held_out(flagging, half, correction), number)
         if reference is not None:
             added = _reference(predictor, half, correction)
             reference = reference.followed_by(added, number)
@@ -100,6 +103,14 @@ def _halves(predictor: Predictor, rows: Rows, groups: Groups, seed: int) -> list
     return found
 
 
+def _following_detector(predictor: Predictor, halves: list[_Half]) -> Detector:
+    """Rows beyond the bounds are flagged whatever the thresholds are, and so have no say."""
+    assert predictor.detector is not None
+    runs = [(each.run.scores, each.run.batch.flagged) for each in halves]
+    inside = [{k: x if out is None else x[~out] for k, x in found.items()} for found, out in runs]
+    return predictor.detector.following({k: torch.cat([x[k] for x in inside]) for k in inside[0]})
+
+
 def _targets(half: _Half) -> Any:
     return half.rows.targets
 
@@ -117,13 +128,14 @@ def _segments(predictor: Predictor, half: _Half) -> Tensor | None:
 def _held_out(predictor: Predictor, half: _Half, correction: Correction | None) -> HeldOut:
     assert predictor.detector is not None and predictor.held_out is not None
     task, prediction = predictor.task, _predicted(predictor, half, correction)
+    flags, beyond = predictor.detector.flags(half.run.scores), half.run.batch.flagged
     return HeldOut.of(
         len(half.rows),
         task.claims(prediction, _targets(half)),
         task.truths(prediction, _targets(half)),
         half.groups,
         optional_array(_segments(predictor, half)),
-        as_array(predictor.detector.flags(half.run.scores)),
+        as_array(flags if beyond is None else flags | beyond[:, None]),
         optional_array(predictor.held_out.known),
     ).to(predictor.device)
 

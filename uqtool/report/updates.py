@@ -18,6 +18,7 @@ SETTINGS = {
     "widening": "Its factor, for the misses so far",
     "abstain_below": "Least confidence to answer",
     "threshold": "Least probability to call positive",
+    "ood_threshold": "Least outlier score to flag",
     "held_out_rows": "Rows behind the sets and thresholds",
 }
 MANY_OUTLIERS = 0.2
@@ -28,7 +29,10 @@ def update_findings(report: Report, metric: str) -> Iterator[str]:
     if not (update := report.get("update")):
         return
     label, history = wording_of(report).metrics[metric].label, update["history"]
-    yield f"This is update {len(history)}. Each row was scored before anything learnt from it."
+    yield (
+        f"This is update {len(history)}. Each row was scored before anything learnt from it, and "
+        "the baselines are never updated."
+    )
     if "recalibrated" in update and "memory" not in update["after"]:
         yield "No recalibration did better than the fit's own."
     elif after := update.get("recalibrated", {}).get(metric):
