@@ -26,7 +26,7 @@ test-floors:
 	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct \
 		-e ".[onnx,peft]"
 	.venv-floors/bin/uv pip install -q --python .venv-floors \
-		pytest pytest-xdist mapie pytorch-ood sentence-transformers seqeval torchmetrics
+		pytest pytest-xdist jiwer mapie pycocotools pytorch-ood sentence-transformers seqeval torchmetrics
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4 -m 'not shared'
 
 lint: .venv/installed-dev

@@ -54,6 +54,10 @@ class Features:
         owners = self.unit_rows.new_tensor(np.repeat(np.arange(len(found.last)), self.counts[rows]))
         return replace(found, units=self.units[self.places(rows)], unit_rows=owners)
 
+    def with_units(self, is_kept: Tensor) -> "Features":
+        assert self.units is not None and self.unit_rows is not None
+        return replace(self, units=self.units[is_kept], unit_rows=self.unit_rows[is_kept])
+
     def to(self, device: str) -> "Features":
         layers = {name: x.to(device) for name, x in self.layers.items()}
         units = (x if x is None else x.to(device) for x in (self.units, self.unit_rows))

@@ -42,13 +42,14 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
     if not isinstance(model, str) and options.data is None:
         raise InputError("A torch.nn.Module needs rows to be scored on. Pass a DataLoader as data.")
     parts: Sequence[ScoredPart] = ()
-    if logged_kind(options) and (model != DEFAULT_CHECKPOINT or options.data is None):
+    is_logged = logged_kind(options) or options.logprobs_column
+    if is_logged and (model != DEFAULT_CHECKPOINT or options.data is None):
         raise InputError(
             "Logged scores are scored as they are, with --data and no model. A checkpoint "
             "remembers its columns, and --input-column renames them."
         )
     if (
-        not logged_kind(options)
+        not is_logged
         and isinstance(model, str)
         and (
             checkpoint.is_checkpoint(Path(model).expanduser())
@@ -87,7 +88,9 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
 def _open_plain_model(
     options: EvaluateOptions,
 ) -> tuple[Manifest, Predictor, Plan, Sequence[ScoredPart]]:
-    opened = open_inputs(None if logged_kind(options) else options.checkpoint, options)
+    opened = open_inputs(
+        None if logged_kind(options) or options.logprobs_column else options.checkpoint, options
+    )
     opened = as_classification(opened)
     roles = with_given_classes(opened, opened.find_roles(TASKS))
     opened = with_no_class(opened, roles)

@@ -8,12 +8,15 @@ import torch
 from uqtool.backbones.depths import plan_taps
 from uqtool.backbones.extractor import Extractor, Runnable
 from uqtool.backbones.generator import generator_class, is_causal, load_generator
+from uqtool.backbones.units import architecture_of
 from uqtool.errors import InputError
 from uqtool.nvib import attach
 from uqtool.options.commands import InspectOptions
+from uqtool.options.tasks import TASKS
 from uqtool.options.values import DEFAULT_CHECKPOINT
 from uqtool.predictor.stored import Stored, open_backbone, runtime_of
 from uqtool.storage import checkpoint
+from uqtool.tasks.registry import find_task
 
 
 def inspect(options: InspectOptions) -> dict[str, Any]:
@@ -31,7 +34,23 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         return found
 
     extractor = open_backbone(options.model, options, runtime)
-    info, located = extractor.info, extractor.located
+    located = extractor.located
+    task = next((name for name in TASKS if find_task(name).is_made_for(located)), None)
+    if task and located.modality != "text":  # which take long to examine, and for no purpose
+        return {
+            "model": extractor.spec.model,
+            "revision": extractor.spec.revision,
+            "architecture": architecture_of(located),
+            "library": located.library,
+            "inputs": located.modality,
+            "task": task,
+            "applies": {
+                "fit-head": "yes",
+                "evaluate": "yes",
+                "nvib-regularise": "not for this task",
+            },
+        }
+    info = extractor.info
     attention, refusal = _attention(extractor)
     writes = generator_class(located) is not None
     tasks = "language-modelling" if writes and is_causal(located) else "summarisation, translation"
@@ -41,6 +60,7 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         "architecture": info.architecture,
         "library": located.library,
         "inputs": located.modality,
+        **({"task": task} if task else {}),
         "features": info.features,
         "width": info.width,
         "depths": list(dict.fromkeys(x.module for x in plan_taps(info.stages, located.modality))),
@@ -49,7 +69,9 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         "attention_layers": attention,
         "applies": {
             "fit-head": "yes",
-            "evaluate": "yes" if info.own_head or writes else "after fit-head: it has no head",
+            "evaluate": "yes"
+            if info.own_head or writes or task
+            else "after fit-head: it has no head",
             "nvib-regularise": f"no: {refusal}"
             if refusal
             else f"yes: {tasks if writes else 'classification'}",

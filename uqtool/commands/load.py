@@ -108,7 +108,7 @@ class Model(nn.Module):
             isinstance(inputs, str) and schema.modality in ("image", "audio")
         )
         if is_table or is_path or schema.modality in ("table", "vector", "scores"):
-            table = Reader().open(inputs).scored_table()
+            table = self._model.task.gathered(Reader().open(inputs).scored_table(), schema.columns)
             return self._manifest.read_inputs(table), table
         objects = [inputs] if isinstance(inputs, str | bytes | Image.Image) else list(inputs)
         if not objects:

@@ -64,6 +64,8 @@ def _check_model(options: Any) -> None:
     ):
         if options.probability_column or options.logit_column or options.prediction_column:
             return
+        if options.logprobs_column:
+            return
         if options.data is not None and not Path(model).exists():
             raise InputError(
                 f"There is no checkpoint at {model}. Name one, or a model. If the data holds a "

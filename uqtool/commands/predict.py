@@ -46,9 +46,10 @@ def predict(options: PredictOptions) -> dict[str, Any]:
             f"{records[-1] + 1 - len(table)} empty records get no prediction, the first before "
             f"{table.where(gaps[0])}. The column row counts them, so join on it, not by position."
         )
+    kept = list(dict.fromkeys(table.require(name, "--keep-column") for name in options.keep_column))
+    table = model.task.gathered(table, options.input_column or manifest.inputs.columns)
     positions = sample(np.zeros(len(table)), options.max_rows, options.seed)
     table = table.take(positions)
-    kept = list(dict.fromkeys(table.require(name, "--keep-column") for name in options.keep_column))
     read = partial(manifest.read_inputs, given=options.input_column)
     inputs, errors = (
         _readable(table, read, model) if options.skip_unreadable else (read(table), None)
@@ -62,7 +63,8 @@ def predict(options: PredictOptions) -> dict[str, Any]:
                 "predictions for them are better than new rows will get. Do not measure it on them."
             )
 
-    summary: dict[str, Any] = {"rows": len(table), "out": str(out)}
+    lines = sum(len(table.source_rows[x]) for x in table.rows) if table.source else len(table)
+    summary: dict[str, Any] = {"rows": lines, "out": str(out)}
     if options.adapt:
         model = model.adapted(inputs, source.name)
         summary["adapted"] = model.shift is not None

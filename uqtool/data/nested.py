@@ -5,6 +5,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +14,7 @@ import pyarrow as pa
 from uqtool.data.names import normalise_name
 
 MOST_STEPS, MOST_KEYS = 8, 50  # of a path that is found unasked, and of an object on its way
+MANY_KEYS = 500
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,'\"]+")
 
@@ -102,10 +105,20 @@ def parsed(text: str) -> Any:
 def to_array(values: list[Any]) -> pa.Array:
     """Return the values under one type; where they have several, as text."""
     values = [None if isinstance(each, float) and math.isnan(each) else each for each in values]
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return pa.array([None if each is None else encodable(spelt(each)) for each in values])
+    keys = {key for each in values[:MOST_KEYS] for key in _keys_in(each)}
+    # Where keys are data, such as tokens, Arrow would give every row all of them, in one order.
+    if len(keys) < MANY_KEYS and not ("logprob" in keys and any(map(str.isdigit, keys))):
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
+            return pa.array(values)
+    return pa.array([None if each is None else encodable(spelt(each)) for each in values])
+
+
+def _keys_in(value: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from map(str, value)
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    for each in islice(inner, MOST_KEYS) if depth < MOST_STEPS else ():
+        yield from _keys_in(each, depth + 1)
 
 
 def spelt(value: Any) -> str:

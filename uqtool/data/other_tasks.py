@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from uqtool.data.labels import cell_text
-from uqtool.data.lists import first_cells, one_each
+from uqtool.data.lists import one_each
 from uqtool.data.names import LABEL_NAMES, is_entity_tag, normalise_name
 from uqtool.data.nested import listed
 from uqtool.data.numbers import is_number, numeric_share, read_numbers
@@ -17,7 +17,6 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, note, warn
 
 SAMPLE_ROWS = 2000
-FEWEST_FREE_TEXTS = 10
 TAG_NAME = re.compile(r"(.* )?(tags|labels)")
 CHOICES = re.compile(r"(answer )?(choices|options|endings|candidates)|mc\d targets")
 CHOICE = re.compile(r"((answer|choice|option|ending|op|sol) ?[a-e0-4]|[a-e])")
@@ -63,28 +62,6 @@ def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
             f"{table.name}: {column!r}, as in {listing([repr(example)])}, holds {kind} If each "
             "cell is one class or one number, pass --task."
         )
-
-
-def refuse_free_text(table: Table, column: str, modality: str | None, architecture: str) -> None:
-    """Transcripts and answers would be fitted as one class for each row."""
-    cells = first_cells(table, column)
-    if (
-        table.is_listing
-        or len(cells) < FEWEST_FREE_TEXTS
-        or 2 * len(set(map(str, cells))) <= len(cells)
-    ):
-        return
-    words = np.median([len(str(cell).split()) for cell in cells])
-    if architecture.endswith("ForQuestionAnswering"):
-        what = "answers, and a model that extracts them"
-    elif modality == "audio" and words > 1:
-        what = "transcripts, and speech recognition"
-    else:
-        return
-    raise InputError(
-        f"{table.name}: {column!r} seems to hold {what} is a task that uqtool does not do. If its "
-        "cells are classes, pass --task classification."
-    )
 
 
 def _what_else(cells: Counter[str], has_decimal_commas: bool) -> tuple[str, str] | None:

@@ -158,6 +158,7 @@ class TargetSchema(BaseModel, extra="forbid"):
     often_zero: bool = False
     grade: Grade | Literal["given"] | None = None  # how an answer is judged
     choices: list[str] = []  # the columns among which the target names one
+    settings: dict[str, Any] = {}  # whatever else a task needs to read them
     list_width: int | None = None  # of lists with a 0 or 1 for each label; 0 if they name labels
 
     def find_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +27,7 @@ from uqtool.data.rounds import without_apostrophes
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
+from uqtool.options.tasks import TASKS
 from uqtool.options.values import Decimal, Several
 from uqtool.storage.places import (
     ARRAYS,
@@ -50,6 +53,12 @@ class Source:
     address: str | None  # opens it again from any folder; None for data in memory
     splits: SplitReaders
     addresses: tuple[str, ...] = ()  # in place of `address`, where several sources were joined
+
+    def changed(self, change: Callable[[Table], Table]) -> "Source":
+        def changed(read: Callable[[], Table]) -> Table:
+            return change(read())
+
+        return replace(self, splits={k: cache(partial(changed, x)) for k, x in self.splits.items()})
 
     def scored_split(self) -> str:
         """Return the split to score or predict, where none was named."""
@@ -107,9 +116,20 @@ class Reader:
                 return Source(place, place, _once(digits_splits()))
             found = hub_splits(place, split, decimal=self.decimal)
             return Source(place, place, _once(_by_split(place, found.items())))
-        splits = self._folder(path) if path.is_dir() else self._file(path)
+        splits = self._layout(path) or (self._folder(path) if path.is_dir() else self._file(path))
         path = path.resolve()
         return Source(path.name if path.is_dir() else path.stem, str(path), _once(splits))
+
+    def _layout(self, path: Path) -> SplitReaders | None:
+        """A task reads its own formats with `open_layout`, in a module `files` of its folder."""
+        if not path.is_dir() and path.suffix.lower() in (".parquet", ".csv", ".xlsx", *ARRAYS):
+            return None
+        for package in dict.fromkeys(each.rpartition(".")[0] for each in TASKS.values()):
+            if find_spec(f"{package}.files") and (
+                found := import_module(f"{package}.files").open_layout(path, self)
+            ):
+                return found
+        return None
 
     def _file(self, path: Path) -> SplitReaders:
         if path.suffix.lower() != ".xlsx":

@@ -116,6 +116,7 @@ def divide(
     *,
     folds: int | None = None,
     validation_only: bool = False,
+    gather: Callable[[Table], Table] = lambda table: table,  # as was done to the source's
 ) -> Splits:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
     names: list[str] = [name for name in ("train", "validation", "test") if name in source.splits]
@@ -127,6 +128,7 @@ def divide(
     test: Table | None = None
     if test_data is not None:
         other = Reader(encoding=options.encoding, decimal=options.decimal).open(test_data)
+        other = other.changed(gather)
         test, origin = other.scored_table(), origin_of(other, other.scored_split(), options, None)
         names = [name for name in names if name != "test"] or names
     else:

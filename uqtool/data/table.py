@@ -40,6 +40,8 @@ class Table:
     file: Path | None = None  # that it was read from
     records: NDArray[np.int64] | None = None  # each row's place in a file that has empty records
     parts: tuple["Table", ...] = ()  # that were joined to make `arrow`
+    source: "Table | None" = None  # whose rows were gathered into these
+    source_rows: Sequence[NDArray[np.int64]] = ()  # for every row of `arrow`, its positions there
     verbatim: Callable[[], dict[int, list[str]]] | None = None  # by line: a text file's own cells
     _found: dict[str, tuple[pa.Table, Any]] = field(default_factory=dict)  # in `arrow`, by path
 

@@ -20,6 +20,7 @@ from uqtool.heads.predictions import ClassPrediction, Prediction, as_array
 from uqtool.metrics.estimates import Array, Groups, design_effect, some
 from uqtool.sampling import numbered
 
+UNFOUND = 1e6  # the score of a truth that the model never proposed, and so no set can hold
 TIE = 1e-6  # in log probability
 
 
@@ -164,6 +165,12 @@ class HeldOut(Frozen):
 
     def claim_counts(self) -> Array:  # (rows,)
         return np.bincount(self.rows_of("claim"), minlength=self.rows)
+
+    def ceiling(self) -> float:
+        """Return the highest coverage that these rows can promise, with every set at its widest."""
+        _, row, sizes = np.unique(self.rows_of("truth"), False, True, True)
+        is_found = as_array(self.nonconformity)[:, 0] != UNFOUND
+        return float((is_found / sizes[row]).sum() / (len(sizes) + 1))
 
     def ranking(self, score: str = "combined") -> RiskController | None:
         """Return the claims that could stand: those whose rows this outlier score does not flag."""

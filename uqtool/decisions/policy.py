@@ -16,7 +16,7 @@ from uqtool.data.labels import ClassFinder, usual_positive
 from uqtool.data.names import normalise_name
 from uqtool.data.rows import read_segments
 from uqtool.data.table import Table
-from uqtool.decisions.held_out import HeldOut, rows_needed
+from uqtool.decisions.held_out import UNFOUND, HeldOut, rows_needed
 from uqtool.decisions.reference import Reference, required
 from uqtool.decisions.selection import LEAST_USEFUL, RiskController, fewest_rows, highest_safe_score
 from uqtool.decisions.window import Widening
@@ -73,6 +73,7 @@ class Rules(NamedTuple):
     quantile: Tensor | None = None  # of the conformal scores; may differ by class or by row
     abstain_below: float | None = None
     known: Tensor | None = None  # (classes,): those that a set may hold, if not all
+    target_error: float | None = None
     positive: int | None = None
     threshold: float | None = None  # the log-odds from which a row is called positive
     lenient: Tensor | None = None  # the quantile for outliers
@@ -127,6 +128,7 @@ class Policy:
             quantile=quantile,
             abstain_below=decisions.target_error and self.abstention[decisions.target_error],
             known=held_out.known,
+            target_error=decisions.target_error,
             lenient=lenient,
         )
 
@@ -210,6 +212,11 @@ class Policy:
             raise InputError(
                 f"--coverage {coverage:g} needs {rows_needed(coverage)} held-out rows with labels, "
                 f"and there are {len(set(held_out.rows_of('truth')))}. Lower it, or label more."
+            )
+        if (overall == UNFOUND).any():
+            raise UnreachableTargetError(
+                f"--coverage {coverage:g} is out of reach: the model itself misses so much that at "
+                f"most {held_out.ceiling():.2f} can be promised. Lower it."
             )
         if self.decisions.coverage_by is None:
             return overall

@@ -31,6 +31,7 @@ class RiskController:
     wrong: Array  # if it were accepted
     expected: Array  # the model's own chance of that
     groups: Groups = None
+    risk: float = RISK
 
     @classmethod
     def of(
@@ -63,7 +64,9 @@ class RiskController:
         )
         lowest, level = math.inf, 0.0
         for threshold, chance, share in zip(thresholds, allowed, shares, strict=True):
-            level += RISK * share  # a pass hands its level on, as in Wiens's fallback procedure
+            level += (
+                self.risk * share
+            )  # a pass hands its level on, as in Wiens's fallback procedure
             lowest, level = (float(threshold), level) if 0 < level >= chance else (lowest, 0.0)
         return lowest
 

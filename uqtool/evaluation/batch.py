@@ -63,10 +63,10 @@ def assess_batch(
     }
     usual: dict[str, Any] = {"flagged": float((usual_scores > predictor.ood_threshold).mean())}
     result.report |= {"labelled": False, "usual": usual}
-    if predictor.task.problem is None:
-        _add_claims(predictor, scored, figures, usual)
-    else:
+    if predictor.task.problem is not None:
         result.report |= _add_predictions(predictor, rows, scored, figures, usual)
+    elif "claims" in predictor.task.traits:
+        _add_claims(predictor, scored, figures, usual)
     if target := predictor.decisions.target_error:
         assert predictor.held_out is not None and predictor.held_out.confidence is not None
         figures["answered"] = selective(scored.answered[target], scored.groups)["answered"]

@@ -21,7 +21,7 @@ from uqtool.tasks.plan import Plan
 from uqtool.tasks.results import Gallery, Scored
 
 SHOWN_IMAGES, SHOWN_OTHERS = 12, 6
-THUMBNAIL = 128  # pixels
+THUMBNAIL, ILLUSTRATION = 128, 360  # pixels
 LONGEST_TEXT = 400  # characters
 
 
@@ -41,7 +41,9 @@ def examples(
 
     def content(rows: Rows, scored: Scored, row: int) -> dict[str, Any]:
         facts = [(name, _short(fact)) for name, fact in task.facts(rows, scored, row)]
-        return _content(schema, rows, row) | {"facts": facts}
+        own = task.illustration(rows, scored, row)
+        own |= {"image": _thumbnail(own["image"], ILLUSTRATION)} if "image" in own else {}
+        return (own or _content(schema, rows, row)) | {"facts": facts}
 
     def shown(gallery: Gallery, rows: Rows, scored: Scored, is_own: bool = False) -> dict[str, Any]:
         items, scores = [], scored.frames["fitted"].get("ood_score")
@@ -51,7 +53,11 @@ def examples(
                 rank = f"{percent((usual < scores[row]).mean())} of {among}"
                 item["facts"].append(("stranger than", rank))
             items.append(item | {"where": _place(rows, row, options.examples)})
-        heading = {"title": gallery.title, "reading": gallery.reading}
+        heading = {
+            "title": gallery.title,
+            "reading": gallery.reading,
+            "is_small": "boxes" not in task.traits,
+        }
         return heading | {"items": items, "has_content": options.examples}
 
     own = task.gallery(test) if plan.test.targets is not None or not task.schema.columns else None
@@ -112,8 +118,8 @@ def _short(text: str) -> str:
     return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT - 1]}…"
 
 
-def _thumbnail(image: Image.Image) -> str:
-    ImageOps.pad(image, (THUMBNAIL, THUMBNAIL), color="white").save(
+def _thumbnail(image: Image.Image, side: int = THUMBNAIL) -> str:
+    ImageOps.pad(image, (side, side), color="white").save(
         buffer := io.BytesIO(), "JPEG", quality=85
     )
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -42,7 +42,7 @@ def open_with_rows(
     if options.data is None:
         test, outliers = _remembered(stored, reader, options)
     else:
-        source = open_labelled(options.data, options)
+        source = open_labelled(options.data, options).changed(reader.gathered)
         if _lacks_labels(source.scored_table(), reader, predictor):
             test, outliers = reader.unlabelled(source.name, source.scored_table(), main=True), {}
         else:
@@ -116,7 +116,7 @@ def _remembered(stored: Stored, reader: RowReader, options: Any) -> tuple[Rows, 
         source = with_labels(source, origin.labels_file, origin)
     if origin.split not in source.splits:
         raise changed
-    whole = source.splits[origin.split]()
+    whole = reader.gathered(source.splits[origin.split]())
     tables = {
         key: replace(whole, rows=positions.numpy())
         for key, positions in split.items()

@@ -57,7 +57,7 @@ def with_guarantees(setup: Setup) -> Setup:
 
 
 def decisions_of(setup: Setup) -> Decisions:
-    decisions = Decisions().overridden(setup.options)
+    decisions = Decisions(coverage=setup.task.coverage).overridden(setup.options)
     if (column := decisions.coverage_column) is None:
         return decisions
     values = read_segments(setup.fitting.tables, column, "--coverage-by")

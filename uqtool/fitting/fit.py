@@ -13,7 +13,7 @@ from uqtool.backbones.features import FeatureSource
 from uqtool.data.rounds import are_random
 from uqtool.data.rows import Rows
 from uqtool.decisions.bounds import FeatureBounds
-from uqtool.decisions.held_out import HeldOut, known_classes, with_lone_rows
+from uqtool.decisions.held_out import UNFOUND, HeldOut, known_classes, with_lone_rows
 from uqtool.decisions.ood import SCORES, Detector, Scores, fit_detector
 from uqtool.decisions.policy import Decisions
 from uqtool.decisions.reference import MOST_ROWS, Columns, Reference
@@ -106,8 +106,25 @@ def fit(setup: Setup, method: HeadMethod, source: FeatureSource | None = None) -
     segments = None if segments is None else segments[scored]
     reference = Reference.of(bare, referred, scores, segments, columns, most_rows)
     held_out = held_out.to(setup.device)
+    if setup.options.coverage is None:
+        decisions, lowered = _within_reach(decisions, held_out)
+        said.warnings.extend(lowered)
     predictor = replace(predictor, decisions=decisions, held_out=held_out, reference=reference)
     return Fitted(predictor, found, rows, said.warnings)
+
+
+def _within_reach(decisions: Decisions, held_out: HeldOut) -> tuple[Decisions, list[str]]:
+    """Lower a coverage that nobody asked for, if the model proposes too few of the truths."""
+    coverage = decisions.coverage
+    while coverage > 0.1 and (x := held_out.quantile(coverage)) is not None and UNFOUND in x:
+        coverage = round(coverage - 0.05, 2)
+    if coverage == decisions.coverage:
+        return decisions, []
+    warn(
+        lowered := f"The coverage is {coverage:g}, and not {decisions.coverage:g}: the model "
+        f"itself misses so much that at most {held_out.ceiling():.2f} can be promised."
+    )
+    return decisions.model_copy(update={"coverage": coverage}), [lowered]
 
 
 def fit_inputs(setup: Setup, rows: Rows, source: FeatureSource, method: HeadMethod) -> FitInputs:

@@ -230,7 +230,9 @@ def set_up(
     fits: bool = True,
 ) -> Setup:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
-    options, data, kind = opened.options, opened.data, find_task(roles.task)
+    options, kind = opened.options, find_task(roles.task)
+    gather = partial(kind.gathered, inputs=roles.inputs)
+    data = opened.data.changed(gather)
     kind.refuse_options(options)
     columns = roles.targets.columns
     if fits:
@@ -244,6 +246,7 @@ def set_up(
             roles.grouping,
             folds=options.folds,
             validation_only=validation_only,
+            gather=gather,
         )
     else:
         splits = undivided(data, options, columns, options.ood_label)

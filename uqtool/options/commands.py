@@ -11,6 +11,7 @@ from uqtool.options.groups import (
     InputOptions,
     LabelOptions,
     LoggedOptions,
+    MediaOptions,
     ModelOptions,
     Options,
     ReportOptions,
@@ -44,7 +45,7 @@ def _classes(text: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitHeadOptions(HeadSettings, AnswerOptions, LoggedOptions, FittingOptions):
+class FitHeadOptions(HeadSettings, AnswerOptions, MediaOptions, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
 
     Most fits need only MODEL, --data and the options in the first box.
@@ -151,7 +152,9 @@ class NvibOptions(GenerationOptions, FittingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(GenerationOptions, AnswerOptions, LoggedOptions, ScoringOptions):
+class EvaluateOptions(
+    GenerationOptions, AnswerOptions, MediaOptions, LoggedOptions, ScoringOptions
+):
     """Score a checkpoint or a plain model, write a report, and apply gates.
 
     Example: uqtool evaluate --ood svhn --require 'ece<=0.05'

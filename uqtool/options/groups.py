@@ -13,6 +13,7 @@ from uqtool.options.values import (
     MODEL,
     REPORT,
     RUNNING,
+    BoxFormat,
     Decimal,
     Dtype,
     Grade,
@@ -43,6 +44,7 @@ class Options:
     calibration_rows: int | None = None
     no_own_head: bool = False
     bundle: bool = False
+    logprobs_column: str | None = None
     quiet: bool = False
     device: str = "cpu"
 
@@ -117,7 +119,8 @@ class ModelOptions:
 class DecisionOptions:
     coverage: float | None = option(
         None,
-        "The share of rows that sets and intervals must cover; else the checkpoint's, or 0.9.",
+        "The share of rows that sets and intervals must cover; else the checkpoint's, or 0.9 "
+        "(boxes: 0.8).",
         DECISIONS,
         above=0,
         below=1,
@@ -188,6 +191,9 @@ class AnswerOptions:
     answer_column: str | None = option(
         None, "Judge these answers, and generate none.", ANSWERS, metavar="NAME"
     )
+    logprobs_column: str | None = option(
+        None, "An API's token log-probabilities, in place of MODEL.", ANSWERS, metavar="NAME"
+    )
     grade: Grade | None = option(
         None, "How an answer must match a reference; else contains.", ANSWERS
     )
@@ -197,6 +203,16 @@ class AnswerOptions:
         ANSWERS,
         least=1,
         below=4097,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaOptions:
+    box_format: BoxFormat | None = option(
+        None, "How a bbox is written, where its numbers do not tell.", INPUT
+    )
+    language: str | None = option(
+        None, "The speech's language code, for a multilingual model.", INPUT, metavar="CODE"
     )
 
 

@@ -6,6 +6,9 @@ from uqtool.options.values import TextTask
 
 # In the order in which they are tried on rows for which no task was named.
 TASKS = {
+    "ranking": "uqtool.tasks.ranking.task:Ranking",
+    "transcription": "uqtool.tasks.transcription.task:Transcription",
+    "detection": "uqtool.tasks.detection.task:Detection",
     "answer": "uqtool.tasks.answers.task:Answers",
     "summarisation": "uqtool.tasks.generation.task:TextGeneration",
     "translation": "uqtool.tasks.generation.task:TextGeneration",

@@ -8,6 +8,7 @@ TextTask = Literal["summarisation", "translation", "language-modelling"]
 Modality = str  # one of these, or a form of input that a task reads for itself
 MODALITIES = ("image", "text", "audio", "table", "vector", "scores")
 Grade = Literal["contains", "exact", "f1"]
+BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
 Pooling = Literal["mean", "cls", "last", "max"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Decimal = Literal["point", "comma"]

@@ -6,16 +6,18 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.labels import Labels
-from uqtool.data.table import Table
+from uqtool.data.table import Table, is_list
 from uqtool.predictor.predictor import Predictor
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
@@ -34,6 +36,11 @@ def prediction_batches(
     copies_paths: bool = True,
 ) -> Iterator[pa.Table]:
     """`errors` are by position in `table`, of the rows that `inputs` leaves out."""
+    if table is not None and table.source is not None:
+        whole = replace(table, source=None)
+        found = prediction_batches(model, inputs, name, positions, whole, None, cached, errors)
+        yield _spread(pa.concat_tables(found), table, kept or [])
+        return
     are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
     is_read = ~np.isin(np.arange(len(positions)), list(errors or ()))
     places, ends = is_read.cumsum() - 1, np.append(np.flatnonzero(is_read), len(positions))
@@ -60,6 +67,28 @@ def prediction_batches(
             taken = column in leading or column in found.column_names
             leading[f"input.{column}" if taken else column] = copied(table.take(rows), column)
         yield pa.table(leading | dict(zip(found.column_names, found.columns, strict=True)))
+
+
+def _spread(found: pa.Table, table: Table, kept: list[str]) -> pa.Table:
+    """Give each line of the file its own item of each list, and the rest of its gathered row."""
+    assert table.source is not None
+    members = [table.source_rows[row] for row in table.rows]
+    lines = np.concatenate(members)
+    order, owners = lines.argsort(), np.repeat(np.arange(len(members)), list(map(len, members)))
+    source = table.source.take(lines[order])
+    columns: dict[str, Any] = {"row": table.source.record_numbers()[lines[order]]}
+    for column in kept:
+        columns[f"input.{column}" if column in found.column_names else column] = copied(
+            source, column
+        )
+    for name, cells in zip(found.column_names[1:], found.columns[1:], strict=True):
+        if is_list(cells.type):  # a row that could not be read has no items
+            is_read = cells.is_valid().to_numpy()[owners]
+            places = pa.array((is_read.cumsum() - 1)[order], mask=~is_read[order])
+            columns[name] = pc.list_flatten(cells).take(places)
+        else:
+            columns[name] = cells.take(owners[order])
+    return pa.table(columns)
 
 
 def _marked(found: pa.Table, errors: list[str | None]) -> pa.Table:

@@ -48,6 +48,8 @@ Trait = Literal[
     "prompts",
     "generation",
     "decoding",  # is the user's to set
+    "boxes",
+    "speech",
     "graph",  # the reader can be traced, for `forward` and `export`
 ]
 ONE_TARGET: tuple[Trait, ...] = (
@@ -80,7 +82,9 @@ NEEDS: dict[Trait, tuple[str, Sequence[str]]] = {
     ),
     "row features": ("is for tasks that pool a row's features", ("pooling", "last_layer")),
     "own head": ("is for tasks that a model's own head can serve", ("no_own_head",)),
-    "prompts": ("is for --task answer", ("prompt", "answer_column", "grade")),
+    "prompts": ("is for --task answer", ("prompt", "answer_column", "logprobs_column", "grade")),
+    "boxes": ("is for --task detection", ("box_format",)),
+    "speech": ("is for --task transcription", ("language",)),
     "generation": ("is for models that generate text", ("max_new_tokens",)),
     "decoding": (
         "is for summaries, translations and continuations",
@@ -110,6 +114,7 @@ class Task:
     problem: ClassVar[Problem | None] = None  # with "one target": it chooses among the heads
     head_type: ClassVar[Any] = None  # without: the `Frozen` that `fit` makes, with a `kind`
     label_names: ClassVar[Sequence[str]] = ()  # that another file may give its labels' column
+    coverage: ClassVar[float] = 0.9  # unless the user asks for another
     fixed_options: ClassVar[Sequence[str]] = ()  # that a checkpoint cannot change
 
     @classmethod
@@ -123,6 +128,11 @@ class Task:
         return self.problem == "classification"
 
     # Settling the task
+
+    @classmethod
+    def is_made_for(cls, model: ModelFiles | None) -> bool:
+        """Say whether the model's own head does this task, where its architecture tells."""
+        return False
 
     @classmethod
     def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
@@ -154,6 +164,11 @@ class Task:
         return {}
 
     # Reading rows
+
+    @classmethod
+    def gathered(cls, table: Table, inputs: Sequence[str]) -> Table:
+        """Return the task's own rows, where a file spreads each over several of its lines."""
+        return table
 
     def read_inputs(
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
@@ -290,6 +305,10 @@ class Task:
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         """Return what the page says beside a row, which may have no target."""
         return [("said", scored.outputs["fitted"][row])] if scored.outputs else []
+
+    def illustration(self, rows: Rows, scored: Scored, row: int) -> dict[str, Any]:
+        """Return an `image`, or `words` with their confidence, to show in place of the input."""
+        return {}
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:

@@ -7,16 +7,14 @@ from typing import Any
 from uqtool.backbones.generator import Generation
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
-from uqtool.data.guessing import guess_input_columns, guess_label_columns, usually_named
+from uqtool.data.guessing import guess_input_columns, guess_label_columns
 from uqtool.data.labels import Labels, parse_label_map
 from uqtool.data.matching import Classes
 from uqtool.data.misleading import without_running_numbers
-from uqtool.data.names import LABEL_RANKS
 from uqtool.data.other_tasks import (
     check_not_scores,
     check_single_labels,
     refuse_choices,
-    refuse_free_text,
     refuse_label_lists,
 )
 from uqtool.data.relations import Grouping, named_grouping, with_guessed_groups
@@ -28,8 +26,6 @@ from uqtool.data.tabular import describe_dates
 from uqtool.errors import InputError
 from uqtool.options.groups import ScoringOptions
 from uqtool.options.values import Modality, flag
-
-FREE_TEXT_NAMES = ("answer", "answers", "transcript", "transcription", "sentence", "text")
 
 
 @dataclass(frozen=True)
@@ -82,10 +78,6 @@ def single_labels(
     segments = [c for name in [options.group_column] if name and (c := table.find(name))]
     grouping = named_grouping(table, options.split_by, options.time_column)
     modality = model.modality if model else None
-    if model is not None and options.task is None:
-        architecture = "".join(model.json("config.json").get("architectures") or ())
-        for column in labels or usually_named(table, (*LABEL_RANKS, FREE_TEXT_NAMES), inputs):
-            refuse_free_text(table, column, modality, architecture)
     if modality == "text" and not inputs:
         refuse_choices(table, [*labels, *ignored])
     if modality in ("image", "audio"):  # first, as an id may pass for a label

@@ -71,6 +71,10 @@ class RowReader:
         inputs = self.task.read_inputs(self.schema, table, given, self.task.schema.columns)
         return Rows(name, (table,), inputs)
 
+    def gathered(self, table: Table) -> Table:
+        given = self._given(table, self.options.input_column, main=False)
+        return self.task.gathered(table, given or self.schema.columns)
+
     def label_columns(self, table: Table, *, main: bool = True) -> list[str]:
         given = self._given(table, self.options.label_column, main)
         inputs = self._given(table, self.options.input_column, main) or self.schema.columns
@@ -86,7 +90,7 @@ class RowReader:
             name, source = self._open_named(entry)
             if name in sets:
                 raise InputError(f"Two {option} sets are called {name}. Name each, as NAME=DATA.")
-            table = source.scored_table()
+            table = self.gathered(source.scored_table())
             read = self.unlabelled if option == "--ood" else self.labelled
             sets[name] = read(name, table, main=False).sample(
                 self.options.max_rows, self.options.seed

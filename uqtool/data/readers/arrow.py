@@ -74,6 +74,11 @@ def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], **detail
     kinds = {column: each for column, each in features.items() if isinstance(each, dict)}
     # By its version, `datasets` writes a list's feature in either of two ways.
     items = {c: x[0] if isinstance(x, list) else x.get("feature", {}) for c, x in features.items()}
+    for column in features:  # and the fields of an object, or of a list of them
+        for field, x in (items[column] or kinds.get(column, {})).items():
+            inner = x[0] if isinstance(x, list) and x else x
+            if isinstance(inner, dict):
+                items[f"{column}.{field}"] = inner.get("feature", inner)
     return Table.of(
         name,
         arrow.drop_columns([c for c in arrow.column_names if c.startswith("__index_level_")]),

@@ -15,6 +15,7 @@ from uqtool.backbones.feature_cache import Columns
 from uqtool.backbones.generator import Generator
 from uqtool.backbones.precision import without_tf32
 from uqtool.backbones.stages import first_tensor
+from uqtool.backbones.units import log_odds
 from uqtool.errors import InputError
 from uqtool.tasks.answers.grading import REASONING_ENDS, REASONING_STARTS
 from uqtool.tasks.answers.prompts import Prompt, Prompter
@@ -137,7 +138,7 @@ class Answerer:
         statistics = top.new_zeros(len(top), STATISTICS)
         statistics[:, 0], statistics[:, 1] = top, top - second
         statistics[:, 2] = -(log_probs.exp() * log_probs).sum(dim=1)
-        statistics[:, LETTER_MASS], statistics[:, -1] = scores.logsumexp(dim=1), _log_odds(top)
+        statistics[:, LETTER_MASS], statistics[:, -1] = scores.logsumexp(dim=1), log_odds(top)
         depths = normalize(states[:, 0]).repeat(1, 2)
         return {"last": pooled, "statistics": statistics, "depths": depths, "choice": choice}
 
@@ -220,21 +221,21 @@ def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)
     return torch.stack([own, entropy, own - rival], dim=1)
 
 
-def _summary(steps: Tensor, states: Tensor, is_real: Tensor) -> Columns:
-    """`steps` is (rows, tokens, 3), and `states` is (rows, tokens, width)."""
+def summed_up(steps: Tensor, is_real: Tensor) -> Tensor:  # (rows, tokens, 3), (rows, tokens)
     count = is_real.sum(dim=1)
     own, entropy, lead = steps.where(is_real[..., None], 0).unbind(dim=2)
     total = own.sum(dim=1)
     statistics = [
         *(total, total / count, own.amin(dim=1), own[:, 0], (-total.clamp_max(SUREST)).log()),
         *(entropy.sum(dim=1) / count, entropy.amax(dim=1), entropy[:, 0]),
-        *(lead.where(is_real, torch.inf).amin(dim=1), count.float().log(), _log_odds(total)),
+        *(lead.where(is_real, torch.inf).amin(dim=1), count.float().log(), log_odds(total)),
     ]
+    return torch.stack(statistics, dim=1)
+
+
+def _summary(steps: Tensor, states: Tensor, is_real: Tensor) -> Columns:
+    """`states` is (rows, tokens, width)."""
     mean = states.where(is_real[..., None], 0).sum(dim=1)
-    final = states[torch.arange(len(count), device=count.device), count - 1]
+    final = states[torch.arange(len(states), device=states.device), is_real.sum(dim=1) - 1]
     depths = torch.cat([normalize(mean), normalize(final)], dim=1)
-    return {"statistics": torch.stack(statistics, dim=1), "depths": depths}
-
-
-def _log_odds(log_probability: Tensor) -> Tensor:
-    return log_probability - (-log_probability.clamp_max(SUREST).expm1()).log()
+    return {"statistics": summed_up(steps, is_real), "depths": depths}

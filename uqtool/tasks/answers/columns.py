@@ -24,10 +24,14 @@ from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
+from uqtool.options.parse import refuse_given
 from uqtool.options.values import Grade
+from uqtool.tasks.answers.given import logged_prompting
 from uqtool.tasks.answers.grading import final_reference
+from uqtool.tasks.answers.logprobs import read_steps, spelt
 from uqtool.tasks.answers.prompts import template_of
 from uqtool.tasks.answers.rows import CHOICES, GRADES, Prompting, fields_of
+from uqtool.tasks.answers.spans import extracts
 from uqtool.tasks.columns import ColumnRoles
 
 NAME = "answer"
@@ -62,6 +66,10 @@ def are_questions(table: Table, model: ModelFiles | None, options: Any) -> bool:
     """Few distinct references are classes, which a classifier serves better."""
     if any(getattr(options, name, None) for name in ("prompt", "answer_column", "grade")):
         return True
+    if options.logprobs_column or (
+        extracts(model) and first_named(table, options.label_column or REFERENCE_NAMES)
+    ):
+        return True
     if model is None or generator_class(model) is None:
         return False
     if not (options.fits_head or is_causal(model)):  # its references are scored by their overlap
@@ -90,8 +98,16 @@ def are_questions(table: Table, model: ModelFiles | None, options: Any) -> bool:
 
 
 def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
-    if model is None or generator_class(model) is None:
-        raise InputError("--task answer needs a MODEL that writes text, such as a chat model.")
+    logged = options.logprobs_column and table.require(options.logprobs_column, "--logprobs-column")
+    if logged and model is not None:
+        raise InputError("--logprobs-column takes the place of a model. Leave the model out.")
+    if logged or extracts(model):
+        idle = ["prompt", "max_new_tokens", "input_column" if logged else "answer_column"]
+        refuse_given(options, idle, "is for a MODEL that writes its answers")
+    elif model is None or generator_class(model) is None:
+        raise InputError(
+            "--task answer needs a MODEL that writes or extracts answers, or --logprobs-column."
+        )
     if len(options.label_column) > 1:
         raise InputError(
             "--task answer takes one --label-column. List the references in its cells."
@@ -99,29 +115,48 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
     given = [table.require(name, "--input-column") for name in options.input_column]
     named = [table.require(name, "--label-column") for name in options.label_column]
     answer = options.answer_column and table.require(options.answer_column, "--answer-column")
-    taken = [*named, *given, *options.ignore_column, *filter(None, [answer])]
-    if "vision_config" in (model.base or model).json("config.json"):
+    taken = [*named, *given, *options.ignore_column, *filter(None, [answer, logged])]
+    if model and "vision_config" in (model.base or model).json("config.json"):
         for column in table.columns:
             if column not in taken and media_kind(table, column) == "image":
                 raise InputError(
                     f"Answers are written from text alone, so the model would not see the images "
                     f"in {column!r}. If it need not, pass --ignore-column {column}."
                 )
-    if answer:
+    if logged and not answer and not all(map(spelt, read_steps(table, logged))):
+        answer = first_named(table, REPLY_NAMES, taken)  # these name no tokens
+    if is_given := bool(answer or logged):
         refuse_stacked_runs(table, [options.group_column, *options.ignore_column])
-    choices = [] if answer else choice_columns(table, taken)
-    ranks = (GRADE_NAMES if answer and not options.grade else (), *REFERENCE_RANKS, ("label",))
+    choices = [] if is_given or extracts(model) else choice_columns(table, taken)
+    ranks = (GRADE_NAMES if is_given and not options.grade else (), *REFERENCE_RANKS, ("label",))
     if not (candidates := named or usually_named(table, ranks, taken)):
         raise InputError(
             f"{table.name} has no references or grades. Name them, among "
             f"{listing(map(repr, [*table.columns, *table.paths]), 40)}, with --label-column."
         )
     target = only_one(table, candidates, "the references", "--label-column")
-    targets = _targets(table, target, answer, choices, options)
-    if not answer and (reply := first_named(table, REPLY_NAMES, [*taken, target])):
+    targets = _targets(table, target, answer or logged, choices, options)
+    if (
+        logged
+        and not answer
+        and targets.grade != "given"
+        and not all(map(spelt, read_steps(table, logged)))
+    ):
+        raise InputError(f"{logged!r} names no tokens. Name the answers with --answer-column.")
+    if (
+        not is_given
+        and not extracts(model)
+        and (reply := first_named(table, REPLY_NAMES, [*taken, target]))
+    ):
         note(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
-    prompting = _prompting(table, model, given, [*taken, target, *choices], choices, options)
-    prompting = prompting.model_copy(update={"answer": answer})
+    if model is None:
+        prompting = logged_prompting(table, logged, answer)
+    elif extracts(model):
+        prompting = _extracting(table, given, taken)
+        targets = targets.model_copy(update={"settings": {"may_be_empty": True}})
+    else:
+        prompting = _prompting(table, model, given, [*taken, target, *choices], choices, options)
+        prompting = prompting.model_copy(update={"answer": answer})
     if target in map(table.find, prompting.columns):
         raise InputError(f"{target!r} holds the truth, so it cannot be in the prompt too.")
 
@@ -134,6 +169,15 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
     return ColumnRoles(
         NAME, "question", prompting.columns, targets, grouping, prompting=prompting.model_dump()
     )
+
+
+def _extracting(table: Table, given: list[str], taken: list[str]) -> Prompting:
+    found: Any = given or [first_named(table, x, taken) for x in (CONTEXT_NAMES, QUESTION_NAMES)]
+    if len(found) != 2 or None in found:
+        raise InputError("Name the context and then the question, with --input-column for each.")
+    note(f"Answers are spans of {found[0]}, for the questions in {found[1]} (--input-column).")
+    template = f"{{{found[0]}}}{{{found[1]}}}"
+    return Prompting(template=template, context=found[0], extracts=True, max_new_tokens=0)
 
 
 def _has_messages(table: Table) -> bool:

@@ -43,6 +43,18 @@ class Question(NamedTuple):
         return self.before + context + self.after or (self.history[-1][1] if self.history else "")
 
 
+class Logged(NamedTuple):
+    """An answer that an API wrote, with no prompt."""
+
+    answer: str
+    steps: tuple[tuple[float, float, float], ...]  # as `summed_up` takes them
+    before: str = ""
+    after: str = ""
+
+    def __str__(self) -> str:
+        return self.answer
+
+
 def fields_of(template: str) -> list[str]:
     return list(dict.fromkeys(match[1] for match in _FIELD.finditer(template) if match[1]))
 
@@ -59,6 +71,9 @@ class Prompting(BaseModel, extra="forbid", frozen=True):
     date: str | None = None  # of the fit, as YYYY-MM-DD, if that template prints the date
     max_new_tokens: int
     whole_turn: bool = False  # an answer runs to the end of its turn, and not of its first line
+    extracts: bool = False  # the answer is a span of the context
+    logprobs: str | None = None  # the column that an API's log-probabilities are in
+    alternatives: int = 0  # of each token, that are read there
 
     @property
     def asking(self) -> list[str]:
@@ -68,7 +83,7 @@ class Prompting(BaseModel, extra="forbid", frozen=True):
 
     @property
     def columns(self) -> list[str]:
-        return [*self.asking, *self.choices, *filter(None, [self.answer])]
+        return [*self.asking, *self.choices, *filter(None, [self.logprobs, self.answer])]
 
     def read(self, table: Table, given: Sequence[str] = ()) -> Items:
         if given and len(given) != len(self.asking):
@@ -171,10 +186,12 @@ def _turn(message: Any) -> tuple[str, ...]:
     return (*turn, json.dumps(more, ensure_ascii=False, default=str)) if more else turn
 
 
-def read_references(table: Table, column: str) -> list[tuple[str, ...]]:
+def read_references(
+    table: Table, column: str, *, may_be_empty: bool = False
+) -> list[tuple[str, ...]]:
     found = [tuple(dict.fromkeys(_texts(cell))) for cell in read_cells(table, column)]
     problem = f"{column!r} holds no reference answer. Give it one, or remove the row."
-    if problems := {at: problem for at, each in enumerate(found) if not each}:
+    if problems := {at: problem for at, each in enumerate(found) if not (each or may_be_empty)}:
         table.refuse(problems)
     return found
 

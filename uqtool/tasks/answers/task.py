@@ -1,5 +1,6 @@
 """Judging answers: the head, the grades, and what a report shows of them."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,7 +40,9 @@ from uqtool.metrics import classification
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.answers.answering import STATISTICS
 from uqtool.tasks.answers.columns import are_questions, find_answer_roles
+from uqtool.tasks.answers.given import read_logged, read_passages
 from uqtool.tasks.answers.grading import REASONING_STARTS, final_reference, is_right
+from uqtool.tasks.answers.logprobs import LogprobReader
 from uqtool.tasks.answers.reader import AnswerReader
 from uqtool.tasks.answers.rows import (
     LETTERS,
@@ -49,6 +52,7 @@ from uqtool.tasks.answers.rows import (
     read_keys,
     read_references,
 )
+from uqtool.tasks.answers.spans import SpanReader, extracts
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.fits import FitInputs, TaskFit, binary_fit
@@ -91,7 +95,11 @@ class Answered:
 class Answers(Task):
     head_type = BinaryHead
     traits = frozenset[Trait]({"head", "claims", "label names", "prompts", "generation"})
-    fixed_options = ("prompt", "answer_column", "grade", "max_new_tokens")
+    fixed_options = ("prompt", "answer_column", "logprobs_column", "grade", "max_new_tokens")
+
+    @classmethod
+    def is_made_for(cls, model: ModelFiles | None) -> bool:
+        return extracts(model)
 
     @classmethod
     def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
@@ -113,37 +121,51 @@ class Answers(Task):
 
     @classmethod
     def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
+        if (prompting := Prompting(**settings)).logprobs:
+            return LogprobReader()
         assert isinstance(source, Extractor)
-        return AnswerReader(source, Prompting(**settings))
+        return SpanReader(source) if prompting.extracts else AnswerReader(source, prompting)
 
     def refit_options(self, schema: InputSchema, table: Table, options: Any) -> dict[str, Any]:
         """A chat's prompt follows from the columns again."""
         prompting, grade = _prompting(schema), self.schema.grade
         is_derived = prompting.chat or prompting.messages or options.input_column
+        is_derived = is_derived or prompting.extracts or prompting.logprobs
         return {
             "answer_column": prompting.answer,
             "grade": None if grade == "given" else grade,
-            "max_new_tokens": prompting.max_new_tokens,
+            "logprobs_column": prompting.logprobs,
+            "max_new_tokens": prompting.max_new_tokens or None,
             "prompt": None if is_derived else prompting.template,
         }
 
     def read_inputs(
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
     ) -> Inputs:
-        return _prompting(schema).read(table, given)
+        if (prompting := _prompting(schema)).logprobs:
+            return read_logged(prompting, table, given)
+        return (
+            read_passages(prompting, table, given)
+            if prompting.extracts
+            else prompting.read(table, given)
+        )
 
     def inputs_in_memory(self, schema: InputSchema, objects: Sequence[Any]) -> Inputs:
+        if _prompting(schema).logprobs and not (
+            isinstance(objects[0], Mapping) and schema.columns[0] in objects[0]
+        ):
+            objects = [{schema.columns[0]: json.dumps(each)} for each in objects]
         if not isinstance(objects[0], Mapping) and len(schema.columns) > 1:
             raise InputError(f"Pass each input as a dict with {listing(schema.columns)}.")
         rows = objects if isinstance(objects[0], Mapping) else {schema.columns[0]: objects}
-        return _prompting(schema).read(table_in_memory("the inputs", rows))
+        return self.read_inputs(schema, table_in_memory("the inputs", rows), (), ())
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         if self.schema.choices:
             return np.array(read_keys(table, columns[0], self.schema.choices))
         if self.schema.grade == "given":
             return np.array(read_grades(table, columns[0], label_map or self.schema.label_map))
-        return objects(read_references(table, columns[0]))
+        return objects(read_references(table, columns[0], **self.schema.settings))
 
     def fit(self, given: FitInputs) -> TaskFit:
         questions, layers = _questions(given.inputs), given.data.layers
@@ -222,6 +244,8 @@ class Answers(Task):
         found: dict[str, Any] = {"prediction": prediction.texts}
         if "choice" in layers:
             found["choice"] = [LETTERS[at] for at in layers["choice"].tolist()]
+        if "span" in layers:
+            found |= dict(zip(("start", "end"), as_array(layers["span"]).T, strict=True))
         found |= {
             "confidence": confidence,
             "sequence_probability": as_array(layers["statistics"][:, 0].double().exp()),
@@ -298,7 +322,9 @@ class Answers(Task):
         if grade == "given":
             return targets
         rows = zip(texts, targets, questions, strict=True)
-        return np.array([is_right(x, truth, grade, q.before + q.after) for x, truth, q in rows])
+        return np.array(
+            [bool(truth) and is_right(x, truth, grade, q.before + q.after) for x, truth, q in rows]
+        )
 
     def _truth(self, target: Any) -> str:
         if self.schema.choices:
@@ -323,6 +349,9 @@ def _texts(questions: Sequence[Question], features: Features) -> list[str]:
     if "choice" in features.layers:
         chosen = zip(questions, features.layers["choice"].tolist(), strict=True)
         return [question.choices[at] for question, at in chosen]
+    if "span" in features.layers:
+        spans = zip(questions, features.layers["span"].tolist(), strict=True)
+        return [question.context[start:end] for question, (start, end) in spans]
     if "text" in features.layers:
         return texts_from_bytes(features.layers["text"])
     return [each.answer or "" for each in questions]
@@ -335,6 +364,8 @@ def _candidates(data: FitData) -> list[BinaryFit]:
     def centre(rows: Tensor) -> Linear:
         return fit_logistic(statistics[rows], data.targets[rows, 0])
 
+    if "depths" not in data.layers:
+        return [calibrated(data, centre)]
     # The prompt's mean comes first, and gets no weight. Then the answer's mean and last states.
     layout = layout_of([data.layers["depths"].shape[1] // 2] * 2).to(statistics.device)
     states = View.fused(data, layout, statistics.new_tensor([0, 0.5, 0.5]))

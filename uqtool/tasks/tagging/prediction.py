@@ -14,9 +14,10 @@ from uqtool.backbones.features import Features
 from uqtool.decisions.policy import Rules
 from uqtool.heads.predictions import ClassPrediction, as_array
 from uqtool.metrics import ranking
-from uqtool.metrics.calibration import BINS, COUNT, HITS, bin_sums, equal_width_bins
+from uqtool.metrics.calibration import BINS, COUNT, HITS
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.generation import pooled_ece
+from uqtool.metrics.units import mean_over
 from uqtool.tasks.results import lists
 from uqtool.tasks.tagging.entities import Scheme, traced_decoding
 from uqtool.tasks.tagging.head import Decoded, TagHead
@@ -121,27 +122,22 @@ def true_tags(targets: Array) -> Array:
     return tags[tags >= 0]
 
 
-def binned(confidence: Array, correct: Array, row: Array, rows: int) -> Array:  # (rows, BINS × 5)
-    cells = row * BINS + equal_width_bins(confidence)
-    return bin_sums(confidence, correct, cells, rows * BINS).reshape(rows, -1)
-
-
 def tag_statistics(frame: Frame) -> dict[str, Statistic]:
     bins = frame["word_bins"].reshape(-1, BINS, 5)
     words = bins[:, :, COUNT].sum(axis=1)
     found = {
         "accuracy": ranking.ratio(bins[:, :, HITS].sum(axis=1), words),
-        "nll": _mean_over(frame["word_nll"], words),
+        "nll": mean_over(frame["word_nll"], words),
         "ece": pooled_ece(bins, words),
     }
     if "entity_bins" in frame:
         bins = frame["entity_bins"].reshape(-1, BINS, 5)
         found |= entity_statistics(frame["entity_counts"].reshape(len(bins), -1, 3).sum(axis=1))
-        found["entity_nll"] = _mean_over(frame["entity_nll"], bins[:, :, COUNT].sum(axis=1))
+        found["entity_nll"] = mean_over(frame["entity_nll"], bins[:, :, COUNT].sum(axis=1))
         found["entity_ece"] = pooled_ece(bins, bins[:, :, COUNT].sum(axis=1))
     if "covered" in frame:
         found["coverage"] = Statistic.share(frame["covered"])
-        found["set_size"] = _mean_over(frame["set_tags"], words)
+        found["set_size"] = mean_over(frame["set_tags"], words)
     return found
 
 
@@ -152,11 +148,3 @@ def entity_statistics(counts: Array) -> dict[str, Statistic]:  # (rows, 3): righ
         "recall": ranking.ratio(right, true),
         "f1": ranking.ratio(2 * right, said + true),
     }
-
-
-def _mean_over(totals: Array, counts: Array) -> Statistic:
-    @np.errstate(invalid="ignore")  # with nothing counted, the figure is undefined
-    def quotient(means: Array) -> Array:
-        return means[..., 0] / means[..., 1]
-
-    return Statistic(np.column_stack([totals, counts]), quotient)

@@ -31,6 +31,7 @@ from uqtool.metrics import classification
 from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary, summarise
+from uqtool.metrics.units import binned
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles, naming_tables
 from uqtool.tasks.fits import FitInputs, TaskFit
@@ -59,7 +60,6 @@ from uqtool.tasks.tagging.head import TagHead, conversion, fit_tags, plain_layer
 from uqtool.tasks.tagging.prediction import (
     ENTITY,
     Tagged,
-    binned,
     entity_statistics,
     scored_words,
     tag_statistics,

@@ -1,0 +1,131 @@
+"""A reader of rows that each give any number of units, such as words, boxes or passages."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uqtool.backbones.batching import Items, Positions, gather
+from uqtool.backbones.extractor import Extractor
+from uqtool.backbones.feature_cache import Columns, FeatureCache, cache_key
+from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.loading.entry import explaining_failure, placed
+from uqtool.backbones.loading.locate import ModelFiles
+from uqtool.backbones.precision import without_tf32
+from uqtool.errors import InputError
+from uqtool.memory import BackOff
+from uqtool.messages import listing, progress, status
+
+
+def architecture_of(located: ModelFiles | None) -> str:
+    config = (located.base or located).json("config.json") if located else {}
+    return "".join(config.get("architectures") or ())
+
+
+class ModelReader(FeatureSource):
+    """Runs a transformers model with its own head, one row at a time, so no row moves another."""
+
+    version: str  # must change wherever the features would
+    auto_class: str  # of transformers
+
+    def __init__(self, extractor: FeatureSource, settings: Any = None) -> None:
+        assert isinstance(extractor, Extractor)
+        if extractor.variant is not None:
+            raise InputError("This task does not read an NVIB checkpoint. Give its own model.")
+        self.extractor, self.settings = extractor, settings or {}
+        self.key = cache_key(f"{self.version}/{extractor.key}/{sorted(self.settings.items())}")
+
+    def read(self, item: Any) -> Columns:
+        """Return one row's `last`, any further layers of a fixed size, and any `units`."""
+        raise NotImplementedError
+
+    @property
+    def network(self) -> Any:
+        return self.loaded[0]
+
+    @cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        """The network, and its preprocessor."""
+        import transformers
+
+        from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+
+        spec, located, runtime = self.extractor.spec, self.extractor.located, self.extractor.runtime
+        with status(f"Loading {spec.model}"), explaining_failure(spec):
+            kind, config = getattr(transformers, self.auto_class), read_config(located, runtime)
+            network, missing = read_network(kind, located, runtime, config)
+            preprocessor = read_preprocessor(spec, located, runtime, network)
+        # The one is used only in training, and the other counts batches.
+        if lacking := [x for x in missing if not x.endswith(("masked_spec_embed", "_tracked"))]:
+            raise InputError(
+                f"The files of {spec.model} lack {listing(sorted(lacking), 4)}, so it would answer "
+                "at random. Give a model that was trained for this task, or save it whole again."
+            )
+        FeatureCache(self.key).write_info(self.info, spec.model)
+        return placed(network, runtime), preprocessor
+
+    def placed(self, batch: Any) -> dict[str, Tensor]:
+        like = next(self.network.parameters())
+        return {k: x.to(like if x.is_floating_point() else like.device) for k, x in batch.items()}
+
+    def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
+        """A row's units are cached under its key and their places, as each key has one width."""
+        held: dict[bytes, Tensor] = {}
+        digests = items.digests
+
+        def rows(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
+            with progress(f"Reading {name}", len(wanted)) as advance:
+                for at, row in enumerate(wanted.tolist()):
+                    found = self._finite(items, row)
+                    if (units := found.pop("units", None)) is not None:
+                        held[digests[row]], found["shape"] = units, torch.tensor(units.shape)
+                    advance(1)
+                    yield np.array([at]), {key: values[None] for key, values in found.items()}
+
+        columns = gather(digests, rows, FeatureCache(self.key) if cached else None)
+        if (shapes := columns.pop("shape", None)) is None:
+            return Features(columns.pop("last"), columns)
+
+        def units_of(row: int) -> Tensor:
+            return held[digests[row]] if digests[row] in held else self._finite(items, row)["units"]
+
+        owners = torch.arange(len(shapes)).repeat_interleave(shapes[:, 0])
+        units = torch.empty(0, int(shapes[0, 1]))
+        if len(owners):
+            units = self._units(digests, owners.numpy(), units_of, cached)
+        return Features(columns.pop("last"), columns, units, owners)
+
+    def _units(
+        self, digests: Any, owners: Positions, units_of: Callable[[int], Tensor], cached: bool
+    ) -> Tensor:
+        places = np.arange(len(owners)) - owners.searchsorted(owners)
+        keys = digests[owners].view(np.uint8).reshape(-1, 16)
+        keys[:, 12:] = places.astype(">u4")[:, None].view(np.uint8)
+
+        def compute(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
+            starts = np.flatnonzero(np.diff(owners[wanted])) + 1
+            for part in np.split(np.arange(len(wanted)), starts):
+                found = units_of(int(owners[wanted[part[0]]]))
+                yield part, {"units": found[places[wanted[part]]]}
+
+        cache = FeatureCache(cache_key(f"units/{self.key}")) if cached else None
+        if cache and not cache.read_info():
+            cache.write_info(self.info, self.extractor.spec.model)
+        return gather(keys.view("S16")[:, 0], compute, cache)["units"]
+
+    @torch.no_grad()
+    @without_tf32()
+    def _finite(self, items: Items, row: int) -> Columns:
+        (found,) = BackOff()(partial(lambda item, _: self.read(item), items[row]), 1)
+        if not all(each.isfinite().all() for each in found.values()):
+            raise InputError(
+                f"{items.where(row)}: the model's outputs are not finite. Try --dtype float32."
+            )
+        return {k: (x.float() if x.is_floating_point() else x).cpu() for k, x in found.items()}
+
+
+def log_odds(log_probability: Tensor) -> Tensor:
+    return log_probability - (-log_probability.clamp_max(-1e-6).expm1()).log()

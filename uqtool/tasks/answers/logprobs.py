@@ -1,0 +1,164 @@
+"""An API's token log-probabilities, as OpenAI, vLLM and Gemini give them, in place of a model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from uqtool.backbones.features import Features, FeatureSource
+from uqtool.data.inputs import Items
+from uqtool.data.lists import read_cells
+from uqtool.data.table import Table
+from uqtool.tasks.answers.answering import summed_up
+
+FLOOR = -30.0  # OpenAI writes -9999 for a token outside its top 20
+ROUNDING = 1e-4
+ROWS_AT_ONCE = 1024
+# The keys that lead from a whole reply, or a line of a batch's output, to its tokens.
+WRAPPERS = (
+    "response",
+    "body",
+    "choices",
+    "outputs",
+    "candidates",
+    "logprobsResult",
+    "logprobs",
+    "content",
+)
+
+
+class Step(NamedTuple):
+    token: str | None
+    logprob: float
+    top: tuple[float, ...]  # the likeliest tokens', among which this one may be
+
+
+def read_steps(table: Table, column: str) -> list[list[Step]]:
+    found, problems = [], {}
+    for at, cell in enumerate(read_cells(table, column)):
+        try:
+            steps = list(_steps(cell))
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            IndexError,
+            StopIteration,
+            RuntimeError,
+        ):
+            steps = []
+        if not steps:
+            problems[at] = (
+                f"{column!r} holds no tokens' log-probabilities. Ask the API for them, and keep "
+                "its "
+                "`logprobs` as they come, or as a list of numbers."
+            )
+        elif not all(x <= ROUNDING for each in steps for x in (each.logprob, *each.top)):
+            problems[at] = (
+                f"{column!r} has a value that is no log-probability, as those are not above 0."
+            )
+        found.append(steps)
+    if problems:
+        table.refuse(problems)
+    return found
+
+
+def _steps(cell: Any, ids: Any = None) -> Iterator[Step]:
+    if isinstance(cell, dict):
+        yield from _steps_in({key: x for key, x in cell.items() if x is not None})
+        return
+    for at, each in enumerate(cell):
+        if each is None and at == 0:  # nothing predicts the first token of an echoed prompt
+            continue
+        if not isinstance(each, dict):
+            yield Step(None, float(each), ())
+        elif "logprob" in each:
+            top = tuple(float(x["logprob"]) for x in each.get("top_logprobs") or ())
+            yield Step(_spelling(each), float(each["logprob"]), top)
+        elif all(map(str.isdigit, map(str, each))):
+            yield _vllm_step(
+                {str(k): x for k, x in each.items() if x is not None}, ids and ids[at], len(each)
+            )
+        else:  # the first of several choices, or the text among a reply's parts
+            yield from _steps(next(x for x in cell if any(x.get(key) for key in WRAPPERS)))
+            return
+
+
+def _steps_in(cell: dict[str, Any]) -> Iterator[Step]:
+    if "token_logprobs" in cell:  # the completions API, whose alternatives go by their texts
+        values = cell["token_logprobs"]
+        columns = (cell.get(key) or [None] * len(values) for key in ("tokens", "top_logprobs"))
+        for value, token, top in list(zip(values, *columns, strict=True))[values[0] is None :]:
+            yield Step(token, float(value), tuple(x for x in (top or {}).values() if x is not None))
+    elif "chosenCandidates" in cell:
+        tops = cell.get("topCandidates") or [{"candidates": []}] * len(cell["chosenCandidates"])
+        for own, top in zip(cell["chosenCandidates"], tops, strict=True):
+            values = tuple(x.get("logProbability") or 0.0 for x in top["candidates"])
+            yield Step(own["token"], own.get("logProbability") or 0.0, values)
+    else:
+        key = next(key for key in (*WRAPPERS, "output") if isinstance(cell.get(key), dict | list))
+        yield from _steps(cell[key], cell.get("token_ids"))
+
+
+def _spelling(token: dict[str, Any]) -> str | None:
+    """A token may be a part of a character, so its bytes stay bytes until all are joined."""
+    if token.get("bytes"):
+        return bytes(token["bytes"]).decode(errors="surrogateescape")
+    return token.get("token")
+
+
+def _vllm_step(entries: dict[str, Any], chosen: int | None, written: int) -> Step:
+    """vLLM lists the sampled token first, whatever its rank. Parquet loses that order."""
+    if chosen is None and written > len(entries):
+        raise ValueError
+    own = next(iter(entries.values())) if chosen is None else entries[str(chosen)]
+    top = tuple(x["logprob"] for x in entries.values() if (x.get("rank") or 0) <= len(entries))
+    return Step(own.get("decoded_token"), float(own["logprob"]), top)
+
+
+def spelt(steps: list[Step]) -> str | None:
+    if any(each.token is None for each in steps):
+        return None
+    text = "".join(str(each.token) for each in steps)
+    return text.encode(errors="surrogateescape").decode(errors="replace").strip()
+
+
+def alternatives(steps: list[Step]) -> int:
+    """An API may list fewer where the rest are all but impossible, so the most of a row counts."""
+    return max(len(each.top) for each in steps)
+
+
+def figures(steps: list[Step], count: int) -> tuple[tuple[float, float, float], ...]:
+    """Return each token's log-probability, the entropy, and its lead over the best other token.
+
+    The entropy is of the `count` likeliest, with the rest as one outcome.
+    """
+    found = []
+    for _, own, top in steps:
+        own, best = (
+            min(max(own, FLOOR), 0),
+            [min(max(x, FLOOR), 0) for x in sorted(top, reverse=True)[:count]],
+        )
+        chances = [*map(math.exp, best), 1 - sum(map(math.exp, best))]
+        rivals = best[1:] if best and abs(best[0] - own) < ROUNDING else best
+        entropy = -sum(x * math.log(x) for x in chances if x > 0)
+        found.append((own, entropy, own - max(rivals, default=FLOOR)) if count else (own, 0.0, 0.0))
+    return tuple(found)
+
+
+class LogprobReader(FeatureSource):
+    def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
+        parts = []
+        for start in range(0, len(items), ROWS_AT_ONCE):
+            rows = [
+                torch.tensor(items[x].steps)
+                for x in range(start, min(start + ROWS_AT_ONCE, len(items)))
+            ]
+            is_real = pad_sequence([torch.ones(len(each), dtype=torch.bool) for each in rows], True)
+            parts.append(summed_up(pad_sequence(rows, True), is_real))
+        statistics = torch.cat(parts)
+        # Outliers are told by direction, and signed logarithms keep a long answer from ruling that.
+        return Features(statistics.sign() * statistics.abs().log1p(), {"statistics": statistics})

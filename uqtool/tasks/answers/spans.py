@@ -1,0 +1,106 @@
+"""An extractive model's likeliest span of its context, with its statistics and states."""
+
+import string
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from uqtool.backbones.feature_cache import Columns
+from uqtool.backbones.loading.locate import ModelFiles
+from uqtool.backbones.units import ModelReader, architecture_of, log_odds
+from uqtool.data.names import normalise_name
+from uqtool.errors import InputError
+from uqtool.tasks.answers.answering import STATISTICS
+from uqtool.tasks.answers.rows import Question
+
+LONGEST_SPAN, LONGEST_WINDOW, LONGEST_QUESTION = 30, 384, 64  # tokens
+RIVALS = 50  # of each window
+
+
+def extracts(model: ModelFiles | None) -> bool:
+    return architecture_of(model).endswith("ForQuestionAnswering") and bool(
+        model and model.modality == "text"
+    )
+
+
+class SpanReader(ModelReader):
+    version, auto_class = "spans/1", "AutoModelForQuestionAnswering"
+
+    def read(self, item: Question) -> Columns:
+        """Windows overlap by a third. All share one softmax, or each would be sure of something."""
+        tokenizer, size = self.loaded[1].tokenizer, self.loaded[1].max_length
+        if not tokenizer.is_fast:
+            raise InputError("This model's tokenizer gives no offsets. Use another model.")
+        size = size if self.extractor.spec.max_length else min(size, LONGEST_WINDOW)
+        asked = tokenizer(item.before, add_special_tokens=False, return_offsets_mapping=True)
+        ends = [end for _, end in asked["offset_mapping"][: min(LONGEST_QUESTION, size // 4)]]
+        windows = tokenizer(
+            item.before[: max(ends, default=0)],
+            item.context,
+            truncation="only_second",
+            max_length=size,
+            stride=size // 3,
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+        )
+        logits, states, offsets = self._tokens(windows)
+        if not len(offsets):
+            raise InputError(f"The context of {item.before!r} has no words. Give it some text.")
+        starts, stops = logits.log_softmax(dim=0).T
+        later = pad(stops, (0, LONGEST_SPAN - 1), value=-1e4).unfold(0, LONGEST_SPAN, 1)
+        scores, places = (starts[:, None] + later).flatten().topk(min(RIVALS, len(starts)))
+        firsts = places // LONGEST_SPAN
+        lasts = (firsts + places % LONGEST_SPAN).clamp_max(len(starts) - 1)
+        spans = list(zip(offsets[firsts, 0].tolist(), offsets[lasts, 1].tolist(), strict=True))
+        texts = [
+            normalise_name(item.context[start:end]).strip(string.punctuation)
+            for start, end in spans
+        ]
+        first, last, best = firsts[0], lasts[0], scores[0]
+
+        def lead(is_rival: Tensor) -> Tensor:
+            return best - (scores[is_rival][0] if is_rival.any() else scores[-1])
+
+        statistics = [
+            best,
+            lead(torch.tensor([each != texts[0] for each in texts])).log1p(),
+            lead((firsts > last) | (lasts < first)).log1p(),
+            logits[first, 0] + logits[last, 1],
+            *(-(each.exp() * each).sum() for each in (starts, stops)),
+            (last - first + 1).log(),
+        ]
+        statistics += [0 * best] * (STATISTICS - 1 - len(statistics)) + [log_odds(best)]
+        return {
+            "last": states.mean(dim=0),
+            "statistics": torch.stack(statistics),
+            "depths": normalize(states[torch.stack([first, last])]).flatten(),
+            "span": torch.tensor(spans[0]),
+        }
+
+    def _tokens(self, windows: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each context token once, from the window in which it has most on both sides."""
+        found: dict[tuple[int, int, int], tuple[int, Tensor, Tensor]] = {}
+        names = [x for x in self.loaded[1].tokenizer.model_input_names if x in windows]
+        for at, offsets in enumerate(windows["offset_mapping"]):
+            batch = self.placed({name: torch.tensor([windows[name][at]]) for name in names})
+            output = self.network(**batch, output_hidden_states=True)
+            logits = (
+                torch.stack([output.start_logits[0], output.end_logits[0]], dim=1).float().cpu()
+            )
+            last = getattr(output, "hidden_states", None) or output.decoder_hidden_states
+            states = last[-1][0].float().cpu()
+            own = [place for place, part in enumerate(windows.sequence_ids(at)) if part == 1]
+            for place in own:
+                room, key = (
+                    min(place - own[0], own[-1] - place),
+                    (*offsets[place], windows["input_ids"][at][place]),
+                )
+                if room > found.get(key, (-1,))[0]:
+                    found[key] = room, logits[place], states[place]
+        if not found:
+            return torch.zeros(0), torch.zeros(0), torch.zeros(0)
+        keys = sorted(found)
+        logits, states = (torch.stack([found[key][part] for key in keys]) for part in (1, 2))  # type: ignore[misc]
+        return logits, states, torch.tensor(keys)[:, :2]

@@ -1,0 +1,203 @@
+"""BEIR folders and TREC files: queries, a corpus, relevance judgements and a retriever's run."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from uqtool.data.labels import cell_text
+from uqtool.data.names import SPLIT_NAMES, split_name
+from uqtool.data.readers.delimited import read_text
+from uqtool.data.readers.folders import visible
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import listing, note, percent
+
+NAMES = {
+    "queries": r"(queries|topics)",
+    "corpus": r"(corpus|collection|passages|docs|documents)",
+    "run": r"(.*[._-])?(run|trec)(?![a-z])",
+}
+ID_NAMES = ("_id", "id", "docid", "doc_id", "pid", "qid", "query_id")
+TEXT_NAMES = ("text", "contents", "query", "passage")
+MOST_CANDIDATES = 100  # from the top of a run
+
+Grades = dict[str, dict[str, int]]  # by query, and then by passage
+
+
+def open_layout(path: Path, reader: Any) -> dict[str, Callable[[], Table]] | None:
+    """`path` is the folder, or one file of judgements or of a run in it."""
+    folder = (
+        path
+        if path.is_dir()
+        else path.parent.parent
+        if path.parent.name == "qrels"
+        else path.parent
+    )
+    is_judged = "qrel" in path.name.lower() or path.parent.name == "qrels"
+    if not (path.is_dir() or is_judged or path.suffix.lower() in (".run", ".trec")):
+        return None
+    entries = visible(folder)
+    found = {
+        kind: [
+            x
+            for x in entries
+            if x.is_file() and re.match(pattern, x.name.lower()) and "qrel" not in x.name.lower()
+        ]
+        for kind, pattern in NAMES.items()
+    }
+    if not (found["queries"] and found["corpus"]):
+        return None
+    read = partial(_table, folder, found, reader)
+    if not path.is_dir():
+        return {"all": partial(read, path, None) if is_judged else partial(read, None, path)}
+    judged = [x for x in entries if "qrel" in x.name.lower()]
+    judged = [file for each in judged for file in (visible(each) if each.is_dir() else [each])]
+    splits = {_split_of(each) or "all": each for each in judged}
+    if len(splits) < len(judged):
+        raise InputError(
+            f"{folder} has the judgements {listing(x.name for x in judged)}. Pass one."
+        )
+    if len(judged) < 2:
+        return {"all": partial(read, next(iter(judged), None), None)}
+    return {name: partial(read, file, None) for name, file in splits.items()}
+
+
+def _split_of(file: Path) -> str | None:
+    words = re.findall("[a-z]+", file.name.lower())
+    return next((split_name(each) for each in words if each in SPLIT_NAMES), None)
+
+
+def _only(files: list[Path], split: str | None) -> Path:
+    found = [each for each in files if _split_of(each) == split] or files
+    if found[1:]:
+        raise InputError(f"Of {listing(found)}, only one can be read. Move the others.")
+    return found[0]
+
+
+def _table(
+    folder: Path, found: dict[str, list[Path]], reader: Any, qrels: Path | None, run: Path | None
+) -> Table:
+    split, lines = _split_of(qrels or run or folder), partial(_fields, encoding=reader.encoding)
+    grades = _grades(qrels, lines(qrels)) if qrels else {}
+    if run or found["run"]:
+        run = run or _only(found["run"], split)
+        lists = {k: x for k, x in _run(run, lines(run)).items() if k in grades or not qrels}
+    elif any(grade <= 0 for each in grades.values() for grade in each.values()):
+        lists = {query: list(each) for query, each in grades.items()}
+    else:
+        raise InputError(
+            f"{folder} lists no irrelevant passages. Put your retriever's candidates beside them, "
+            "as a TREC run named run.txt: a line has QUERY Q0 PASSAGE RANK SCORE TAG."
+        )
+    pairs = [(query, passage) for query, each in lists.items() for passage in each]
+    if not pairs:
+        raise InputError(f"No query of {run} is in {qrels}. Give a run of those queries.")
+    columns: dict[str, list[Any]] = {}
+    for name, kind, ids in zip(
+        ("query", "passage"), ("queries", "corpus"), zip(*pairs, strict=True), strict=True
+    ):
+        texts = _texts(_only(found[kind], split), set(ids), reader)
+        columns |= {f"{name}_id": list(ids), name: [texts[each] for each in ids]}
+    if qrels:
+        columns["label"] = [grades[query].get(passage, 0) for query, passage in pairs]
+        if unjudged := sum(passage not in grades[query] for query, passage in pairs):
+            note(
+                f"{qrels.name}: {percent(unjudged / len(pairs))} of the candidates are unjudged, "
+                "and count as irrelevant."
+            )
+    return Table.of(str(qrels or run), pa.table(columns), folder=folder, file=qrels or run)
+
+
+def _fields(file: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(read_text(file, encoding).split("\n"), start=1):
+        if fields := line.strip().split("\t") if line.count("\t") > 1 else line.split():
+            yield number, fields
+
+
+def _grades(file: Path, lines: Iterator[tuple[int, list[str]]]) -> Grades:
+    """TREC has a query, an unused field, a passage and a grade. BEIR has three, and a header."""
+    grades: Grades = defaultdict(dict)
+    for at, (number, fields) in enumerate(lines):
+        if len(fields) in (3, 4) and re.fullmatch(r"-?\d+(\.0)?", fields[-1]):
+            grades[fields[0]][fields[-2]] = int(float(fields[-1]))
+        elif at:
+            raise InputError(
+                f"{file}, line {number}: expected a query, a passage and a whole grade."
+            )
+    return dict(grades)
+
+
+def _run(file: Path, lines: Iterator[tuple[int, list[str]]]) -> dict[str, list[str]]:
+    """As in trec_eval, the score orders a list. MS MARCO's three fields have only a rank."""
+    scores: dict[str, dict[str, float]] = defaultdict(dict)
+    for number, fields in lines:
+        try:
+            query, passage, score = (
+                (fields[0], fields[1], f"-{fields[2]}")
+                if len(fields) == 3
+                else (fields[0], fields[2], fields[4])
+            )
+            scores[query][passage] = float(score)
+        except (IndexError, ValueError):
+            raise InputError(
+                f"{file}, line {number}: expected QUERY Q0 PASSAGE RANK SCORE TAG."
+            ) from None
+    if any(len(each) > MOST_CANDIDATES for each in scores.values()):
+        note(f"{file.name}: the best {MOST_CANDIDATES} of each query's candidates are read.")
+    return {
+        k: sorted(x, key=x.__getitem__, reverse=True)[:MOST_CANDIDATES] for k, x in scores.items()
+    }
+
+
+def _texts(file: Path, wanted: set[str], reader: Any) -> dict[str, str]:
+    """A corpus may have millions of passages, so only the wanted ones are kept."""
+    found = {key: text for key, text in _records(file, reader) if key in wanted}
+    if missing := wanted - found.keys():
+        raise InputError(
+            f"{file} lacks {len(missing):,} of the ids, such as {min(missing)!r}. Give the whole "
+            "file."
+        )
+    return found
+
+
+def _records(file: Path, reader: Any) -> Iterator[tuple[str, str]]:
+    if file.suffix.lower() in (".tsv", ".txt"):  # with no quoting, and a header is never wanted
+        for line in _lines(file, reader.encoding):
+            first, _, rest = line.partition("\t")
+            yield first.strip(), " ".join(rest.split())
+        return
+    records = (
+        _json_lines(file, reader.encoding)
+        if file.suffix.lower() == ".jsonl"
+        else reader.open(file).scored_table().arrow.to_pylist()
+    )
+    for record in records:
+        key, text = (
+            next((record[x] for x in names if x in record), None)
+            for names in (ID_NAMES, TEXT_NAMES)
+        )
+        if key is None or text is None:
+            raise InputError(f"{file}: every record needs an `_id` and a `text`.")
+        yield cell_text(key) or "", f"{record.get('title') or ''} {text}".strip()
+
+
+def _lines(file: Path, encoding: str | None) -> Iterator[str]:
+    try:
+        with file.open(encoding=encoding or "utf-8-sig", newline="\n") as lines:
+            yield from lines
+    except UnicodeError as error:
+        raise InputError(f"{file} is not {encoding or 'UTF-8'}. Name its --encoding.") from error
+
+
+def _json_lines(file: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(_lines(file, encoding), start=1):
+        try:
+            yield from [dict(json.loads(line))] if line.strip() else []
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{file}, line {number}: this is no JSON object. Mend it.") from error

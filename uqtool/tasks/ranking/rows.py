@@ -1,0 +1,162 @@
+"""Queries with their candidate passages. A row is one query, however a file spreads it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from uqtool.data.guessing import first_named
+from uqtool.data.inputs import Items, read_texts
+from uqtool.data.labels import cell_text, label_key
+from uqtool.data.lists import holds_lists, read_cells
+from uqtool.data.nested import to_array
+from uqtool.data.table import Table
+from uqtool.errors import InputError
+from uqtool.messages import listing
+
+QUERY_NAMES = ("query", "question", "anchor", "query text")
+QUERY_IDS = ("query id", "qid", "question id")
+PASSAGE_NAMES = (
+    *("passage", "passages.passage_text", "passages", "document", "documents", "doc", "docs"),
+    *("candidates", "text", "texts", "answer"),
+)
+LABEL_NAMES = ("label", "labels", "relevance", "relevant", "rel", "grade", "passages.is_selected")
+SIDES = (("positive", "positives", "pos"), ("negative", "negatives", "neg"))
+WORDS = dict.fromkeys(("true", "yes", "relevant"), True) | dict.fromkeys(
+    ("false", "no", "irrelevant", "not relevant"), False
+)
+MOST_PASSAGES = 2000
+
+
+class Candidates(NamedTuple):
+    query: str
+    passages: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self.query
+
+
+def sides_of(table: Table) -> list[str]:
+    """Return the columns of relevant and of irrelevant passages, if it has both."""
+    found = [column for names in SIDES if (column := first_named(table, names))]
+    return found if len(found) == 2 else []
+
+
+def find_inputs(table: Table, wanted: Sequence[str] = ()) -> list[str]:
+    """Return the columns of queries and of passages: the `wanted`, or else those of usual names."""
+    names = [
+        [*wanted[at : at + 1], *usual] for at, usual in enumerate((QUERY_NAMES, PASSAGE_NAMES))
+    ]
+    if len(wanted) not in (0, 2) or None in (found := [first_named(table, x) for x in names]):
+        raise InputError(
+            f"{table.name} has only {listing(map(repr, table.columns), 20)}. Name its queries and "
+            "then its passages, with --input-column once for each."
+        )
+    return list(map(str, found))
+
+
+def by_query(table: Table, inputs: Sequence[str]) -> Table:
+    """Return a row for each query, with lists for whatever differs among its lines."""
+    if table.source is not None:
+        return table
+    if (sides := sides_of(table)) and not first_named(table, PASSAGE_NAMES[:-3]):
+        return _from_sides(
+            table,
+            sides,
+            table.require(
+                first_named(table, [*inputs[:1], *QUERY_NAMES]) or "query", "--input-column"
+            ),
+        )
+    query, passage = find_inputs(table, inputs)
+    if holds_lists(table, passage):
+        return table
+    members = _lines_of_each_query(table, query)
+    firsts, columns = np.array([each[0] for each in members]), {}
+    order, ends = np.concatenate(members), np.cumsum([0, *map(len, members)], dtype=np.int32)
+    for name in table.columns:
+        cells = table.column(name).combine_chunks()
+        is_shared = cells.take(order).equals(cells.take(np.repeat(firsts, np.diff(ends))))
+        is_shared = is_shared and name != passage and label_key(name) not in LABEL_NAMES
+        lists = pa.ListArray.from_arrays(ends, cells.take(order))
+        columns[name] = cells.take(firsts) if is_shared or name == query else lists
+    return replace(_with_rows(table, columns, firsts), source=table, source_rows=members)
+
+
+def _lines_of_each_query(table: Table, query: str) -> list[np.ndarray]:
+    """Two queries may have one wording, so an id goes first."""
+    ids = first_named(table, QUERY_IDS)
+    keys = list(zip(read_texts(table, query), table.column(ids or query).to_pylist(), strict=True))
+    codes = pd.factorize(pd.Series([x if ids else x[0] for x in keys], dtype=object))[0]
+    return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
+
+
+def _from_sides(table: Table, sides: list[str], query: str) -> Table:
+    """Triplets repeat a query, and its relevant passage, on each of its lines."""
+    members, cells = _lines_of_each_query(table, query), [read_cells(table, x) for x in sides]
+    graded = [
+        {text: int(not side) for side in (1, 0) for at in lines for text in _texts(cells[side][at])}
+        for lines in members
+    ]
+    firsts = np.array([each[0] for each in members])
+    others = {name: table.column(name).take(firsts) for name in table.columns if name not in sides}
+    lists: dict[str, Any] = {
+        "passages": [[*x][::-1] for x in graded],
+        "label": [[*x.values()][::-1] for x in graded],
+    }
+    return _with_rows(table, others | {k: to_array(x) for k, x in lists.items()}, firsts)
+
+
+def _with_rows(table: Table, columns: dict[str, Any], firsts: np.ndarray) -> Table:
+    rows = table.rows[firsts]
+    lines = None if table.lines is None or table.parts else table.lines[rows]
+    details = {"folder": table.folder, "file": table.file, "item_names": table.class_names}
+    return Table.of(
+        table.name,
+        pa.table(columns),
+        lines=lines,
+        records=table.record_numbers()[firsts],
+        **details,
+    )
+
+
+def _texts(cell: Any) -> list[str]:
+    items = [] if cell is None else cell if isinstance(cell, list) else [cell]
+    texts = (x.get("text") if isinstance(x, dict) else x for x in items)
+    return ["" if each is None else str(each).strip() for each in texts]
+
+
+def read_candidates(table: Table, columns: Sequence[str]) -> Items:
+    query, passage = find_inputs(table, columns)
+    lists = [tuple(_texts(cell)) for cell in read_cells(table, passage)]
+    rule = f"must list 1 to {MOST_PASSAGES:,} passages for its query. Remove it, or cut the list."
+    if wrong := [at for at, each in enumerate(lists) if not 0 < len(each) <= MOST_PASSAGES]:
+        table.refuse(dict.fromkeys(wrong, f"{passage!r} {rule}"))
+    rows = list(map(Candidates, read_texts(table, query), lists))
+    return Items("candidates", len(table), rows.__getitem__, table.where)
+
+
+def read_grades(table: Table, column: str, renamed: dict[str, str]) -> list[tuple[bool, ...]]:
+    """A grade above 0 is relevant."""
+    names, found, problems = table.item_names.get(column), [], {}
+    for at, cell in enumerate(read_cells(table, column)):
+        texts = [cell_text(x) or "" for x in (cell if isinstance(cell, list) else [cell])]
+        texts = [
+            names[int(x)] if names and x.isdigit() and label_key(names[int(x)]) in WORDS else x
+            for x in texts
+        ]
+        keys = [renamed.get(each, each) for each in texts]
+        grades = [
+            float(x) > 0 if x.lstrip("-").isdigit() else WORDS.get(label_key(x)) for x in keys
+        ]
+        if None in grades:
+            problems[at] = (
+                f"{column!r} has {texts[grades.index(None)]!r} for this query. Give each passage a "
+                "whole number, which is 0 if it is irrelevant; or pass --label-map GRADE=1."
+            )
+        found.append(tuple(map(bool, grades)))
+    if problems:
+        table.refuse(problems)
+    return found

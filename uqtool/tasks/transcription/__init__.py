@@ -1,0 +1,1 @@
+"""A speech recogniser's words: each one's confidence, and a clip's expected error rate."""
