@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
@@ -117,3 +118,38 @@ def test_a_fitted_model_is_calibrated_and_left_as_it_is():
         truth, forest.predict_proba(new)
     )
     assert model.estimator_.estimator is forest
+
+
+@pytest.mark.parametrize("classes", [[0.0, 1.0], [-1, 1], [False, True]])
+@pytest.mark.parametrize("wrapped", [None, LogisticRegression()])
+def test_classes_of_any_type_come_back_as_they_were_given(classes, wrapped):
+    x = np.random.default_rng(0).normal(size=(80, 2))
+    y = pd.Series(np.array(classes)[(x[:, 0] > 0).astype(int)]).convert_dtypes()
+    options = {"positive": classes[1], "target_recall": 0.5} | ({} if wrapped else LINEAR)
+
+    model = UncertaintyClassifier(wrapped, options=options).fit(x, y)
+
+    assert model.classes_.tolist() == classes
+    assert model.predict([[3, 0], [-3, 0]]).tolist() == classes[::-1]
+
+
+def test_a_fitted_models_class_may_be_missing_from_the_new_rows():
+    x, y = parted(samples.table(400).drop(columns="site"))
+    frozen, kept = FrozenEstimator(LogisticRegression().fit(x[:200], y[:200])), y[200:] != "bee"
+
+    model = UncertaintyClassifier(frozen).fit(x[200:][kept], y[200:][kept])
+
+    assert (
+        model.predict_proba(x).shape == (400, 3) and model.score(x[y != "bee"], y[y != "bee"]) > 0.8
+    )
+
+
+@pytest.mark.parametrize(("column", "named"), [("patient_id", False), ("ward", True)])
+def test_a_wrapped_model_is_kept_from_its_own_groups_by_their_column(column, named):
+    generator, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+    x = pd.DataFrame({column: groups, "a": groups + generator.normal(0, 1e-3, 240)})
+    y, options = generator.normal(size=60)[groups], {"split_by": column} if named else None
+
+    model = UncertaintyRegressor(KNeighborsRegressor(1), options=options).fit(x, y)
+
+    assert np.diff(model.predict_interval(x)).mean() > 2

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, cross_val_predict
 from sklearn.utils import Tags, check_consistent_length, check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
@@ -22,7 +23,10 @@ from uqtool.commands.paths import check_paths, check_report_places
 from uqtool.commands.run import parse
 from uqtool.commands.saving import stored_of, write
 from uqtool.commands.update import next_checkpoint
-from uqtool.data.labels import label_key
+from uqtool.data.labels import cell_text, label_key
+from uqtool.data.names import names_a_group
+from uqtool.data.readers.arrow import from_arrays
+from uqtool.data.relations import named_grouping, named_groups, with_guessed_groups
 from uqtool.decisions.policy import find_class
 from uqtool.errors import InputError
 from uqtool.evaluation.assessment import assess
@@ -44,6 +48,10 @@ Array = NDArray[Any]
 def _quietly() -> Iterator[None]:
     with recording(quiet=True), explaining_full_memory():
         yield
+
+
+def _named_classes(y: Array) -> list[str]:
+    return [cell_text(each) or "" for each in y.tolist()]
 
 
 class _Uncertainty(BaseEstimator):
@@ -70,14 +78,19 @@ class _Uncertainty(BaseEstimator):
         seed = seed if isinstance(seed, int) else int(check_random_state(seed).randint(2**31))
         given = {"task": self._task, "coverage": self.coverage, "seed": seed, "device": "cpu"}
         if self.estimator is not None:
-            outputs = self._out_of_fold(X, y, groups, seed)
             self.estimator_ = clone(self.estimator).fit(X, y)
-            rows = self._as_columns(outputs)
+            if not isinstance(self.estimator, FrozenEstimator):
+                groups = self._groups_in(X) if groups is None else groups
+            rows = self._as_columns(self._out_of_fold(X, y, groups, seed))
             given[self._column_option] = list(rows)
+            rows = self._with_named_columns(rows, X)
         elif not isinstance(X, pd.DataFrame):  # whose names may tell of ids and dates
             given["input_column"] = list(rows)
         # With folds, no row is set apart to be tested on.
-        given |= {**(self.options or {}), **self._labelled(rows, y, groups), "folds": FOLDS}
+        options = dict(self.options or {})
+        if "positive" in options:
+            options["positive"] = cell_text(options["positive"])
+        given |= {**options, **self._labelled(rows, y, groups), "folds": FOLDS}
         with _quietly():
             setup, name, method = prepared(parse("fit-head", given | {"label_column": TARGET}))
             fitted = fit(setup, method)
@@ -149,6 +162,8 @@ class _Uncertainty(BaseEstimator):
             raise InputError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        if isinstance(y, pd.Series) and not y.hasnans:  # scikit-learn makes floats of its Int64
+            y = np.array(y.tolist())
         return check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
@@ -166,7 +181,39 @@ class _Uncertainty(BaseEstimator):
         check_is_fitted(self)
         if self.estimator is None:
             return self._checked(X, reset=False)
-        return self._as_columns(getattr(self.estimator_, self._method)(X))
+        outputs = self._as_columns(getattr(self.estimator_, self._method)(X))
+        return self._with_named_columns(outputs, X)
+
+    def _named(self, option: str) -> list[str]:
+        found = (self.options or {}).get(option) or []
+        return [found] if isinstance(found, str) else list(found)
+
+    def _with_named_columns(self, outputs: pd.DataFrame, X: Any) -> pd.DataFrame:
+        names = [
+            x for each in ("split_by", "coverage_by", "time_column") for x in self._named(each)
+        ]
+        columns = getattr(X, "columns", ())
+        return outputs.assign(**{name: X[name].to_numpy() for name in names if name in columns})
+
+    def _groups_in(self, X: Any) -> Any:
+        """Return the groups that the command would keep together, as a wrapped model must too."""
+        if self._named("time_column"):
+            raise InputError(
+                "Folds would let the estimator learn from later rows. Fit it on the earlier ones, "
+                "wrap it in FrozenEstimator, and give the later ones here."
+            )
+        if not isinstance(X, pd.DataFrame):
+            return None
+        named = self._named("split_by")
+        cells = {
+            str(x): X[x].astype(str).to_numpy() for x in X if x in named or names_a_group(str(x))
+        }
+        if not cells:
+            return None
+        with _quietly():
+            table = from_arrays("X", cells)
+            grouping = with_guessed_groups(named_grouping(table, named, None), table, (), None)
+        return named_groups([table], grouping.split_by) if grouping.split_by else None
 
     def _scored(self, X: Any, y: Any, groups: Any) -> dict[str, Any]:
         rows, y = self._inputs(X), self._targets(y)
@@ -174,7 +221,9 @@ class _Uncertainty(BaseEstimator):
         return self._labelled(rows, y, groups) | {"device": "cpu", "no_examples": True}
 
     def _labelled(self, rows: pd.DataFrame, y: Array, groups: Any) -> dict[str, Any]:
-        rows = rows.assign(**{TARGET: y.astype(str if self._task == "classification" else float)})
+        rows = rows.assign(
+            **{TARGET: _named_classes(y) if self._task == "classification" else y.astype(float)}
+        )
         if groups is None:
             return {"data": rows}
         return {"data": rows.assign(**{GROUP: np.asarray(groups)}), "split_by": GROUP}
@@ -184,6 +233,8 @@ class _Uncertainty(BaseEstimator):
         self._model = Model(*stored.open(parse("load", {"device": "cpu"})), None)
 
     def _out_of_fold(self, X: Any, y: Array, groups: Any, seed: int) -> Array:
+        if isinstance(self.estimator, FrozenEstimator):
+            return np.asarray(getattr(self.estimator_, self._method)(X))
         kind = StratifiedKFold if self._task == "classification" else KFold
         folds = (kind if groups is None else GroupKFold)(FOLDS, shuffle=True, random_state=seed)
         return cross_val_predict(self.estimator, X, y, groups=groups, cv=folds, method=self._method)
@@ -226,12 +277,13 @@ class UncertaintyClassifier(ClassifierMixin, _Uncertainty):
     def _names(self) -> list[str]:
         """Return the checkpoint's name for each of `classes_`."""
         labels = self._model.labels
-        return [labels[find_class(name, labels)] for name in self.classes_.astype(str)]
+        return [labels[find_class(name, labels)] for name in _named_classes(self.classes_)]
 
     def _targets(self, y: Any, *, is_first: bool = False) -> Array:
         check_classification_targets(y := super()._targets(y))
         if is_first:
-            self.classes_ = unique_labels(y)
+            is_frozen = isinstance(self.estimator, FrozenEstimator)
+            self.classes_ = unique_labels(y, *([self.estimator.classes_] if is_frozen else []))
             if len(self.classes_) < 2:
                 raise InputError("y has only one class. Give rows of at least two.")
             if len({label_key(name) for name in self.classes_.astype(str)}) < len(self.classes_):
@@ -241,7 +293,11 @@ class UncertaintyClassifier(ClassifierMixin, _Uncertainty):
         return y
 
     def _as_columns(self, outputs: Array) -> pd.DataFrame:
-        return pd.DataFrame(outputs, columns=[f"p_{name}" for name in self.classes_])
+        known, every = (
+            [f"p_{name}" for name in _named_classes(np.asarray(each))]
+            for each in (getattr(self.estimator_, "classes_", self.classes_), self.classes_)
+        )
+        return pd.DataFrame(outputs, columns=known).reindex(columns=every, fill_value=0.0)
 
 
 class UncertaintyRegressor(RegressorMixin, _Uncertainty):

@@ -67,6 +67,7 @@ CONFIGS = {
                      "decoder_start_token_id": 1},
     "vit": VISION,
     "vit_mae": VISION,
+    "yolos": VISION | {"image_size": [16, 16], "num_hidden_layers": 2},
     "deit": VISION,
     "dinov2": VISION,
     "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},

@@ -120,6 +120,12 @@ def about(value, tolerance):
     return pytest.approx(value, rel=1e-3, abs=tolerance) if isinstance(value, float) else value
 
 
+def values(report):
+    """Return the fitted model's figures that could be measured."""
+    found = {key: each.get("value") for key, each in report["models"]["fitted"].items()}
+    return {key: value for key, value in found.items() if value is not None}
+
+
 def clustered(rows=600, seed=0):
     """Many weak columns, so that a few labels leave much for the pool to tell."""
     means = 0.5 * np.random.default_rng(9).normal(size=(6, 40))

@@ -9,6 +9,7 @@ import transformers
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from tests.tasks import proposals
 from uqtool.backbones.extractor import Variant
 from uqtool.backbones.loading import pretrained
 from uqtool.backbones.spec import Runtime
@@ -121,6 +122,27 @@ def test_every_task_fits_and_judges_a_batch_on_a_gpu_as_on_the_cpu(
     assert batch["models"]["fitted"]["flagged"]["value"] == pytest.approx(
         moved.is_ood.mean(), abs=0.05
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("model", "rows", "options"),
+    [
+        (proposals.reranker, proposals.candidates, {}),
+        (proposals.recogniser, proposals.clips, {"target_error": 0.4}),
+        (proposals.detector, proposals.scenes, {"box_format": "xywh", "coverage": 0.6}),
+    ],
+)
+def test_passages_words_and_boxes_are_judged_on_a_gpu(cli, model, rows, options, dtype):
+    new = rows(20, 1)
+    uqtool.fit_head(model(), rows(60), device="cuda", dtype=dtype, **options)
+
+    on_gpu = uqtool.update("uq-checkpoint", new, device="cuda", out="next")
+    on_cpu = uqtool.evaluate(data=new, device="cpu", dtype="float32")
+
+    found, expected = (samples.values(each)["nll"] for each in (on_gpu, on_cpu))
+    assert found == pytest.approx(expected, rel=0.2 if dtype == "bfloat16" else 0.01)
+    assert len(uqtool.load("next", device="cuda").predict(new)) == 20
 
 
 def test_a_loaded_model_takes_tensors_from_the_cpu(cli, fitted):

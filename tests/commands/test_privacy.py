@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import uqtool
 from tests.commands import samples
+from tests.tasks import proposals
 from uqtool.data.relations import group_keys
 from uqtool.data.sources import Reader
 from uqtool.decisions.distances import MahalanobisModel
@@ -104,6 +105,27 @@ def images(folder, seed=0):
     return folder
 
 
+def candidates(seed=0):
+    frame = proposals.candidates(60, seed)
+    passages = [_marked(each, seed) for each in frame.passages]
+    return frame.assign(query=_marked(frame["query"], seed), passages=passages)
+
+
+def clips(seed=0):
+    frame = proposals.clips(60, seed)
+    return frame.assign(text=_marked(frame.text, seed), speaker=_marked([""] * 60, seed))
+
+
+def scenes(seed=0):
+    return proposals.scenes(60, seed).assign(image_id=_marked([""] * 60, seed))
+
+
+def replies(seed=0):
+    values = -np.random.default_rng(seed).exponential(size=60)
+    tokens = [[{"token": MARK, "logprob": each}] * 2 for each in values]
+    return graded(seed).assign(logprobs=tokens).drop(columns="reply")
+
+
 TAUS = ("--tau-alpha", 0, "--no-quantised")
 CASES = {  # the command, the model, the rows, and the options
     "table": ("fit-head", None, table, ("--hidden", "random", "--coverage-by", "doctor")),
@@ -117,6 +139,10 @@ CASES = {  # the command, the model, the rows, and the options
     "tagged": ("fit-head", "tagger", tagged, ()),
     "graded": ("fit-head", "gpt2", graded, ("--answer-column", "reply")),
     "questions": ("fit-head", "t5", questions, ("--max-new-tokens", 3)),
+    "replies": ("fit-head", None, replies, ("--logprobs-column", "logprobs")),
+    "ranking": ("fit-head", proposals.reranker, candidates, ()),
+    "transcription": ("fit-head", proposals.recogniser, clips, ()),
+    "detection": ("fit-head", proposals.detector, scenes, ("--box-format", "xywh")),
     "nvib classifier": ("nvib-regularise", "bert", texts, (*TAUS, "--no-examples")),
     "nvib generator": ("nvib-regularise", "t5", pairs, (*TAUS, "--max-new-tokens", 4)),
 }
@@ -192,7 +218,7 @@ def assert_holds_no_row(tensors, features):
 def test_no_file_that_gets_shared_holds_a_planted_value(cli, given, tmp_path, case):
     command, model, make, options = CASES[case]
     data, other = (written(make, tmp_path / name, seed) for seed, name in enumerate("ab"))
-    model = [getattr(given, model)] if model else []
+    model = [model() if callable(model) else getattr(given, model)] if model else []
 
     cli(command, *model, "--data", data, *options, "--out", tmp_path / "shared" / "fit")
     outputs = ("--out", "shared/report", "--junit", "shared/j.xml", "--markdown", "shared/m.md")
@@ -205,7 +231,7 @@ def test_no_file_that_gets_shared_holds_a_planted_value(cli, given, tmp_path, ca
     assert len(files) >= 17
     for file in files:
         for text in texts_in(file):
-            for secret in (MARK, str(tmp_path.parent)):
+            for secret in (MARK, str(tmp_path.parent), str(proposals.folder(""))):
                 assert secret not in text.lower(), file.name
     if make in (table, amounts, several_labels):
         cells = pd.concat(map(pd.read_parquet, (data, other))).select_dtypes("number")

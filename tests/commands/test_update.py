@@ -84,6 +84,16 @@ def test_a_batch_given_twice_counts_once_in_any_order_and_on_any_machine(cli, ta
 
 
 @pytest.mark.usefixtures("no_page", "table")
+def test_a_failed_gate_fails_again_and_older_rows_pass_none():
+    weeks, job = [mislabelled(60, x, 1) for x in (1, 2)], {"overwrite": True, "require": "nll<=0.1"}
+
+    assert [uqtool.update(data=weeks[0], **job)["passed"] for _ in range(2)] == [False, False]
+    uqtool.update(data=weeks[1], overwrite=True)
+    with pytest.raises(uqtool.InputError, match="none to score"):
+        uqtool.update(data=weeks[0], **job)
+
+
+@pytest.mark.usefixtures("no_page", "table")
 def test_rows_that_it_learnt_from_are_left_out_of_later_updates_and_reports():
     weeks = [samples.table(60, seed) for seed in (1, 2, 3)]
     uqtool.update(data=weeks[0], overwrite=True)

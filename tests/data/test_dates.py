@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from tests.data.reading import columns, csv, refused, table, workbook
-from uqtool.data.dates import holds_dates, read_times
+from uqtool.data.dates import DATE_PARTS, holds_dates, read_times
+from uqtool.data.tabular import describe_dates, read_columns
 
 DAYS = pd.to_datetime(
     ["2024-02-01", "2023-12-31", "2024-01-02", "2024-11-13", "2024-01-10", "2023-03-09"]
@@ -93,3 +95,51 @@ def test_a_cell_that_is_no_date_is_named_by_line(cell, message):
 @pytest.mark.parametrize("cells", [["1.2.3", "4.5.6"], ["12.5", "3.25"], ["may", "march"]])
 def test_other_cells_do_not_pass_for_dates(cells):
     assert not holds_dates(columns(when=cells), "when")
+
+
+def test_the_parts_are_the_calendars():
+    times = pd.date_range("1890-01-01", "2410-01-01", freq="23h", unit="s")
+    seconds = torch.tensor(times.asi8).double()
+
+    for name, expected in (
+        ("hour", times.hour),
+        ("weekday", times.weekday),
+        ("month", times.month - 1),
+    ):
+        assert DATE_PARTS[name].of(seconds).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("form", ["%Y%m%d", "%d%b%Y", "%Y-%m-%d", "%B %d, %Y"])
+def test_most_of_a_year_has_its_months_in_any_spelling_and_with_gaps(form):
+    cells = ["NA", *pd.date_range("2012-01-01", "2012-09-30").strftime(form)]
+
+    found = describe_dates([columns(date=cells)], "date")
+
+    assert found.date_parts == ["weekday", "month"] and found.fill == 0
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%Y"])
+def test_monthly_dates_are_not_days_of_january(form):
+    months = pd.date_range("2000-01-01", periods=40, freq="MS")
+    rows = columns(date=list(months.strftime(form)))
+
+    assert describe_dates([rows], "date").date_parts == ["month"]
+    assert pd.to_datetime(read_times([rows], "date"), unit="s").tolist() == months.tolist()
+
+
+def test_a_later_date_makes_another_row_though_its_parts_are_the_same():
+    days = pd.date_range("2012-01-01", periods=30)
+    rows = columns(date=days)
+
+    found = read_columns([describe_dates([rows], "date")], rows, ["date"])
+
+    assert len(np.unique(found.matrix, axis=0)) == 7 and len(np.unique(found.digests)) == 30
+
+
+@pytest.mark.parametrize("cell", ["2024-03-01", "2024-03-01 10:00+05:00"])
+def test_an_hour_that_is_missing_or_in_another_zone_is_refused(cell):
+    column = describe_dates([columns(at=pd.date_range("2024-01-01", periods=48, freq="h"))], "at")
+
+    assert column.read(columns(at=["2024-03-01 10:00"]), "at") % 86400 == 36000
+    with refused("write it as the fitting rows did"):
+        column.read(columns(at=[cell]), "at")

@@ -109,7 +109,7 @@ def test_the_misses_tend_to_their_target_under_any_drift_even_with_stale_scores(
         held.append((new <= float(usual.quantile(0.9) * factor)).mean())
         widening = widened(widening, usual, scores(new), 0.9)
 
-    assert np.mean(held) == pytest.approx(0.9 - float(widening.log_factor) / 100, abs=1e-9)
+    assert np.mean(held) == pytest.approx(0.9 - float(widening.log_factor) / 50, abs=1e-9)
     assert np.mean(held) == pytest.approx(0.9, abs=0.03)
 
 

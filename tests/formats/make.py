@@ -4,6 +4,7 @@ A fixture that was released is never made again, since later releases must open 
 """
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pandas as pd
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples, scripted
+from tests.tasks import proposals
 from uqtool.storage import checkpoint
 
 FOLDER = Path(__file__).parent / str(checkpoint.FORMAT)
@@ -58,6 +60,11 @@ CASES = {  # the model, the rows, and the options
     "trees": (None, "steps", {"max_steps": 10}),
     "trees-regression": (None, "visits", BRIEF),
     "trees-updated": (None, "visits", BRIEF),
+    "ranking": ("reranker", "candidates", {}),
+    "transcription": ("recogniser", "clips", {"target_error": 0.4}),
+    "detection": ("detector", "scenes", {"box_format": "xywh", "target_error": 0.4}),
+    "answer-spans": ("extractor", "passages", {}),
+    "answer-logprobs": (None, "replies", {"logprobs_column": "logprobs"}),
     "nvib-classifier": ("bert", "texts", TAUS),
     "nvib-writer": ("t5", "pairs", TAUS | {"max_new_tokens": 6}),
     "nvib-tuned": ("t5", "pairs", {"max_new_tokens": 6, "no_quantised": True}),
@@ -88,6 +95,13 @@ def rows(name):
         table = samples.table(120)
         label = table.label.where(table.label == "ant", "other")
         return pd.DataFrame({"p_ant": (1 / (1 + np.exp(-table.a))).round(2), "label": label})
+    if name in ("candidates", "clips", "scenes"):
+        return getattr(proposals, name)(80)
+    if name == "passages":
+        return samples.questions().assign(context=samples.texts(seed=1).text)
+    if name == "replies":
+        values = -np.random.default_rng(0).exponential(size=(120, 3)).round(3)
+        return pd.DataFrame({"logprobs": values.tolist(), "correct": values[:, 0] > -0.7})
     if name == "clustered":
         return samples.clustered(60, seed=1)
     if name == "patients":
@@ -103,6 +117,10 @@ def save_model(folder):
     elif folder.name == "io-tagger":
         calls = {"cat": "I-PET", "dog": "I-PET", "red": "I-LOC", "barn": "I-LOC"}
         scripted.tagger(folder, ["O", "I-PET", "I-LOC"], calls)
+    elif folder.name in ("reranker", "recogniser", "detector"):
+        shutil.copytree(getattr(proposals, folder.name)(), folder)
+    elif folder.name == "extractor":
+        tiny.save(folder, "bert", "ForQuestionAnswering", num_labels=2)
     elif folder.name == "bert":
         tiny.save(folder, "bert", id2label={0: "DOG", 1: "BARN", 2: "CAT"})
     else:
@@ -139,6 +157,10 @@ def make(name, scratch):
         (out / "inputs").mkdir()
         for index, image in enumerate(data["image"][:3]):
             image.save(out / "inputs" / f"{index}.png")
+    elif source in ("clips", "scenes"):
+        (out / "inputs").mkdir()
+        for path in data.iloc[:3, 0]:
+            shutil.copy(path, out / "inputs")
     else:
         samples.write(pd.DataFrame(data)[: 120 if name == "vbll" else 6], out / "inputs.csv")
     predicted = uqtool.load(out).predict(next(out.glob("inputs*")))

@@ -12,8 +12,8 @@ import torch
 
 import uqtool
 from tests.commands import samples
-from tests.commands.samples import about
-from tests.tasks import toy
+from tests.commands.samples import about, values
+from tests.tasks import proposals, toy
 from uqtool.options.commands import COMMANDS, FitHeadOptions
 from uqtool.options.tasks import TASKS, head_tasks
 from uqtool.storage import checkpoint
@@ -35,12 +35,20 @@ ROWS = {
     "answer": samples.graded,
     "tokens": samples.tagged,
     "multi-label": samples.label_sets,
+    "ranking": proposals.candidates,
+    "transcription": proposals.clips,
+    "detection": proposals.scenes,
     "durations": toy.durations,
     "ratings": toy.ratings,
     "faults": toy.faults,
     "summarisation": pairs,
     "translation": pairs,
     "language-modelling": lambda rows, seed=0: samples.texts(rows, seed)[["text"]],
+}
+MODELS = {
+    "ranking": proposals.reranker,
+    "transcription": proposals.recogniser,
+    "detection": proposals.detector,
 }
 # An option of each trait, with a value that is valid wherever the option is.
 TRIED = {
@@ -83,9 +91,9 @@ def fit(given):
             return uqtool.nvib_regularise(model, data, **options)
         options |= {"hidden": "none"} if kind.problem and "head" not in options else {}
         options |= {"answer_column": "reply"} if task == "answer" else {}
-        return uqtool.fit_head(
-            {"answer": given.gpt2, "tokens": given.tagger}.get(task), data, **options
-        )
+        options |= {"box_format": "xywh"} if task == "detection" else {}
+        model = {"answer": given.gpt2, "tokens": given.tagger}.get(task)
+        return uqtool.fit_head(MODELS[task]() if task in MODELS else model, data, **options)
 
     return fitted
 
@@ -101,10 +109,6 @@ def stored(fit, given):
         return out, json.loads((out / "report.json").read_text(), parse_constant=pytest.fail)
 
     return found
-
-
-def values(report):
-    return {k: each["value"] for k, each in report["models"]["fitted"].items() if "value" in each}
 
 
 def inputs_of(report):
@@ -333,7 +337,7 @@ def test_coverage_can_be_promised_for_each_value_of_a_column(fit, task):
             site=np.where(np.arange(rows) // 3 % 2, "north", "south")
         )
 
-    ignored = {} if task == "tokens" else {"ignore_column": "site"}
+    ignored = {} if task in ("tokens", *MODELS) else {"ignore_column": "site"}
     report = fit(task, sited(FIT_ROWS), coverage_by="site", **ignored)
 
     model = uqtool.load()
@@ -348,6 +352,8 @@ def test_coverage_can_be_promised_for_each_value_of_a_column(fit, task):
 def test_judges_a_batch_without_labels_and_finds_outliers(stored, task, request):
     (folder, report), new = stored(task), ROWS[task](200, seed=1)
     strange = {"a": new.get("a", 0) + 30, "question": "red " * 30, "tokens": [["mat"] * 20] * 200}
+    strange |= {"passages": [["red " * 20] * 6] * 200, "audio": proposals.hum()}
+    strange |= {"image": proposals.blank()}
     other = new.assign(**strange)[inputs_of(report)]
 
     same = uqtool.evaluate(folder, data=new[inputs_of(report)], require="drift<=0.35")
@@ -357,7 +363,7 @@ def test_judges_a_batch_without_labels_and_finds_outliers(stored, task, request)
 
     assert same["passed"] and not changed["passed"] and values(changed)["flagged"] > 0.9
     assert measured["models"]["fitted"]["ood"]["other"]["auroc"]["value"] > 0.95
-    if task not in TOYS:
+    if task not in (*TOYS, "ranking"):
         metric = same["verdict"]["metric"]
         expected = values(measured)[metric.partition("_")[2]]
         assert values(same)[metric] == pytest.approx(expected, abs=0.12, rel=0.15)

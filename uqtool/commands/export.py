@@ -53,8 +53,8 @@ def export(options: ExportOptions) -> dict[str, Any]:
         raise InputError("export needs the onnx extra: pip install onnx onnxruntime onnxscript.")
     stored = Stored.read(options.checkpoint)
     manifest, schema = stored.manifest, stored.manifest.inputs
-    if "graph" not in manifest.build_task().traits or schema.modality == "audio":
-        what = "sound" if schema.modality == "audio" else f"--task {manifest.task}"
+    if not (is_traced := "graph" in manifest.build_task().traits) or schema.modality == "audio":
+        what = "sound" if is_traced else f"--task {manifest.task}"
         raise InputError(f"A graph cannot hold a model for {what}. Serve it with uqtool.load.")
     if "hypotheses" in (schema.prompting or ()):
         raise InputError("A graph cannot hold a pass for each class. Serve it with uqtool.load.")
@@ -139,7 +139,14 @@ def _from_columns(
     batch = {PREFIX + name: x for name, x in columns.items()}
     batch |= {f"{name}.text": x.astype(str).astype(object) for name, x in batch.items()}
     dates = {
-        each.name: columns[each.name].astype("datetime64[s]")
+        each.name: np.char.replace(
+            np.datetime_as_string(
+                columns[each.name].astype("datetime64[s]"),
+                timezone="UTC" if each.clock == "zoned" else "naive",
+            ),
+            "NaT",
+            "",
+        )
         for each in schema.encoding
         if each.date_parts
     }

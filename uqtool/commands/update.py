@@ -44,6 +44,7 @@ def update(options: UpdateOptions, module: nn.Module | None = None) -> dict[str,
     identity, stored = checkpoint.identity(source), Stored.read(source)
     following, assessment = next_checkpoint(stored, options, module)
     finished = assessment.finished() if assessment else None
+    gates = _gates_again(stored, options) if options.require and not finished else {}
     is_in_place = out.resolve() == source.resolve()
 
     def add(draft: Path) -> None:
@@ -61,7 +62,9 @@ def update(options: UpdateOptions, module: nn.Module | None = None) -> dict[str,
 
     if finished or not is_in_place:
         write(replace(following, folder=out, hashes=following.private_hashes()), options, add)
-    return finished.report if finished else {"repeated": True, "out": str(out)}
+    if finished:
+        return finished.report
+    return {"repeated": True, "out": str(out)} | gates
 
 
 def next_checkpoint(
@@ -74,8 +77,12 @@ def next_checkpoint(
     if plan.is_batch:
         raise InputError(f"{plan.test.name} has no labels, which an update needs (--label-column).")
     digest = hashlib.sha256("".join(sorted(row_hashes(task, plan.test))).encode()).hexdigest()
-    if any(each.digest == digest for each in manifest.updates) or seen.matches(plan.test)[0].all():
-        warn(f"The checkpoint has learnt from every row of {plan.test.name}, so nothing changes.")
+    digests = [each.digest for each in manifest.updates]
+    if digest in digests or seen.matches(plan.test)[0].all():
+        known = f"The checkpoint has learnt from every row of {plan.test.name}"
+        if requirements and digests[-1:] != [digest]:
+            raise InputError(f"{known}, so --require has none to score. Give new rows.")
+        warn(f"{known}, so nothing changes. Corrected labels need a new fit.")
         return stored, None
     plan = without_seen_rows(stored, plan)
     if len(rows := plan.test) < FEWEST_ROWS:
@@ -115,6 +122,18 @@ def next_checkpoint(
     hashes = stored.private_hashes() | seen.tensors(PRIVATE)
     manifest = manifest.model_copy(update=changes)
     return Stored(stored.folder, manifest, stored.files | files, hashes), assessment
+
+
+def _gates_again(stored: Stored, options: UpdateOptions) -> dict[str, Any]:
+    """A job that is run again must not turn a failed gate into a passed one."""
+    with suppress(OSError, ValueError):
+        report = json.loads(checkpoint.file_of(stored.folder, "report.json").read_bytes())
+        if len(report.get("update", {}).get("history", ())) == len(stored.manifest.updates):
+            return decided([Requirement.parse(each) for each in options.require], report)
+    raise InputError(
+        f"The report of these rows is no longer in {stored.folder}, and --require needs it. Give "
+        "new rows, or leave --require out."
+    )
 
 
 def _batches(rows: Rows, manifest: Manifest, size: int | None) -> list[Positions]:

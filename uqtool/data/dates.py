@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from uqtool.data.labels import cell_text
-from uqtool.data.numbers import numeric_share, read_numbers
+from uqtool.data.names import names_a_time
+from uqtool.data.numbers import GAPS, numeric_share, read_numbers
 from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import note
@@ -24,11 +25,14 @@ _MARK = r" ?[./-] ?"
 _SHORT = re.compile(rf"^(\D*?)(\d\d?){_MARK}(\d\d?){_MARK}(\d{{4}}|\d\d)(?!\d)")  # 31/01/2024
 _MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])[./-]((?:19|20)\d\d)")
 _PACKED = re.compile(r"([0-3]?\d)([0-3]\d)((?:19|20)\d\d)")  # 31012024
+_NUMBER = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")  # 20240131
+_ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$")
 _WEEK = re.compile(r"(\d{4})-?W(\d\d?)", re.IGNORECASE)
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _DATE = re.compile(
     rf"(\w+,? )?(\d{{4}}{_MARK}\d\d?{_MARK}\d\d?|\d\d?{_MARK}\d\d?{_MARK}(\d\d){{1,2}}|\d{{4}}-\d\d"
-    rf"|(\d\d?\w{{0,2}}[ -])?({_MONTH})\w*\.?[ -](\d\d?\w{{0,2}},? )?(\d\d){{1,2}})(,?[ T]\d.*)?",
+    rf"|(\d\d?\w{{0,2}}[ -])?({_MONTH})\w*\.?[ -](\d\d?\w{{0,2}},? )?(\d\d){{1,2}}"
+    rf"|\d\d({_MONTH})(\d\d){{1,2}})(,?[ T]\d.*)?",
     re.IGNORECASE,
 )
 
@@ -36,41 +40,74 @@ Times = NDArray[np.float64]
 
 
 DatePart = Literal["hour", "weekday", "month"]
+Clock = Literal["local", "zoned"]
 HOUR, DAY, YEAR = 3600, 86_400, 31_556_952  # seconds
+
+
+def _divided(numbers: Tensor, by: int) -> Tensor:
+    """The half keeps a multiple exact where a runtime multiplies by the reciprocal instead."""
+    return ((numbers.floor() + 0.5) / by).floor()
+
+
+def _remainder(numbers: Tensor, by: int) -> Tensor:
+    return numbers - _divided(numbers, by) * by
+
+
+def _month(seconds: Tensor) -> Tensor:
+    """Count from 1 March, so that a leap day ends its year. 400 years have 146,097 days."""
+    day = _remainder(_divided(seconds, DAY) + 719_468, 146_097)
+    year = _divided(day - _divided(day, 1460) + _divided(day, 36_524) - _divided(day, 146_096), 365)
+    day = day - 365 * year - _divided(year, 4) + _divided(year, 100)
+    return _remainder(_divided(5 * day + 2, 153) + 2, 12)
 
 
 class Cycle(NamedTuple):
     """A part of a date that comes round again. The date itself would only grow out of range."""
 
-    unit: int  # seconds
-    length: int  # units
-    start: int = 0  # its value at the start of 1970
-
-    def of(self, seconds: Tensor) -> Tensor:
-        units = (seconds / self.unit).floor() + self.start
-        return units - (units / self.length).floor() * self.length
-
-    def recurs_in(self, seconds: Tensor) -> bool:
-        is_whole = seconds.max() - seconds.min() >= 0.95 * self.unit * self.length
-        return bool(is_whole) and len(self.of(seconds).unique()) > 2  # summer time alone gives 2
+    seconds: int
+    of: Callable[[Tensor], Tensor]
 
 
 DATE_PARTS: dict[DatePart, Cycle] = {
-    "hour": Cycle(HOUR, 24),
-    "weekday": Cycle(DAY, 7, 3),
-    "month": Cycle(
-        YEAR // 12, 12
-    ),  # a twelfth of the year, which is the month but for a day or two
+    "hour": Cycle(DAY, lambda seconds: _remainder(_divided(seconds, HOUR), 24)),
+    "weekday": Cycle(7 * DAY, lambda seconds: _remainder(_divided(seconds, DAY) + 3, 7)),
+    "month": Cycle(YEAR, _month),
 }
+
+
+def recurring_parts(seconds: Tensor) -> list[DatePart]:
+    """Return those whose cycle the dates mostly show: a year's table has its end split off."""
+    are_monthly = any((_month(seconds) != _month(seconds + x)).all() for x in (-DAY, DAY))
+    return [
+        name
+        for name, part in DATE_PARTS.items()
+        if seconds.max() - seconds.min() >= 0.6 * part.seconds
+        and len(part.of(seconds).unique()) > 2  # summer time alone gives 2
+        and not (are_monthly and name == "weekday")
+    ]
+
+
+def _written(table: Table, column: str) -> list[str]:
+    cells = table.take(np.arange(min(len(table), SAMPLE_CELLS))).column(column).to_pylist()
+    return [text for cell in cells if (text := cell_text(cell) or "").lower() not in GAPS]
 
 
 def holds_dates(table: Table, column: str) -> bool:
     kind = table.type(column)
-    if not is_text(kind):
-        return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
-    cells = table.take(np.arange(min(len(table), SAMPLE_CELLS))).column(column).drop_null()
-    dates = sum(bool(_DATE.fullmatch(cell.strip())) for cell in cells.to_pylist())
-    return dates > 0.8 * len(cells)
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return True
+    if not (is_text(kind) or pa.types.is_integer(kind)):
+        return False
+    cells = _written(table, column)
+    if cells and names_a_time(column) and all(map(_NUMBER.fullmatch, cells)):
+        return True
+    return sum(bool(_DATE.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
+
+
+def clock_of(table: Table, column: str) -> Clock | None:
+    """Say how the time of day is written, if it is."""
+    cells = [cell for cell in _written(table, column) if re.search(r"\d:\d\d|\dT\d", cell)]
+    return None if not cells else "zoned" if any(map(_ZONE.search, cells)) else "local"
 
 
 def dated_rows(table: Table, column: str) -> NDArray[np.bool_]:
@@ -120,6 +157,7 @@ def read_times(tables: Sequence[Table], name: str) -> Times:
         valid = {
             order: times for order, times in valid.items() if (order == "year first") == is_short
         }
+    valid = {order: times for order, times in valid.items() if _are_months(times)} or valid
     (order, times), *others = valid.items()
     for other, rival in others:
         if (
@@ -145,12 +183,14 @@ def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Tim
     cells = table.column(column)
     distinct = cells.unique()
     codes, texts = pc.index_in(cells, distinct).to_numpy(), [*map(cell_text, distinct.to_pylist())]
+    texts = [None if (text or "").lower() in GAPS else text for text in texts]
     is_empty, spelt = np.array([x is None for x in texts]), _spelt_out([x or "" for x in texts])
     is_short = np.array([bool(_SHORT.match(text)) for text in spelt])
     orders = [order, *(x for x in ORDERS[:2] if x != order)] if order else ORDERS[:2]
     readings = {each: _read(spelt, each) for each in (orders if is_short.any() else orders[:1])}
     unread = {each: np.isnan(times) & ~is_empty for each, times in readings.items()}
     valid = [each for each in readings if not unread[each].any()]
+    valid = [each for each in valid if not order and _are_months(readings[each])] or valid
     if not valid:
         wrong, fault = min(unread.values(), key=np.sum), "is no date like the others"
     elif valid[1:] and order not in valid:
@@ -165,6 +205,12 @@ def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Tim
             {at: f"{column!r} is {texts[codes[at]]!r}, which {fault}. {fix}" for at in rows}
         )
     return readings[valid[0]][codes], valid[0] if is_short.any() else None
+
+
+def _are_months(times: Times) -> bool:
+    """The other reading of such dates is the first twelve days of January, year after year."""
+    dates = pd.to_datetime(times[~np.isnan(times)], unit="s")
+    return bool((dates.day == 1).all() and dates.year.nunique() > 1 and dates.month.nunique() > 3)
 
 
 def _spelt_out(texts: list[str]) -> list[str]:

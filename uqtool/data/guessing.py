@@ -219,9 +219,9 @@ def _feature_columns(table: Table, free: list[str], categorical: Collection[str]
             return False
         if is_numeric(table, column):
             return not _is_serial_number(table, column)
-        if is_categorical(table, column) or has_many_categories(table, column):
-            return True
-        return describe_dates([table], column) is not None
+        if holds_dates(table, column):  # as categories, every later date would be a new one
+            return describe_dates([table], column) is not None
+        return is_categorical(table, column) or has_many_categories(table, column)
 
     usable = [column for column in free if column in categorical or is_usable(column)]
     if usable and (skipped := [column for column in free if column not in usable]):

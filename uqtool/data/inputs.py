@@ -130,6 +130,7 @@ class Vectors:
     are_scores: bool = False  # a model's, which unrelated rows may well share
     # A table keeps one number a cell, as its one-hot features may be hundreds of times wider.
     expand: Callable[[NDArray[np.floating[Any]]], NDArray[np.floating[Any]]] | None = None
+    dates: Sequence[int] = ()  # columns: their parts recur, but a later date makes another row
 
     def __len__(self) -> int:
         return len(self.values)
@@ -140,7 +141,9 @@ class Vectors:
 
     @cached_property
     def digests(self) -> Digests:
-        return digest_all(row.tobytes() for row in self.matrix)
+        dates = self.values[:, list(self.dates)]
+        rows = zip(self.matrix, dates, strict=True)
+        return digest_all(row.tobytes() + when.tobytes() for row, when in rows)
 
     def take(self, positions: NDArray[np.int64] | slice) -> "Vectors":
         return replace(self, values=self.values[positions])

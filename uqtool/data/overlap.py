@@ -84,11 +84,12 @@ class FittedRowHashes:
     def after_update(self, rows: Rows, grouping: Grouping) -> "FittedRowHashes":
         """Add the rows, but not their groups: a recalibration learns nothing of one group."""
         new = replace(self.of([rows], grouping), groups=_none())
-        if not len(self.repeats):
+        if not len(self.repeats) and not len(new.repeats):
             return self.including(new)
+        before = self.repeats if len(self.repeats) else np.array([0, len(self.fingerprints)])
         # The more rows there are, the more often a new one repeats one by chance.
         twins = 2 * self.repeats_of(rows).sum() + (new.repeats[0] if len(new.repeats) else 0)
-        twins, total = self.repeats + np.array([twins, len(rows)])
+        twins, total = before + np.array([twins, len(rows)])
         new = replace(new, row_keys=_row_keys(rows))
         return replace(self.including(new), repeats=np.array([min(twins, total), total]))
 

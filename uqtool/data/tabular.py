@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import Tensor
 
-from uqtool.data.dates import DATE_PARTS, DatePart, holds_dates, read_dates
+from uqtool.data.dates import (
+    DATE_PARTS,
+    Clock,
+    DatePart,
+    clock_of,
+    holds_dates,
+    read_dates,
+    recurring_parts,
+)
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
 from uqtool.data.names import words_of
@@ -50,6 +58,7 @@ class TableColumn(BaseModel, extra="forbid"):
     indicators: int | None = None
     date_parts: list[DatePart] = []  # one feature each
     date_order: str | None = None  # of a date such as 1/2/2024
+    clock: Clock | None = None  # if the hour is a part. A zoned time is read in UTC.
 
     @property
     def width(self) -> int:
@@ -74,6 +83,12 @@ class TableColumn(BaseModel, extra="forbid"):
             return self._places(table, column, self.categories)
         if self.date_parts:
             numbers = read_dates(table, column, self.date_order)[0]
+            if self.clock not in (None, clock_of(table, column)) and not np.isnan(numbers).all():
+                zone = "+01:00" if self.clock == "zoned" else ", with no zone"
+                raise InputError(
+                    f"{table.name}: the hour of {column!r} is a feature, so write it as the "
+                    f"fitting rows did: 2024-01-31 14:00{zone}."
+                )
         else:
             numbers = read_numbers(table, column)
         if self.fill is None and (missing := np.isnan(numbers)).any():
@@ -117,7 +132,8 @@ def read_columns(encoding: Sequence[TableColumn], table: Table, names: Sequence[
     values = large_array((len(encoding), len(table)), np.float64)
     for row, column, name in zip(values, encoding, names, strict=True):
         row[:] = column.read(table, table.require(name, "--input-column"))
-    return Vectors(values.T, expand=partial(_features, encoding))
+    dates = [at for at, column in enumerate(encoding) if column.date_parts]
+    return Vectors(values.T, expand=partial(_features, encoding), dates=dates)
 
 
 def _features(encoding: Sequence[TableColumn], values: NDArray[Any]) -> NDArray[np.float64]:
@@ -157,30 +173,32 @@ def has_many_categories(table: Table, column: str) -> bool:
     """Say whether most rows share their value with several others, as postcodes or products do."""
     counts = pc.value_counts(table.column(column).drop_null()).field("counts").to_numpy()
     is_shared = 2 * counts[counts >= FEWEST_SHARING_ROWS].sum() > len(table)
-    return bool(is_shared and not holds_dates(table, column))
+    return bool(is_shared)
 
 
 def describe_dates(tables: Sequence[Table], name: str) -> TableColumn | None:
-    """Return a column of dates, if they are beyond doubt and show the whole of some cycle."""
+    """Return a column of dates, if they are beyond doubt and show most of some cycle."""
     columns = [(table, table.require(name, "--input-column")) for table in tables]
     if not holds_dates(*columns[0]) or re.search("birth|born|dob", words_of(name)):
         return None
+    whole = replace(tables[0], rows=np.arange(len(tables[0].arrow)))
     try:  # rows that were split off may settle the order of day and month
-        order = read_dates(replace(tables[0], rows=np.arange(len(tables[0].arrow))), columns[0][1])[
-            1
-        ]
+        order = read_dates(whole, columns[0][1])[1]
         seconds = np.concatenate([read_dates(*each, order)[0] for each in columns])
     except InputError:
         return None
     known = torch.from_numpy(seconds[~np.isnan(seconds)])
-    parts = [name for name, part in DATE_PARTS.items() if len(known) and part.recurs_in(known)]
+    if not (parts := recurring_parts(known) if len(known) else []):
+        return None
+    clock = clock_of(*columns[0]) if "hour" in parts else None
     fill = None if len(known) == len(seconds) else 0.0
-    return TableColumn(name=name, date_parts=parts, date_order=order, fill=fill) if parts else None
+    return TableColumn(name=name, date_parts=parts, date_order=order, clock=clock, fill=fill)
 
 
 def describe_column(fitting: list[Table], name: str, *, categorical: bool = False) -> TableColumn:
     columns = [(table, table.require(name, "--input-column")) for table in fitting]
     if not categorical and (dates := describe_dates(fitting, name)):
+        note(f"{name!r} is read as its {listing(dates.date_parts)}.")
         return dates
     if categorical or not is_numeric(*columns[0]):
         return _describe_categories(columns, name)

@@ -15,7 +15,7 @@ from uqtool.metrics.estimates import Array
 
 MOST_ROWS = 50_000
 FALSE_CHANGES = 0.001
-STEP, ROWS_FOR_A_STEP = 1.0, 200  # a smaller batch takes a part of it
+STEP, ROWS_FOR_A_STEP = 0.5, 200  # a smaller batch takes a part of it
 LEAST_WIDENING, MOST_WIDENING = -1.0, 3.0
 
 

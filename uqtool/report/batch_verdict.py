@@ -25,8 +25,10 @@ def batch_verdict(report: Report) -> dict[str, Any]:
     else:
         degree = " slightly" if drift["value"] < SLIGHT_DRIFT else ""
         ability = f"These rows differ{degree} from the fitting rows."
-    metric = next(key for key in fitted if key.startswith("estimated_"))
-    if (guess := fitted[metric])["value"] is None:
+    metric = next((key for key in fitted if key.startswith("estimated_")), "drift")
+    if metric == "drift":
+        comparison = "Only labels can tell how well the model does on them."
+    elif (guess := fitted[metric])["value"] is None:
         comparison = "The model predicts nothing for them."
     elif metric != "estimated_rmse":
         span = f"{percent(guess['low'], 0)} to {percent(guess['high'], 0)}"

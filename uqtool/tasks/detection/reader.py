@@ -34,8 +34,9 @@ class BoxReader(ModelReader):
         order = order[scores[order].exp() >= self.settings["least_score"]]
         corners = box_convert(output.pred_boxes[0].float().cpu(), "cxcywh", "xyxy").clamp(0, 1)
         # YOLOS puts its queries after the image's patches.
-        states = output.last_hidden_state[0].float().cpu()[-len(logits) :]
+        patches, states = output.last_hidden_state[0].float().cpu().tensor_split([-len(logits)])
         image = getattr(output, "encoder_last_hidden_state", None)
+        image = image[0] if isinstance(image, Tensor) else patches if len(patches) else states
         own = torch.stack([log_odds(scores), log_odds(some)], dim=1)[order]
         labels, corners = labels[order], corners[order]
         units = [
@@ -46,7 +47,7 @@ class BoxReader(ModelReader):
             normalize(states[order]),
         ]
         return {
-            "last": (image[0].float() if isinstance(image, Tensor) else states).mean(dim=0),
+            "last": image.float().mean(dim=0),
             "units": torch.cat(units, dim=1),
             "size": torch.tensor(item.size),
         }

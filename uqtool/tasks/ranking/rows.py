@@ -47,9 +47,8 @@ def sides_of(table: Table) -> list[str]:
 
 def find_inputs(table: Table, wanted: Sequence[str] = ()) -> list[str]:
     """Return the columns of queries and of passages: the `wanted`, or else those of usual names."""
-    names = [
-        [*wanted[at : at + 1], *usual] for at, usual in enumerate((QUERY_NAMES, PASSAGE_NAMES))
-    ]
+    within = [f"{each}.passage_text" for each in wanted[1:]]  # MS MARCO's object of lists
+    names = [*wanted[:1], *QUERY_NAMES], [*within, *wanted[1:], *PASSAGE_NAMES]
     if len(wanted) not in (0, 2) or None in (found := [first_named(table, x) for x in names]):
         raise InputError(
             f"{table.name} has only {listing(map(repr, table.columns), 20)}. Name its queries and "

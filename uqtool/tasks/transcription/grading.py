@@ -27,6 +27,6 @@ def grade(words: Sequence[str], reference: Sequence[str]) -> tuple[list[bool], i
     """Return whether all of each word's pieces match, and the number of edits."""
     said = [(at, piece) for at, word in enumerate(words) for piece in pieces(word)]
     codes = {piece: code for code, piece in enumerate({*reference, *(x for _, x in said)})}
-    edits = Levenshtein.editops([codes[x] for _, x in said], [codes[x] for x in reference])
-    wrong = {said[each.src_pos][0] for each in edits if each.tag != "insert"}
+    edits = Levenshtein.editops([codes[x] for x in reference], [codes[x] for _, x in said])
+    wrong = {said[each.dest_pos][0] for each in edits if each.tag != "delete"}
     return [at not in wrong for at in range(len(words))], len(edits)
