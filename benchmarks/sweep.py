@@ -1,6 +1,6 @@
 """Every timm family and transformers classifier, through uqtool's own loading path.
 
-    python -m benchmarks.sweep [PATTERN ...] [--results sweep.json]
+    python -m benchmarks.sweep [PATTERN ...] [--results sweep.json] [--only-nvib]
 
 Each architecture is built small and random, and saved. uqtool then loads the folder and reads three
 rows in one batch. Their features, times the stored head, must give the logits that the library gave
@@ -130,27 +130,28 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def run_case(group: str, case: str, folder: Path) -> dict[str, Outcome]:
+def run_case(group: str, case: str, folder: Path, only_nvib: bool) -> dict[str, Outcome]:
     try:
         saved = sweep_models.save(group, case, folder)
     except Exception as error:
         return {"classifier": ("unbuilt", describe(error))}
     model = open_folder(folder / "classifier")
     results = {"classifier": outcome(lambda: f"{saved.member}: {try_classifier(model, saved)}")}
-    if (folder / "base").exists():
+    if (folder / "base").exists() and not only_nvib:
         results["headless"] = outcome(
             lambda: try_headless(open_folder(folder / "base"), saved.rows)
         )
     if results["classifier"][0] == "supported":
-        again = open_folder(folder / "classifier")
-        results["depths"] = outcome(lambda: try_depths(again, saved.rows))
+        if not only_nvib:
+            again = open_folder(folder / "classifier")
+            results["depths"] = outcome(lambda: try_depths(again, saved.rows))
         names = {type(layer).__name__ for layer in model.backbone.network.modules()}
         if any("Attention" in name or "Attn" in name for name in names):
             results["nvib"] = outcome(lambda: try_nvib(model, saved.rows))
     return results
 
 
-def run_apart(group: str, case: str) -> dict[str, Outcome]:
+def run_apart(group: str, case: str, only_nvib: bool) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
@@ -158,7 +159,7 @@ def run_apart(group: str, case: str) -> dict[str, Outcome]:
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
             resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
             os.environ["UQTOOL_CACHE"] = str(folder / "cache")
-            text = json.dumps(run_case(group, case, folder))
+            text = json.dumps(run_case(group, case, folder, only_nvib))
             (folder / "results").write_text(text.replace(f"{folder}/", ""))
 
         process = multiprocessing.get_context("fork").Process(target=child)
@@ -186,6 +187,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'timm *' or '* bert:*'")
     parser.add_argument("--results", type=Path, help="a JSON file to write, and to resume from")
+    parser.add_argument("--only-nvib", action="store_true", help="skip `headless` and `depths`")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -202,7 +204,7 @@ def main() -> int:
     for group, case in sweep_models.cases():
         name = f"{group} {case}"
         if name not in results and any(fnmatch(name, each) for each in options.patterns):
-            results[name] = run_apart(group, case)
+            results[name] = run_apart(group, case, options.only_nvib)
             for step, (kind, detail) in results[name].items():
                 print(f"{name} | {step} | {kind} | {detail}", flush=True)
             if options.results:

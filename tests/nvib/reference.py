@@ -6,17 +6,16 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from uqtool.nvib import Taus
-from uqtool.nvib.redirect import redirect
 from uqtool.nvib.sites import survey
 
 
-def denoising_attention(query, z, weights, prior, setting, s, bias, score_tokens, norm=None):
+def denoising_attention(query, z, weights, prior, setting, s, bias, score_tokens, norm, sinks):
     """Return the output (rows, heads, queries, head_dim) and A_0.
 
     `score_tokens` takes the tokens' keys before any rotation, and `norm` keys of all key heads.
     """
     rows, heads, _, head_dim = query.shape
-    w_k, b_k, w_v, b_v = (each.unflatten(0, (-1, head_dim)) for each in weights)
+    w_k, b_k, w_v, b_v = (x.unflatten(0, (len(weights[0]) // head_dim, -1)) for x in weights)
     is_tuned = hasattr(setting, "token_var")
     token_var = setting.token_var if is_tuned else prior["var"] * setting.sigma**2
     mu = torch.cat([(setting.mean if is_tuned else prior["mu"]).expand(rows, 1, -1), z], dim=1)
@@ -32,7 +31,9 @@ def denoising_attention(query, z, weights, prior, setting, s, bias, score_tokens
     keys = keys.transpose(1, 2)
     w_k, w_v, b_v = (each.repeat_interleave(heads // len(each), 0) for each in (w_k, w_v, b_v))
     prior_key = keys[:, :, :1].repeat_interleave(heads // keys.shape[1], 1)
-    scores = torch.cat([query @ prior_key.mT / s, score_tokens(keys[:, :, 1:]) + bias], dim=3)
+    for_prior, for_tokens = bias
+    scores = [query @ prior_key.mT / s + for_prior, score_tokens(keys[:, :, 1:]) + for_tokens]
+    scores = torch.cat(scores, dim=3)
 
     log_alpha = torch.cat([prior["log_alpha"].expand(rows, 1), z.square().sum(-1) / (2 * s)], 1)
     constant = log_alpha - (mu.square() / (s + var)).sum(-1) / 2 - (s + var).log().sum(-1) / 2
@@ -41,19 +42,27 @@ def denoising_attention(query, z, weights, prior, setting, s, bias, score_tokens
         constant[..., 0] = setting.bias - (s + token_var).log().sum() / 2
     else:  # only differences matter, so the tokens' offset moves to the prior, and may be infinite
         constant[..., 0] -= prior["eps"] * setting.alpha
+    scores = scores + constant[:, :, None]
+    if sinks is not None:  # with the constant that a token drawn from the prior has on average
+        power = prior["var"] + prior["mu"].square()
+        usual = (power / s - power / (s + token_var) - (s + token_var).log()).sum() / 2
+        scores = torch.cat([scores, (sinks + usual)[:, None, None].expand_as(scores[..., :1])], 3)
     # A padded query may have nothing to attend to.
-    attention = (scores + constant[:, :, None]).softmax(-1).nan_to_num()
+    attention = scores.softmax(-1).nan_to_num()[..., : mu.shape[1]]
 
     u = torch.einsum("bhqd,hdw->bhqw", query, w_k)
     denoised = attention @ (var / (s + var)) * u + attention @ (s * mu / (s + var))[:, None]
-    return torch.einsum("bhqw,hdw->bhqd", denoised, w_v) + b_v[:, None], attention[..., 0]
+    values = torch.einsum("bhqw,hdw->bhqd", denoised, w_v)
+    return values + b_v[:, None] * attention.sum(-1, keepdim=True), attention[..., 0]
 
 
 def probe(source, z):
     """Read a linear layer's weight and bias from what it does."""
     width = z.shape[-1]
-    bias = source.select(source.linear.forward(z.new_zeros(1, width)), -1)
-    return (source.select(source.linear.forward(torch.eye(width).to(z)), -1) - bias).T, bias[0]
+    with torch._C.DisableTorchFunction():  # or a stand-in's hooks would see it
+        bias = source.select(source.linear.forward(z.new_zeros(1, width)), -1)
+        weight = (source.select(source.linear.forward(torch.eye(width).to(z)), -1) - bias).T
+    return weight, bias[0] + (0 if source.offset is None else source.offset)
 
 
 class SlowLayer:
@@ -61,7 +70,7 @@ class SlowLayer:
 
     def __init__(self, hooks, site, prior, setting):
         self.site, self.prior, self.setting, self.made = site, prior, setting, {}
-        redirect(hooks, site.module, self.attend)
+        site.redirect(hooks, self.attend)
         hooks.enter_context(site.module.register_forward_pre_hook(self.enter))
         hooks.enter_context(site.value.linear.register_forward_pre_hook(self.read))
         for last in {self.last(each) for each in (site.query, site.key) if each}:
@@ -72,13 +81,27 @@ class SlowLayer:
 
     def enter(self, *_):
         torch.set_grad_enabled(True)
+        self.made.clear()
 
     def read(self, _, args):
         self.z = args[0].detach()
 
-    def cut(self, layer, _, output):
+    def cut(self, layer, args, output):
+        if self.site.by_hand and layer in self.made:  # it projects positions too
+            return output
+        if self.site.by_hand and layer is self.site.key.linear:
+            output = self.with_denoised_keys(args[0], output)
         self.made[layer] = output.detach().requires_grad_()
         return self.made[layer].clone()
+
+    def with_denoised_keys(self, z, output):
+        """A position term that reads the keys must read those of the definition."""
+        key, s, setting = self.site.key, 1 / self.site.scaling, self.setting
+        is_tuned = hasattr(setting, "token_var")
+        var = setting.token_var if is_tuned else self.prior["var"] * setting.sigma**2
+        columns, output = key.select(torch.arange(output.shape[-1]), 0), output.clone()
+        output[..., columns] = key.linear.forward((s * z / (s + var)).to(z))[..., columns]
+        return output
 
     def rotations(self, key):  # (rows, key_heads, keys, head_dim, head_dim)
         """Read what the module does to each key from autograd, whatever its rotary code."""
@@ -108,19 +131,26 @@ class SlowLayer:
             bias = torch.where(bias, 0.0, -math.inf)
         if call.options.get("position_bias") is not None:
             bias = bias + call.options["position_bias"]
+        own, cap = 0, call.options.get("softcap")
+        if site.by_hand:  # whatever the module adds to the product
+            bias = call.options["scores"] - call.query @ call.key.mT * call.scaling
+            if site.group == "decoder":
+                own = bias.diagonal(dim1=2, dim2=3)[..., None]
+                own = own.where(own > -1e30, 0)
 
         def score_tokens(keys):
             keys = (rotations @ keys[..., None])[..., 0]
             keys = keys.repeat_interleave(heads // keys.shape[1], 1)
-            return call.query @ keys.mT * (call.scaling or head_dim**-0.5)
+            scores = call.query @ keys.mT * (call.scaling or head_dim**-0.5)
+            return scores if cap is None else cap * torch.tanh(scores / cap)
 
         query = call.query
         if site.query is not None:
             query = site.query.as_heads(self.made[self.last(site.query)], query)
         weights = (*probe(site.key, self.z), *probe(site.value, self.z))
         output, self.mass = denoising_attention(
-            query, self.z, weights, self.prior, self.setting, 1 / site.scaling, bias, score_tokens,
-            None if site.key.norm is None else self.norm,
+            query, self.z, weights, self.prior, self.setting, 1 / site.scaling, (own, bias),
+            score_tokens, None if site.key.norm is None else self.norm, call.options.get("s_aux"),
         )  # fmt: skip
         return output.transpose(1, 2)
 

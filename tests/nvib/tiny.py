@@ -1,9 +1,10 @@
 """A tiny random model of every family, and batches for it."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import pandas as pd
+import peft
 import timm
 import torch
 import transformers
@@ -38,6 +39,16 @@ _WAV2VEC2 = {
     "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2,
 }  # fmt: skip
 _HYBRID = {"num_hidden_layers": 5, "layer_types": ["conv", "full_attention"] * 2 + ["conv"]}
+_DEBERTA = _TEXT | {
+    "relative_attention": True, "pos_att_type": ["c2p", "p2c"], "pooler_hidden_size": 32,
+    "max_relative_positions": 4,
+}  # fmt: skip
+_EXPERTS = {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5}
+_TIMM = {
+    "timm": timm.models.VisionTransformer,
+    "timm-beit": partial(timm.models.Beit, use_rel_pos_bias=True),
+    "timm-eva": partial(timm.models.Eva, use_rot_pos_emb=True),
+}
 
 CONFIGS = {
     "bert": ("SequenceClassification", _TEXT),
@@ -73,6 +84,18 @@ CONFIGS = {
     "gemma3_text": ("CausalLM", _LLAMA | {"head_dim": 8, "sliding_window": 5}),
     "olmo2": ("CausalLM", _LLAMA),  # normalises all heads' keys as one
     "lfm2": ("CausalLM", _LLAMA | _HYBRID),
+    "mpnet": ("SequenceClassification", _TEXT),  # by hand, with a bias by distance
+    "deberta": ("SequenceClassification", _DEBERTA),  # adds its values' bias itself
+    "deberta-v2": ("SequenceClassification", _DEBERTA | {"share_att_key": True}),
+    "bloom": ("CausalLM", _TOKENS | _SIZE),  # ALiBi, counted from the first key
+    "mpt": ("CausalLM", _TOKENS | {"d_model": 32, "n_layers": 2, "n_heads": 4}),  # from the last
+    "gptj": ("CausalLM", _TOKENS | _SIZE | {"rotary_dim": 4}),
+    "gemma2": ("CausalLM", _LLAMA | {"head_dim": 8, "attn_logit_softcapping": 2.0}),
+    "gpt_oss": ("CausalLM", _LLAMA | _EXPERTS),  # sinks
+    "falcon": ("CausalLM", _TOKENS | _SIZE),  # linear layers of its own class
+    "timm-beit": ("ImageClassification", None),  # multiplies by a weight itself
+    "timm-eva": ("ImageClassification", None),
+    "lora": ("CausalLM", _LLAMA),  # with an unmerged adapter
 }
 FAMILIES = list(CONFIGS)
 GENERATORS = [name for name, (task, _) in CONFIGS.items() if task.endswith("LM")]
@@ -89,15 +112,22 @@ def build(family, task=None, **options):
 @cache
 def _built(family, task, **options):
     torch.manual_seed(0)
-    if family == "timm":
+    if family in _TIMM:
         size = {"img_size": 16, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4}
-        model = timm.models.VisionTransformer(**size, num_classes=3, **options)
+        model = _TIMM[family](**size, num_classes=3, **options)
     else:
         usual_task, config = CONFIGS[family]
         auto = getattr(transformers, f"AutoModelFor{task or usual_task}")
         # The automatic class cannot choose between DeiT's two classifiers.
         make = transformers.DeiTForImageClassification if family == "deit" else auto.from_config
-        model = make(AutoConfig.for_model(family, **config), **options)
+        if family == "gpt_oss":  # whose grouped product takes no float64
+            options = options | {"experts_implementation": "eager"}
+        kind = "llama" if family == "lora" else family
+        model = make(AutoConfig.for_model(kind, **config), **options)
+        if family == "lora":
+            model = peft.inject_adapter_in_model(
+                peft.LoraConfig(r=2, target_modules=".*_proj"), model
+            )
     # The stock initialisation has zero biases and near-uniform attention, which hide mistakes.
     with torch.no_grad():
         for parameter in model.parameters():
@@ -114,7 +144,7 @@ def batch(family, rows=(0, 1, 2)):
     task = CONFIGS[family][0]
     if task == "ImageClassification":
         images = torch.randn(3, 3, 16, 16, generator=generator, dtype=torch.float64)
-        return {"x" if family == "timm" else "pixel_values": images[list(rows)]}
+        return {"x" if family in _TIMM else "pixel_values": images[list(rows)]}
     if task == "AudioClassification":
         sounds = torch.randn(3, 80, generator=generator, dtype=torch.float64)
         return {"input_values": sounds[list(rows)]}

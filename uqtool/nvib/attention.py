@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from uqtool.nvib.fold import Folded, PriorKey
+from uqtool.nvib.redirect import allowed
 
 # The kernel behind scaled_dot_product_attention on the CPU. Called directly, it also returns
 # the log-sum-exp, and takes a float32 bias together with the causal flag.
@@ -29,13 +30,23 @@ class Call:
 
     query: Tensor  # (rows, heads, queries, head_dim)
     key: Tensor  # (rows, key_heads, keys, head_dim)
-    value: Tensor  # as key
+    value: Tensor  # as key, but for its last axis
     scaling: float
     unrotated_query: Tensor  # the query before rotary positions, if the layer has them
     key_bias: Tensor | None = None  # (rows, 1, 1, keys) c_j
     mask: Tensor | None = None  # (rows, 1, queries, keys), true to attend or additive
     position_bias: Tensor | None = None  # (1, heads, queries, keys)
     causal: bool = False  # only with no mask, and as many queries as keys
+    scores: Tensor | None = None  # (rows, heads, queries, keys) if the module made them, masked
+    cap: float | None = None  # of a score, by tanh
+    sinks: Tensor | None = None  # (heads,) the scores of a key that has no value
+    is_self_causal: bool = False  # each query's own token is among the last keys
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether no fused kernel could serve it."""
+        is_special = any(each is not None for each in (self.scores, self.cap, self.sinks))
+        return is_special or self.key.shape[-1] != self.value.shape[-1]
 
     def row(self, index: int) -> "Call":
         names = ("query", "key", "value", "unrotated_query", "key_bias", "mask", "position_bias")
@@ -48,13 +59,16 @@ def attend(call: Call, folded: Folded) -> Tensor:  # (rows, queries, heads, head
     """Return Σ A_j v_j + [(1 − A_0) M + A_0 M^p] q over the prior and the tokens."""
     prior = folded.prior if folded.prior is not None and folded.prior.is_attended else None
     query = _flat(call.unrotated_query)
-    if _suits_cpu_kernel(call):
-        tokens, log_sum_exp = _cpu_attention(call)
+    if call.is_dense or _suits_cpu_kernel(call):
+        tokens, log_sum_exp = _dense_attention(call) if call.is_dense else _cpu_attention(call)
         output = _flat(tokens)
         if folded.blur is not None:
             output.baddbmm_(query, folded.blur.query_map)
+        if call.sinks is not None:
+            kept = _flat((log_sum_exp - call.sinks[:, None]).sigmoid()[..., None])
+            output = output * kept.to(output.dtype)
         if prior is not None:
-            log_odds = _prior_score(query, prior, prior.offset).sub_(_flat(log_sum_exp[..., None]))
+            log_odds = _prior_score(query, prior, prior.offset).sub_(_rivals(call, log_sum_exp))
             from_prior = torch.baddbmm(prior.value, query, prior.query_map)
             output.lerp_(from_prior, log_odds.sigmoid_().to(output.dtype))
     else:
@@ -71,12 +85,26 @@ def attend(call: Call, folded: Folded) -> Tensor:  # (rows, queries, heads, head
 def prior_log_odds(call: Call, prior: PriorKey) -> Tensor:  # (rows, queries, heads)
     """Return score_0 − L at tau_alpha = 0, so that A_0 = sigmoid(this − eps · tau_alpha)."""
     rows = len(call.query)
-    if _suits_cpu_kernel(call):
-        log_sum_exp = _cpu_attention(call)[1]
+    if call.is_dense or _suits_cpu_kernel(call):
+        log_sum_exp = (_dense_attention(call) if call.is_dense else _cpu_attention(call))[1]
     else:
-        log_sum_exp = torch.cat([_dense_log_sum_exp(call.row(row)) for row in range(rows)])
+        log_sum_exp = torch.cat([_dense_attention(call.row(row))[1] for row in range(rows)])
     score = _prior_score(_flat(call.unrotated_query), prior, offset=0.0)
-    return (score - _flat(log_sum_exp[..., None]))[..., 0].T.unflatten(0, (rows, -1))
+    return (score - _rivals(call, log_sum_exp))[..., 0].T.unflatten(0, (rows, -1))
+
+
+def _rivals(call: Call, log_sum_exp: Tensor) -> Tensor:
+    """Return, flat, what the prior's score must pass to get half of the attention."""
+    if call.sinks is not None:
+        log_sum_exp = torch.logaddexp(log_sum_exp, call.sinks[:, None].to(log_sum_exp))
+    if call.scores is not None and call.is_self_causal:
+        # ALiBi's terms count from anywhere, even from the last key, so the prior takes that of the
+        # query's own token.
+        queries = call.query.shape[2]
+        own = call.scores[..., -queries:].diagonal(dim1=2, dim2=3)
+        content = (call.query * call.key[:, :, -queries:]).sum(dim=3) * call.scaling
+        log_sum_exp = log_sum_exp - torch.where(allowed(own), own - content, 0)
+    return _flat(log_sum_exp[..., None])
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -199,10 +227,20 @@ def _causal_mask(call: Call) -> Tensor | None:
     return positions[:, None] >= positions
 
 
-def _dense_log_sum_exp(call: Call) -> Tensor:
-    wide = torch.promote_types(call.query.dtype, torch.float32)
-    key = call.key.repeat_interleave(call.query.shape[1] // call.key.shape[1], dim=1)
-    scores = call.query.to(wide) @ key.to(wide).mT * call.scaling
-    masked = _add_masks(_causal_mask(call), call.key_bias, call.position_bias, scores)
-    assert masked is not None
-    return masked.logsumexp(dim=-1)
+def _dense_attention(call: Call) -> tuple[Tensor, Tensor]:
+    """Return what `_cpu_attention` does, from a whole matrix of scores."""
+    scores, key, value = call.scores, call.key, call.value
+    if (repeats := call.query.shape[1] // key.shape[1]) > 1:
+        key, value = (each.repeat_interleave(repeats, dim=1) for each in (key, value))
+    if scores is None:
+        scores = call.query @ key.mT * call.scaling
+        scores = scores if call.cap is None else (scores / call.cap).tanh() * call.cap
+        if (mask := _causal_mask(call)) is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, scores.new_zeros(()), torch.finfo(scores.dtype).min)
+        scores = _add_masks(mask, call.position_bias, scores)
+    assert scores is not None
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = scores if call.key_bias is None else scores + call.key_bias
+    weights = scores.softmax(dim=-1)
+    # The largest score's weight gives the log-sum-exp without another exponential.
+    return weights.to(value.dtype) @ value, scores.amax(dim=-1) - weights.amax(dim=-1).log()

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from uqtool.nvib.sites import Projection, Site, Source
+from uqtool.nvib.projections import Projection
+from uqtool.nvib.sites import Site
 from uqtool.nvib.state import Prior, Tau, Tuned
+from uqtool.nvib.tracing import Source
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Blur:
     gate: Tensor  # (width,) g
     bias_weights: Tensor  # (width,) (1 − g) / 2s
     query_map: Tensor  # (heads, head_dim, head_dim) Mᵀ
+    usual_bias: Tensor  # () the mean of c_j under the prior
 
     def key_bias(self, z: Tensor) -> Tensor:  # (..., width) -> (...)
         """Return c_j, in float32 or wider: it is added to scores and can be in the hundreds."""
@@ -82,7 +85,7 @@ def _fold(prior: Prior, setting: Tau | Tuned, site: Site) -> Folded:
         return Projection(widen(weight), None if bias is None else widen(bias))
 
     def by_head(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (-1, site.head_dim))
+        return tensor.unflatten(0, (len(key.weight) // site.head_dim, -1))
 
     def for_query_heads(tensor: Tensor) -> Tensor:
         return tensor.repeat_interleave(site.heads // len(tensor), dim=0)
@@ -107,7 +110,9 @@ def _fold(prior: Prior, setting: Tau | Tuned, site: Site) -> Folded:
     )
     if isinstance(setting, Tau) and setting.sigma == 0:
         return Folded(prior=as_key)
-    return Folded(Blur(widen(gate).to(dtype), widen((1 - gate) / (2 * s)), query_map(gate)), as_key)
+    weights = (1 - gate) / (2 * s)
+    usual = widen(weights @ (prior.var + prior.mu.square()))
+    return Folded(Blur(widen(gate).to(dtype), widen(weights), query_map(gate), usual), as_key)
 
 
 def natural_bias(prior: Prior, token_var: Tensor, s: float) -> Tensor:

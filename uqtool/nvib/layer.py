@@ -6,6 +6,7 @@ is redirected to the folded form.
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,11 @@ from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from uqtool.errors import InputError, private
 from uqtool.nvib.attention import Call, attend
+from uqtool.nvib.by_hand import mask_of
 from uqtool.nvib.fold import Folded, fold
-from uqtool.nvib.redirect import KernelCall, override, redirect
-from uqtool.nvib.sites import Projection, Site
+from uqtool.nvib.projections import Projection
+from uqtool.nvib.redirect import KernelCall, override
+from uqtool.nvib.sites import Site
 from uqtool.nvib.state import Prior, Tau, Tuned
 
 LAYER_ATTRIBUTE = "_nvib_layer"
@@ -60,7 +63,7 @@ class Layer:
 
     def _wire(self) -> ExitStack:
         wiring, site = ExitStack(), self.site
-        redirect(wiring, site.module, self._attend)
+        site.redirect(wiring, self._attend)
         self._stock_forward = site.module.forward
         override(wiring, site.module, "forward", self._forward)
         first_gated: dict[nn.Module, int] = {}
@@ -104,8 +107,12 @@ class Layer:
         self._gated: Tensor | None = None
         self._key_bias: Tensor | None = None
         self._query: Tensor | None = None
+        self._projected: list[nn.Module] = []
 
-    def _gate(self, inputs: Tensor) -> Tensor:
+    def _gate(self, linear: nn.Module, inputs: Tensor) -> Tensor:
+        if self.site.by_hand and linear in self._projected:  # it now projects positions
+            return inputs
+        self._projected.append(linear)
         if self._gated is not None:  # keys and values are made from the same vectors
             gated, self._gated = self._gated, None
             return gated
@@ -114,8 +121,8 @@ class Layer:
             self._key_bias, self._gated = blur.key_bias(inputs), inputs * blur.gate
         return self._gated
 
-    def _before_projection(self, _: nn.Module, args: tuple[Tensor]) -> Tensor:
-        return self._gate(args[0])
+    def _before_projection(self, linear: nn.Module, args: tuple[Tensor]) -> Tensor:
+        return self._gate(linear, args[0])
 
     def _after_query(self, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         if self._query is None:  # a norm that serves the keys too serves them second
@@ -124,7 +131,7 @@ class Layer:
     def _project_fused(self, linear: nn.Module, blocks: int, start: int, inputs: Tensor) -> Tensor:
         """In each block, the outputs from `start` on read the gated inputs."""
         # Gating the inputs, not the weights, spares a second copy of the weights.
-        plain, gated = inputs.flatten(0, -2), self._gate(inputs).flatten(0, -2)
+        plain, gated = inputs.flatten(0, -2), self._gate(linear, inputs).flatten(0, -2)
         weight, bias = Projection.of(linear)
         shape = (*inputs.shape[:-1], len(weight))
         if blocks > 1 or gated.requires_grad:
@@ -152,6 +159,9 @@ class Layer:
         unrotated = given.query
         if self.site.query is not None and self._query is not None:
             unrotated = self.site.query.as_heads(self._query, given.query).to(unrotated.dtype)
+        scores, sinks = given.options.get("scores"), given.options.get("s_aux")
+        if sinks is not None and self.folded.blur is not None:
+            sinks = sinks + self.folded.blur.usual_bias
         call = Call(
             given.query,
             given.key,
@@ -162,10 +172,15 @@ class Layer:
             mask=given.mask,
             position_bias=given.options.get("position_bias"),
             causal=self.group == "decoder" and given.mask is None and queries > 1,
+            scores=scores,
+            cap=given.options.get("softcap"),
+            sinks=sinks,
+            is_self_causal=self.group == "decoder",
         )
         if self.observer is not None:
             inputs = None if self._inputs is None else self._inputs.reshape(rows, -1, self.width)
-            self.observer(self, call, inputs)
+            seen = call if scores is None else replace(call, mask=mask_of(scores))
+            self.observer(self, seen, inputs)
         return attend(call, self.folded)
 
 

@@ -33,7 +33,9 @@ from uqtool.nvib.state import (
 )
 
 
-def attach(model: Any, run: Callable[[], object] | None = None) -> "Nvib":
+def attach(
+    model: Any, run: Callable[[], object] | None = None, *, plain_only: bool = False
+) -> "Nvib":
     """Give the attention layers that `run` reaches an NVIB form, at identity.
 
     `run` calls the model on any input; a text model on the CPU needs none. The model is changed
@@ -41,7 +43,8 @@ def attach(model: Any, run: Callable[[], object] | None = None) -> "Nvib":
     """
     if any(hasattr(module, LAYER_ATTRIBUTE) for module in model.modules()):
         raise InputError(f"NVIB is already attached to this {type(model).__name__}. Detach it.")
-    found, passed_over = survey(model, run or (lambda: model(**model.dummy_inputs)))
+    run = run or (lambda: model(**model.dummy_inputs))
+    found, passed_over = survey(model, run, plain_only=plain_only)
     layers = []
     for group in GROUPS:
         sites = [site for site in found if site.group == group]

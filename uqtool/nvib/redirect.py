@@ -18,6 +18,10 @@ _IMPLEMENTATION = "uqtool_nvib"
 _HANDLER = "_nvib_kernel"
 
 
+class Obstacle(Exception):
+    """Why a module cannot be rewritten, in words that follow its name."""
+
+
 class KernelCall(NamedTuple):
     query: Tensor  # (rows, heads, queries, head_dim)
     key: Tensor  # (rows, key_heads, keys, head_dim)

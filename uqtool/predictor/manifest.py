@@ -46,6 +46,7 @@ class NvibRecord(BaseModel, extra="forbid", frozen=True):
     taus: dict[str, dict[str, float | None]]  # if `tuned`, only a description: each group's means
     tuned: bool = False  # by gradient; the numbers are stored beside the prior
     layers: dict[str, int]
+    plain_only: bool = True  # those layers call a kernel on plain linear layers; others were left
     prior_data: str
     prior_rows: int
     prior_mass: dict[str, float]  # by layer, on validation rows

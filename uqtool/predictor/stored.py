@@ -83,7 +83,7 @@ def nvib_variant(record: NvibRecord, tensors: Tensors) -> Variant | None:
     taus = Taus.from_json(record.taus)
 
     def apply(model: Runnable) -> None:
-        controls = attach(model.network, model.probe)
+        controls = attach(model.network, model.probe, plain_only=record.plain_only)
         controls.load_prior({k: x for k, x in tensors.items() if not k.startswith(TUNED)})
         if record.tuned:
             tuned = {k.removeprefix(TUNED): x for k, x in tensors.items() if k.startswith(TUNED)}

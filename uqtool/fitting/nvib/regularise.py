@@ -140,6 +140,7 @@ class _Regulariser:
             taus=self.nvib.mean_taus(state).to_json(),
             tuned=not isinstance(state, Taus),
             layers=self.nvib.layer_counts,
+            plain_only=False,
             prior_data=choice.prior_rows[0],
             prior_rows=choice.prior_rows[1],
             prior_mass=self._mass_by_layer(state),
