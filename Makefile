@@ -24,7 +24,7 @@ test-floors:
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/pip install -q uv
 	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct \
-		-e ".[onnx,peft]"
+		-e ".[onnx,peft,serve]"
 	.venv-floors/bin/uv pip install -q --python .venv-floors \
 		pytest pytest-xdist jiwer mapie pycocotools pytorch-ood sentence-transformers seqeval torchmetrics
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n auto --maxprocesses 4 -m 'not shared'

@@ -3,15 +3,15 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import MISSING, Field
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-from uqtool.cli.app import options_in_order, run_recipe
+from uqtool.cli.app import run_recipe
+from uqtool.cli.help import choices_of, default_of, options_in_order, usage_of
 from uqtool.options.commands import COMMANDS
-from uqtool.options.values import flag
 
 HEADING = """# Commands
 
-`make docs` generates this page from `--help`. Every option is also a key in a
+`make docs` generates this page from `--help-all`. Every option is also a key in a
 [recipe](python.md#recipes) and, with underscores, a keyword in [Python](python.md).
 
 Results go to stdout, and progress and warnings to stderr. Nothing prompts. The exit code is 0 when
@@ -20,10 +20,16 @@ done, 1 for an unexpected failure, 2 for bad usage or input, and 3 if a gate did
 
 
 def page() -> str:
-    lines = [HEADING]
+    """An option that several commands share is described under the first, and named after that."""
+    lines, described = [HEADING], set()
     for name, options in COMMANDS.items():
-        lines += [*_about(name, options), "| Group | Option | Default | Meaning |"]
-        lines += ["| --- | --- | --- | --- |", *map(_row, options_in_order(name)), ""]
+        rows = {_row(each): each for each in options_in_order(name)}
+        lines += _about(name, options)
+        if own := [each for each in rows if each not in described]:
+            lines += ["| Option | Meaning |", "| --- | --- |", *own, ""]
+        if shared := [f"`{usage_of(x).split()[0]}`" for row, x in rows.items() if row in described]:
+            lines += [f"As above: {', '.join(shared)}.", ""]
+        described |= rows.keys()
     return "\n".join([*lines, *_about("run", run_recipe)])
 
 
@@ -33,19 +39,12 @@ def _about(name: str, documented: Any) -> Iterator[str]:
 
 
 def _row(option: Field[Any]) -> str:
-    about = option.metadata
-    name = option.name.upper() if about.get("argument") else flag(option.name)
-    usage = f"{name} {about.get('metavar', '')}".strip()
-    kinds = (option.type, *get_args(option.type))
-    choices = [f"`{c}`" for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-    meaning = about["help"] + (f" One of {', '.join(choices)}." if choices else "")
-    return f"| {about['panel']} | `{usage}` | {_default(option)} | {meaning} |"
-
-
-def _default(option: Field[Any]) -> str:
-    if option.default is MISSING:
-        return "required" if option.default_factory is MISSING else ""
-    return "" if option.default is None or option.default is False else f"`{option.default}`"
+    choices = ", ".join(f"`{each}`" for each in choices_of(option))
+    meaning = option.metadata["help"] + (f" One of {choices}." if choices else "")
+    meaning += " Required." if option.default is option.default_factory is MISSING else ""
+    meaning += "" if default_of(option) is None else f" Default: `{option.default}`."
+    usage = usage_of(option).replace("|", r"\|")
+    return f"| `{usage}` | {meaning} |"
 
 
 if __name__ == "__main__":

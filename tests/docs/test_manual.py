@@ -2,10 +2,10 @@
 
 import re
 import shlex
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
-import typer
 
 from docs.reference import page
 from uqtool.cli import app
@@ -90,11 +90,13 @@ def test_the_command_reference_is_current():
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_reference_has_every_option_of_help(cli, name):
-    cli(name, "--help")
-    declared = typer.main.get_command(app.app).commands[name].params
+    brief, whole = cli(name, "--help").out, cli(name, "--help-all").out
 
     section = page().partition(f"## {name}\n")[2].partition("\n## ")[0]
-    assert all(each.help in section for each in declared)
+    flags = re.findall(r"^  (--[\w-]+)", whole, re.M)
+    assert len(flags) >= len(fields(COMMANDS[name])) - 1
+    assert all(f"`{each}" in section for each in flags)
+    assert len(brief.splitlines()) <= 32 and "<" not in brief.replace("<=", "")
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

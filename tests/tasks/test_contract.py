@@ -13,6 +13,7 @@ import torch
 import uqtool
 from tests.commands import samples
 from tests.commands.samples import about, values
+from tests.server.clients import client_of, encoded
 from tests.tasks import proposals, toy
 from uqtool.options.commands import COMMANDS, FitHeadOptions
 from uqtool.options.tasks import TASKS, head_tasks
@@ -229,6 +230,21 @@ def test_an_update_scores_its_rows_first_and_learns_from_them_once(stored, task,
     assert uqtool.update("next", new[::-1], overwrite=True)["repeated"]
 
 
+@every_task
+def test_the_server_answers_as_predict_does(stored, task):
+    (folder, report), new = stored(task), ROWS[task](5, seed=1)
+    rows = json.loads(new[inputs_of(report)].to_json(orient="records", double_precision=15))
+    for row in rows:
+        row |= {x: encoded(row[x]) for x in ("image", "audio") if x in row}
+
+    reply = client_of(folder).post("/predict", json={"rows": rows})
+
+    expected = uqtool.load(folder).predict(new).drop(columns="path", errors="ignore")
+    assert reply.json()["predictions"] == about(
+        json.loads(expected.to_json(orient="records")), 1e-4
+    )
+
+
 @pytest.mark.slow
 @tasks_with("head", "graph")
 def test_predict_forward_and_the_graph_agree(cli, stored, task):
@@ -395,6 +411,30 @@ def test_rows_that_were_fitted_on_are_left_out(stored, task, request):
     again = report["models"]["fitted"]["shift"]["again"]
     assert again["nll"] == pytest.approx(fitted["models"]["fitted"]["nll"], rel=1e-4)
     assert any("rows of again" in each and "left out" in each for each in report["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize("task", ["tokens", "multi-label", "answer", *MODELS])
+def test_any_task_with_logits_is_regularised_on_other_rows_than_its_head(given, task, monkeypatch):
+    monkeypatch.setattr("uqtool.fitting.nvib.gradient.CONFIDENCE", 1e-9)  # keep any fit
+    monkeypatch.setattr("uqtool.fitting.nvib.gradient.WANTED_STEPS", 1)
+    rows, new, options = ROWS[task](FIT_ROWS), ROWS[task](30, 1), {"task": task, "search_rows": 30}
+    if task == "multi-label":
+        rows, new = (
+            samples.texts(x, x).assign(label=lambda r: r.text.str.split()) for x in (99, 30)
+        )
+    options |= {"answer_column": "reply"} if task == "answer" else {}
+    options |= {"box_format": "xywh"} if task == "detection" else {}
+    model = {"answer": given.gpt2, "tokens": given.tagger}.get(task, given.encoder)
+    model = MODELS[task]() if task in MODELS else model
+
+    report = uqtool.nvib_regularise(model, rows, test_data=new, no_quantised=True, **options)
+
+    check = report["method"]["details"]["fit"]["confirmation"]
+    assert report["nvib"]["tuned"] and check["loss"] != check["identity_loss"]
+    assert report["decisions"]["held_out_rows"] == len(rows) - 30
+    assert values(uqtool.evaluate(data=new)) == pytest.approx(values(report), rel=1e-4)
 
 
 @pytest.mark.parametrize("task", ["classification", "regression", "multi-label", *TOYS])

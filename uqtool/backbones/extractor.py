@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from uqtool.backbones.batching import (
 )
 from uqtool.backbones.depths import Tap, relocated
 from uqtool.backbones.feature_cache import Columns, FeatureCache, cache_key
-from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.features import Features, FeatureSource, Runnable
 from uqtool.backbones.loading.entry import load_backbone, refuse_idle_options
 from uqtool.backbones.loading.examination import examine_long_text
 from uqtool.backbones.loading.locate import ModelFiles, locate
@@ -36,13 +36,6 @@ from uqtool.memory import BackOff
 from uqtool.messages import note, progress, status
 
 FEATURES_VERSION = 4  # raise it with any change to how inputs become features
-
-
-class Runnable(Protocol):
-    network: Any
-
-    def probe(self) -> Tensor:
-        """Run the network on a made-up input."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +137,13 @@ class Extractor(FeatureSource):
         name = "input_ids" if isinstance(self.preprocessor, TextPreprocessor) else "pixel_values"
         given = {**batch, **({} if first is None else {name: first})}
         return self._scaled(self.backbone(self.backbone.place(given)))
+
+    @property
+    def runnable(self) -> Backbone:
+        return self.backbone
+
+    def differentiable(self, items: Items) -> Features:
+        return self._scaled(self.backbone(self.backbone.prepare([items[0]])))
 
     def _scaled(self, found: Features) -> Features:
         return replace(found, last=normalize(found.last)) if self.unit_length else found

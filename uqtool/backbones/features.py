@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -64,6 +64,14 @@ class Features:
         return Features(self.last.to(device), layers, *units)
 
 
+class Runnable(Protocol):
+    @property
+    def network(self) -> Any: ...
+
+    def probe(self) -> Tensor:
+        """Run the network on a made-up input."""
+
+
 class FeatureSource:
     """Only `features` has no default."""
 
@@ -80,6 +88,15 @@ class FeatureSource:
         return None
 
     def features(self, inputs: Any, name: str, /, *, cached: bool = True) -> Features:
+        raise NotImplementedError
+
+    @property
+    def runnable(self) -> Runnable:
+        """Its network, for NVIB to rewire."""
+        raise InputError("This task runs no model, so there is no attention to regularise.")
+
+    def differentiable(self, inputs: Any, /) -> Features:
+        """Return one row's features from the network as it is now, with their gradients."""
         raise NotImplementedError
 
     def unreadable(self, inputs: Any, /) -> dict[int, str]:

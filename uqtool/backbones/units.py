@@ -1,8 +1,9 @@
 """A reader of rows that each give any number of units, such as words, boxes or passages."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,21 @@ def architecture_of(located: ModelFiles | None) -> str:
     return "".join(config.get("architectures") or ())
 
 
+class Loaded(NamedTuple):
+    network: Any
+    preprocessor: Any
+
+    def placed(self, batch: Any) -> dict[str, Tensor]:
+        like = next(self.network.parameters())
+        return {k: x.to(like if x.is_floating_point() else like.device) for k, x in batch.items()}
+
+    def probe(self) -> Tensor:
+        batch = dict(self.preprocessor(self.preprocessor.probes()[:1]))
+        if "decoder_input_ids" in inspect.signature(self.network.forward).parameters:
+            batch["decoder_input_ids"] = torch.arange(3)[None]
+        return self.network(**self.placed(batch))[0]
+
+
 class ModelReader(FeatureSource):
     """Runs a transformers model with its own head, one row at a time, so no row moves another."""
 
@@ -33,8 +49,6 @@ class ModelReader(FeatureSource):
 
     def __init__(self, extractor: FeatureSource, settings: Any = None) -> None:
         assert isinstance(extractor, Extractor)
-        if extractor.variant is not None:
-            raise InputError("This task does not read an NVIB checkpoint. Give its own model.")
         self.extractor, self.settings = extractor, settings or {}
         self.key = cache_key(f"{self.version}/{extractor.key}/{sorted(self.settings.items())}")
 
@@ -44,11 +58,10 @@ class ModelReader(FeatureSource):
 
     @property
     def network(self) -> Any:
-        return self.loaded[0]
+        return self.runnable.network
 
     @cached_property
-    def loaded(self) -> tuple[Any, Any]:
-        """The network, and its preprocessor."""
+    def runnable(self) -> Loaded:  # type: ignore[override]
         import transformers
 
         from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
@@ -65,11 +78,19 @@ class ModelReader(FeatureSource):
                 "at random. Give a model that was trained for this task, or save it whole again."
             )
         FeatureCache(self.key).write_info(self.info, spec.model)
-        return placed(network, runtime), preprocessor
+        loaded = Loaded(placed(network, runtime), preprocessor)
+        if self.extractor.variant is not None:
+            self.extractor.variant.apply(loaded)
+        return loaded
 
-    def placed(self, batch: Any) -> dict[str, Tensor]:
-        like = next(self.network.parameters())
-        return {k: x.to(like if x.is_floating_point() else like.device) for k, x in batch.items()}
+    def differentiable(self, items: Items) -> Features:
+        found = {
+            k: x.float() if x.is_floating_point() else x for k, x in self.read(items[0]).items()
+        }
+        units = found.pop("units", None)
+        owners = None if units is None else torch.zeros(len(units), dtype=torch.int64)
+        layers = {name: each[None] for name, each in found.items()}
+        return Features(layers.pop("last"), layers, units, owners)
 
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
         """A row's units are cached under its key and their places, as each key has one width."""

@@ -10,44 +10,28 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Annotated, Any, Optional, get_origin
 
 import typer
 
 from uqtool import __version__, distributed
+from uqtool.cli.help import help_of, options_in_order
 from uqtool.errors import FitError, InputError, UndecidedError, UnreadableRowsError
 from uqtool.options.commands import COMMANDS
-from uqtool.options.values import DATA_OPTIONS, DECISIONS, MAIN, Several, flag
+from uqtool.options.values import DATA_OPTIONS, Several, flag
 
 FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
-PANELS = (
-    MAIN,
-    DECISIONS,
-    "Gates",
-    "NVIB",
-    "Data",
-    "Answers",
-    "Model",
-    "Report",
-    "Head",
-    "Generation",
-    "Running",
-)
+HELP = {"-h", "--help", "--help-all"}
 COLLECTED_AFTER = 200_000  # new objects; at the usual 700, importing torch spends a fifth on it
-LEADING = (
-    "model",
-    "checkpoint",
-    "data",
-    "out",
-    "label_column",
-    "input_column",
-    "target_error",
-    "head",
-)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -69,32 +53,15 @@ def _root(
     """
 
 
-def options_in_order(command: str) -> list[Field[Any]]:
-    def place(option: Field[Any]) -> tuple[int, int]:
-        return PANELS.index(option.metadata["panel"]), (*LEADING, option.name).index(option.name)
-
-    return sorted(fields(COMMANDS[command]), key=place)
-
-
 def _repeats(option: Field[Any]) -> bool:
     return get_origin(option.type) is list or option.name in DATA_OPTIONS
 
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:
     about, kind = option.metadata, option.type
-    text = about["help"].replace("[", r"\[")
     kind = list[str] if _repeats(option) else str if kind is Any else kind
     default = None if option.default_factory is not MISSING else option.default
-    if about.get("argument"):
-        declared = typer.Argument(help=text)
-    else:
-        is_data = option.name == "data"
-        declared = typer.Option(
-            flag(option.name),
-            help=text,
-            metavar="DATA" if is_data else about.get("metavar"),
-            rich_help_panel=option.metadata["panel"],
-        )
+    declared = typer.Argument() if about.get("argument") else typer.Option(flag(option.name))
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -169,6 +136,9 @@ def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(COLLECTED_AFTER)
     atexit.register(gc.freeze)  # or leaving would walk through all of them again
     _make_streams_safe()
+    if arguments and arguments[0] in COMMANDS and HELP & {*arguments}:
+        print(help_of(arguments[0], in_full="--help-all" in arguments))
+        sys.exit(0)
     app.registered_commands.clear()
     for name in COMMANDS:
         # Declaring options takes most of the start-up, so only the named command's are declared.

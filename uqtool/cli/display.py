@@ -15,8 +15,10 @@ from rich.text import Text
 from uqtool.messages import listing, number, percent, printable
 from uqtool.report.words import (
     GATE_WORDS,
+    comparison_rows,
     interval,
     leading_metrics,
+    listed_gates,
     model_name,
     shown_models,
     tiles,
@@ -79,6 +81,8 @@ def show(command: str, options: Any, result: Mapping[str, Any]) -> None:
         )
         if result["files"]:
             _line(console, f"Beside it: {listing(Path(each).name for each in result['files'])}.")
+    elif command == "serve":
+        _line(console, "Stopped, with every request answered.")
     elif command == "cache":
         _cache(console, result)
     else:
@@ -89,6 +93,9 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
     verdict, models = report["verdict"], shown_models(report)
     outcome = verdict["outcome"] if report.get("passed", True) else "fail"
     _line(console, f"\n{verdict['headline']}", f"bold {COLOURS.get(outcome, '')}")
+    if report.get("baseline"):
+        header, *compared = comparison_rows(report)
+        _table(console, header, compared)
     for finding in verdict["findings"]:
         _line(console, f"  {finding}")
 
@@ -123,7 +130,7 @@ def _report(console: Console, report: Mapping[str, Any]) -> None:
             tau = report["nvib"]["taus"][group]
             alpha = "inf" if tau["tau_alpha"] is None else f"{tau['tau_alpha']:.4g}"
             _line(console, f"{group}: tau_alpha {alpha}, tau_sigma {tau['tau_sigma']:g}")
-    for gate in report.get("gates", ()):
+    for gate in listed_gates(report):
         _line(
             console,
             f"{GATE_WORDS[gate['status']].upper()}  {gate['name']}: {gate['detail']}",

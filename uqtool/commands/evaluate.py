@@ -25,7 +25,7 @@ from uqtool.predictor.manifest import Manifest, Method
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.stored import Stored
 from uqtool.report.files import report_files
-from uqtool.report.gates import Requirement, decided
+from uqtool.report.gates import Gate, Requirement, decided
 from uqtool.report.render import junit_xml, markdown
 from uqtool.storage import checkpoint
 from uqtool.storage.writing import write_files
@@ -72,7 +72,11 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
     else:
         assessment = assess_batch(predictor, manifest, plan, options)
     report = assessment.report
-    compared = baseline.gates(report, assessment.row_scores, options.seed) if baseline else []
+    compared: list[Gate] = []
+    if baseline:
+        report["baseline"], compared = baseline.compared(
+            report, assessment.row_scores, options.seed
+        )
     report |= decided(requirements, report, compared)
     finished = assessment.finished()
     if distributed.is_first():

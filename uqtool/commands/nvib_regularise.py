@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
-from uqtool.backbones.extractor import Extractor, Runnable, Variant
+from uqtool.backbones.extractor import Variant
+from uqtool.backbones.features import FeatureSource, Runnable
 from uqtool.backbones.precision import round_weights
 from uqtool.commands.saving import manifest_of, save
 from uqtool.decisions.policy import Decisions
@@ -19,9 +20,10 @@ from uqtool.heads.base import Linear
 from uqtool.heads.baselines import unscaled
 from uqtool.messages import note
 from uqtool.options.commands import NvibOptions
-from uqtool.options.values import TextTask
+from uqtool.options.tasks import TASKS
 from uqtool.predictor.predictor import Member, Predictor, generators
 from uqtool.predictor.stored import NVIB_FILE, nvib_variant
+from uqtool.tasks.registry import find_task
 
 PRECISIONS = ("bfloat16", "int8")
 
@@ -43,10 +45,13 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
         for precision in (() if options.no_quantised else PRECISIONS)
     }
     if (generation := setup.roles.generation) is None:
-        fitted = fit(setup, result.head, regularised)
+        read = partial(setup.task.reader, settings=setup.roles.prompting)
+        fitted = fit(setup, result.head, read(regularised) if variant else None)
         fitted.predictor.policy.refuse_unmet(len(setup.fitting))
         method = method.model_copy(update={"details": method.details | fitted.fit.details})
-        predictor = _with_ablations(fitted.predictor, rounded, alone=bool(variant and not given))
+        is_scaled = bool(variant and not given and setup.classifies)
+        others = {name: read(each) for name, each in rounded.items()}
+        predictor = _with_ablations(fitted.predictor, others, alone=is_scaled)
     else:
         fitted = None
         sources = {"fitted": regularised, "original": plain, "temperature": plain, **rounded}
@@ -59,16 +64,19 @@ def nvib_regularise(options: NvibOptions) -> dict[str, Any]:
 
 
 def set_up_for_nvib(opened: RunInputs) -> Setup:
-    roles = opened.find_roles([*get_args(TextTask), "classification"])
-    if roles.generation is None and roles.task != "classification":
+    # A language model's questions and answers are also texts to write, which is the default.
+    is_asked = opened.options.task == "answer"
+    roles = opened.find_roles([name for name in TASKS if is_asked or name != "answer"])
+    if find_task(roles.task).problem == "regression":
         raise InputError(
-            f"nvib-regularise does no {roles.task}. Use fit-head, or pass --task classification."
+            "nvib-regularise does no regression, which has no logits. Use fit-head, or pass "
+            "--task classification."
         )
     return with_guarantees(set_up(opened, roles, validation_only=True))
 
 
 def _with_ablations(
-    predictor: Predictor, rounded: dict[str, Extractor], *, alone: bool
+    predictor: Predictor, rounded: dict[str, FeatureSource], *, alone: bool
 ) -> Predictor:
     """Add NVIB without its temperature, and the original under each rounding."""
     members = dict(predictor.members)

@@ -1,5 +1,6 @@
 """Scoring a plan's rows, and gathering the figures into a report."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -10,9 +11,10 @@ import numpy as np
 
 from uqtool.data.relations import Grouping, named_groups
 from uqtool.data.rows import Rows
+from uqtool.evaluation.breakdown import over_time, unusual_columns, worst_slices
 from uqtool.evaluation.examples import examples
 from uqtool.evaluation.stress import stressed
-from uqtool.messages import transcript, warn
+from uqtool.messages import show, transcript, warn
 from uqtool.metrics import classification, detection
 from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
@@ -88,6 +90,26 @@ class ReportBuilder:
             path, summarise(scored.with_totals(), self.task.statistics, self.seed, scored.groups)
         )
 
+    def add_breakdown(
+        self, predictor: Predictor, plan: Plan, scored: Scored, options: Any
+    ) -> dict[int, list[str]]:
+        """Add where and when it does worst. Return the columns that make each outlier one."""
+        task, rows, columns = self.task, plan.test, unusual_columns(predictor, plan.test, scored)
+        counts = Counter(name for names in columns.values() for name in names)
+        found: dict[str, Any] = {
+            "over_time": over_time(task, rows, scored, plan.grouping.time_column, self.seed),
+            "outlier_columns": counts
+            and {"rows": len(columns), "counts": dict(counts.most_common())},
+        }
+        if not plan.is_batch:
+            labels = [*task.schema.columns, *options.label_column]
+            slices = worst_slices(task, rows, scored, self.row_scores["test"].hashes, labels)
+            for each in () if options.examples else slices:
+                show(f"In the column {each['column']}, {each['part']} is: {each.pop('cells')}.")
+            found["worst_slices"] = slices
+        self.report |= {key: each for key, each in found.items() if each}
+        return columns
+
 
 def assess(
     predictor: Predictor,
@@ -135,7 +157,8 @@ def assess(
         result.add_scored(path, scored)
     if not options.examples:
         result.curves.pop("scatter", None)  # each of its points is a row's target
-    result.examples = examples(task, manifest.inputs, plan, options, test, outliers)
+    columns_of = result.add_breakdown(predictor, plan, test, options)
+    result.examples = examples(task, manifest.inputs, plan, options, test, outliers, columns_of)
     return result
 
 

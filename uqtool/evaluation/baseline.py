@@ -8,11 +8,17 @@ import numpy as np
 
 from uqtool.errors import InputError
 from uqtool.messages import note
-from uqtool.metrics.catalogue import METRICS
-from uqtool.metrics.estimates import Frame
-from uqtool.metrics.summary import Change, paired_auroc_change, paired_changes, unpaired_change
+from uqtool.metrics.catalogue import METRICS, loss_sign
+from uqtool.metrics.estimates import Estimate, Frame, Z, estimate
+from uqtool.metrics.summary import (
+    Change,
+    may_be_noise,
+    paired_auroc_change,
+    paired_changes,
+    unpaired_change,
+)
 from uqtool.report.files import RowScores, read_report
-from uqtool.report.gates import Gate, flatten, regression_gates
+from uqtool.report.gates import Gate, flatten, margin_of, regression_gates
 from uqtool.tasks.base import Task
 
 # Perplexity says what NLL does.
@@ -31,9 +37,10 @@ class Baseline:
         if not self.figures:
             raise InputError(f"--baseline {path} has no figures to compare. Give a report.json.")
 
-    def gates(
+    def compared(
         self, report: dict[str, Any], row_scores: Mapping[str, RowScores], seed: int
-    ) -> list[Gate]:
+    ) -> tuple[dict[str, Any], list[Gate]]:
+        """Return each figure, old beside new, and the gates."""
         figures = _watched(report, defined=False)
         # A set that lacks only some figure, such as an AUROC, has its own gate below.
         unscored = {_set_of(key) for key in self.figures} - {"", *map(_set_of, figures)}
@@ -52,7 +59,14 @@ class Baseline:
                 "The baseline has no rows.parquet with these same rows, so it is compared by its "
                 "intervals, which notice only larger regressions."
             )
-        return regression_gates(changes, figures, self.figures) + [
+        gates = regression_gates(changes, figures, self.figures)
+        side_by_side = {
+            key: {"old": self.figures[key], "new": figures[key], "paired": change.paired}
+            | _described(key, change, gate, self.figures[key], len(changes))
+            for (key, change), gate in zip(changes.items(), gates, strict=True)
+            if change is not None
+        }
+        return side_by_side, gates + [
             Gate(f"baseline: {each}", "fail", f"it was not scored now; add --{each.split('.')[0]}")
             for each in sorted(unscored)
         ]
@@ -77,6 +91,15 @@ class Baseline:
                     (known_now, now), (known_before, before)
                 )
         return changes
+
+
+def _described(key: str, change: Change, gate: Gate, old: Estimate, tests: int) -> dict[str, Any]:
+    """A gain needs the same evidence as a regression."""
+    value = loss_sign(key.rpartition(".")[2]) * change.loss
+    is_better = -change.loss > margin_of(change, old["value"], tests) and not may_be_noise(old)
+    outcome = "worse" if gate.status == "fail" else "better" if is_better else "indistinguishable"
+    ends = value - Z * change.error, value + Z * change.error
+    return {"change": estimate(value, *ends, old["rows"]), "outcome": outcome}
 
 
 def _watched(report: dict[str, Any], defined: bool = True) -> dict[str, Any]:

@@ -52,9 +52,8 @@ def assess_batch(
 
     checks = {"scores": drift.score_check(usual_scores, frame["ood_score"], groups)}
     checks |= _count_checks(predictor, scored)
-    columns = _column_checks(reference, manifest.inputs, rows.inputs, scored.groups)
-    risk = drift.FALSE_ALARMS / (1 + bool(columns))
-    overall, by_column = (drift.drift(each, len(rows), risk) for each in (checks, columns))
+    columns = column_checks(reference, manifest.inputs, rows.inputs, scored.groups)
+    overall, by_column = drift.of_all([checks, columns], len(rows))
     classes = len(predictor.task.labels) if predictor.task.classifies else 0
     figures: dict[str, Any] = {
         "drift": drift.largest([*overall.values(), *by_column.values()]),
@@ -82,8 +81,9 @@ def assess_batch(
         keyed(row_hashes(predictor.task, rows)), {"fitted": frame}
     )
     result.curves = {"batch": detection.histograms(usual_scores, frame["ood_score"])}
+    columns_of = result.add_breakdown(predictor, plan, scored, options)
     result.examples = examples(
-        predictor.task, manifest.inputs, plan, options, scored, {}, usual_scores
+        predictor.task, manifest.inputs, plan, options, scored, {}, columns_of, usual_scores
     )
     return result
 
@@ -249,7 +249,7 @@ def _count_checks(predictor: Predictor, scored: Scored) -> dict[str, drift.Check
     return {"counts": drift.count_check(usual, scored.claims["count"], groups)}
 
 
-def _column_checks(
+def column_checks(
     reference: Reference, schema: InputSchema, inputs: Any, groups: Groups
 ) -> dict[str, drift.Check]:
     if (columns := reference.columns) is None or not isinstance(inputs, Vectors):

@@ -32,6 +32,7 @@ def examples(
     options: ReportOptions,
     test: Scored,
     outliers: dict[str, Scored],
+    unusual_columns: dict[int, list[str]],  # by test row
     usual: Array | None = None,
 ) -> list[dict[str, Any]]:
     """`usual` holds outlier scores to rank a row among, if not those of the test rows."""
@@ -52,6 +53,8 @@ def examples(
             if scores is not None and usual is not None and not is_own:
                 rank = f"{percent((usual < scores[row]).mean())} of {among}"
                 item["facts"].append(("stranger than", rank))
+                if scored is test and unusual_columns.get(row):
+                    item["facts"].append(("unusual in", ", ".join(unusual_columns[row])))
             items.append(item | {"where": _place(rows, row, options.examples)})
         heading = {
             "title": gallery.title,

@@ -78,6 +78,12 @@ def drift(checks: Mapping[str, Check], rows: int, risk: float) -> dict[str, Esti
     return {name: _largest_change(each, rows, risk / tests) for name, each in checks.items()}
 
 
+def of_all(families: list[dict[str, Check]], rows: int) -> list[dict[str, Estimate]]:
+    """Return `drift` for each family of checks. They share one chance of a false alarm."""
+    risk = FALSE_ALARMS / sum(map(bool, families))
+    return [drift(each, rows, risk) for each in families]
+
+
 def largest(figures: list[Estimate]) -> Estimate:
     ends = (max(each[end] for each in figures) for end in ("value", "low", "high"))
     return estimate(*ends, figures[0]["rows"])  # type: ignore[call-arg]

@@ -31,7 +31,6 @@ from uqtool.options.values import (
     INPUT,
     MODEL,
     REPORT,
-    TextTask,
     option,
 )
 
@@ -48,8 +47,6 @@ def _classes(text: str) -> Any:
 class FitHeadOptions(HeadSettings, AnswerOptions, MediaOptions, LoggedOptions, FittingOptions):
     """Freeze MODEL, fit a Bayesian last layer, and write a checkpoint with its report.
 
-    Most fits need only MODEL, --data and the options in the first box.
-
     Example: uqtool fit-head timm/resnet18.a1_in1k --data cifar10
     """
 
@@ -57,10 +54,12 @@ class FitHeadOptions(HeadSettings, AnswerOptions, MediaOptions, LoggedOptions, F
 
     model: Any = option(
         None,
-        "A Hub id, a timm name, a folder or a checkpoint. Without one, columns are the features.",
+        "A Hub id, timm name, folder or checkpoint. Leave it out for a table.",
         argument=True,
     )
-    head: HeadName = option("vbll", "The last layer; auto picks on held-out rows.", HEAD)
+    head: HeadName = option(
+        "vbll", "The kind of last layer. auto chooses by cross-validation.", HEAD
+    )
     task: str | None = option(
         None,
         f"One of {', '.join(head_tasks())}. Default: guessed.",
@@ -77,25 +76,38 @@ class FitHeadOptions(HeadSettings, AnswerOptions, MediaOptions, LoggedOptions, F
         metavar="EXPR",
     )
     unlabelled: Any = option(
-        None, "Also learn from these rows, which need no labels. Repeatable.", INPUT, metavar="DATA"
+        None,
+        "Unlabelled rows to learn from as well (semi-supervised). Repeatable.",
+        INPUT,
+        metavar="DATA",
     )
-    classes: list[str] = _classes("The classes, before each has a row.")
+    classes: list[str] = _classes("Declares classes that have no labelled row yet.")
     no_own_head: bool = option(False, "Ignore the model's head even if its classes match.", MODEL)
-    last_layer: bool = option(False, "Read the last layer alone, with no second head.", MODEL)
+    last_layer: bool = option(
+        False, "Use only the last layer's features: quicker, but less robust to corruption.", MODEL
+    )
     calibration_rows: int | None = option(
-        None, "Keep these many rows from the fit, for exact conformal coverage.", DECISIONS, least=1
+        None,
+        "Hold out this many rows as a calibration set, for exact conformal coverage.",
+        DECISIONS,
+        least=1,
     )
     folds: int | None = option(
         None,
-        "For few labels: report on every row out of fold, and fit on them all.",
+        "Report by K-fold cross-validation, and train on every row. For few labels.",
         INPUT,
         metavar="K",
         least=2,
         below=101,
     )
-    learning_curve: bool = option(False, "Refit on growing subsets of the labels.", REPORT)
+    learning_curve: bool = option(
+        False, "Plot a learning curve, by refitting on subsets of the labels.", REPORT
+    )
     suspects: str | None = option(
-        None, "Write the fitting rows whose labels look wrong.", REPORT, metavar="FILE"
+        None,
+        "Write the training rows whose labels look wrong to this file.",
+        REPORT,
+        metavar="FILE",
     )
 
     @property
@@ -104,43 +116,46 @@ class FitHeadOptions(HeadSettings, AnswerOptions, MediaOptions, LoggedOptions, F
 
 
 @dataclass(frozen=True, kw_only=True)
-class NvibOptions(GenerationOptions, FittingOptions):
+class NvibOptions(GenerationOptions, AnswerOptions, MediaOptions, FittingOptions):
     """Fit an NVIB prior in MODEL's attention, and write a checkpoint with its report.
 
     Example: uqtool nvib-regularise google-t5/t5-small --data dialogsum
     """
 
     model: str = option(MISSING, "A Hub id, a timm name or a folder.", argument=True)
-    task: Literal["classification", TextTask] | None = option(
-        None, "Guessed from the model and the columns if left out.", INPUT
+    task: str | None = option(
+        None, "Any task but regression. Default: guessed.", INPUT, metavar="NAME"
     )
     prior_data: Any = option(
         None,
-        "Inputs like those MODEL was trained on. The fit keeps its predictions for them, and the "
-        "search takes its prior from them.",
+        "Inputs from MODEL's original domain. The fit preserves its predictions on them, which "
+        "limits forgetting. The search estimates its prior from them.",
         "NVIB",
         metavar="DATA",
     )
     prior_rows: int = option(200, "The most rows of --prior-data to use.", "NVIB", least=2)
     tau_alpha: list[str] = option(
         [],
-        "Lower gives the prior more attention. Skips the fit. Repeatable.",
+        "The offset of the prior's weight: lower gives it more attention. Skips the fit. "
+        "Repeatable.",
         "NVIB",
         metavar="[GROUP=]NUMBER",
     )
     tau_sigma: list[str] = option(
         [],
-        "Token noise, as a share of the prior's. Skips the fit. Repeatable.",
+        "Each token's standard deviation, relative to the prior's. Skips the fit. Repeatable.",
         "NVIB",
         metavar="[GROUP=]NUMBER",
     )
     search: bool = option(False, "Train nothing: search the taus, as the paper does.", "NVIB")
     trials: int | None = option(
-        None, "Settings for the search to try; else 20. Implies --search.", "NVIB", least=1
+        None, "How many settings the search tries. Implies --search. Default: 20.", "NVIB", least=1
     )
     search_rows: int = option(500, "The most labelled rows to fit or search on.", "NVIB", least=20)
     metric: Literal["nll", "accuracy", "rouge_l", "bleu", "perplexity"] | None = option(
-        None, "What the search improves; else the task's own metric. Implies --search.", "NVIB"
+        None,
+        "The metric that the search optimises. Implies --search. Default: the task's own.",
+        "NVIB",
     )
     no_quantised: bool = option(False, "Skip the bfloat16 and int8 baselines.", REPORT)
 
@@ -164,18 +179,26 @@ class EvaluateOptions(
         DEFAULT_CHECKPOINT, "A checkpoint's folder, or a plain model.", argument=True
     )
     data: Any = option(
-        None, "Rows, with labels or none; else the checkpoint's own test rows. Repeatable."
+        None,
+        "The test set. Without labels, it is checked for drift. Repeatable. Default: the "
+        "checkpoint's own test set.",
     )
     task: str | None = option(
         None, "What to score a plain model on. Default: guessed.", INPUT, metavar="NAME"
     )
-    classes: list[str] = _classes("Scores a plain model from these names alone.")
+    classes: list[str] = _classes("Evaluates a plain model zero-shot.")
     out: str = option(DEFAULT_REPORT, "The report's folder.", metavar="FOLDER")
     require: list[str] = option(
-        [], "A gate such as 'ood.svhn.auroc>=0.9'. Repeatable.", GATES, metavar="EXPR"
+        [],
+        "Exit with 3 unless this holds, such as 'accuracy>=0.9'. Repeatable.",
+        GATES,
+        metavar="EXPR",
     )
     baseline: str | None = option(
-        None, "Fail on a significant regression from this report.json.", GATES, metavar="FILE"
+        None,
+        "Compare with this earlier report.json, and exit with 3 on a significant regression.",
+        GATES,
+        metavar="FILE",
     )
     junit: str | None = option(None, "Write the gates as JUnit XML.", GATES, metavar="FILE")
     markdown: str | None = option(None, "Write a summary in Markdown.", GATES, metavar="FILE")
@@ -191,11 +214,16 @@ class UpdateOptions(RunOptions, ReportOptions, LabelOptions):
     checkpoint: str = _checkpoint()
     data: Any = option(MISSING, "Labelled rows, like those to come. Repeatable.")
     out: str | None = option(
-        None, "The new checkpoint's folder; else, with --overwrite, the same.", metavar="FOLDER"
+        None,
+        "The new checkpoint's folder. With --overwrite and no --out, it updates in place.",
+        metavar="FOLDER",
     )
     overwrite: bool = option(False, "Replace --out or, without one, the checkpoint itself.")
     batch_rows: int | None = option(
-        None, "Replay the rows in order, as updates of about so many each.", INPUT, least=10
+        None,
+        "Replay the rows in time order, as a series of updates of about this many rows.",
+        INPUT,
+        least=10,
     )
     require: list[str] = option(
         [],
@@ -212,7 +240,7 @@ class UpdateOptions(RunOptions, ReportOptions, LabelOptions):
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(RunOptions, GenerationOptions, DecisionOptions):
     checkpoint: str = _checkpoint("The checkpoint's folder or, with --classes, a plain model.")
-    classes: list[str] = _classes("Predicts from these names alone, uncalibrated.")
+    classes: list[str] = _classes("Predicts zero-shot with a plain model, uncalibrated.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,13 +254,32 @@ class PredictOptions(LoadOptions, InputOptions):
     out: str = option(MISSING, "A .parquet, .csv or .jsonl file.", metavar="FILE")
     overwrite: bool = overwrite_option()
     skip_unreadable: bool = option(
-        False, "Mark a row that cannot be read in the column error, and go on.", INPUT
+        False, "Go on past unreadable rows, and say why in an `error` column.", INPUT
     )
     adapt: bool = option(
-        False, "Follow this batch's class mix, if nothing else changed.", DECISIONS
+        False,
+        "Correct for label shift: adapt to this batch's class proportions, if only they changed.",
+        DECISIONS,
     )
-    keep_column: list[str] = option([], "Copy a column. Repeatable.", INPUT, metavar="NAME")
+    keep_column: list[str] = option(
+        [], "Copy this input column to the output. Repeatable.", INPUT, metavar="NAME"
+    )
     json: bool = json_option()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(LoadOptions):
+    """Serve a checkpoint over HTTP, with the same answers as predict.
+
+    Example: uqtool serve uq-checkpoint --port 8000
+    """
+
+    host: str = option(
+        "127.0.0.1", "The address to listen on. Any but loopback needs a secret in $UQTOOL_TOKEN."
+    )
+    port: int = option(8000, "The port; 0 takes a free one.", least=0, below=2**16)
+    max_queue: int = option(128, "The most requests that may wait; more get 503.", least=1)
+    max_request_mb: int = option(16, "The largest request; a larger one gets 413.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,6 +347,7 @@ COMMANDS: dict[str, type] = {
     "nvib-regularise": NvibOptions,
     "evaluate": EvaluateOptions,
     "predict": PredictOptions,
+    "serve": ServeOptions,
     "update": UpdateOptions,
     "select": SelectOptions,
     "inspect": InspectOptions,

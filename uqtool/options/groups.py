@@ -46,6 +46,7 @@ class Options:
     bundle: bool = False
     logprobs_column: str | None = None
     quiet: bool = False
+    json: bool = False
     device: str = "cpu"
 
 
@@ -53,10 +54,14 @@ class Options:
 class RunOptions(Options):
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", RUNNING)
     dtype: Dtype | None = option(
-        None, "The backbone's precision; else the checkpoint's, or float32.", RUNNING
+        None, "The backbone's precision. Default: the checkpoint's, or float32.", RUNNING
     )
-    batch_size: int | None = option(None, "Rows in a batch; else by device.", RUNNING, least=1)
-    compile: bool = option(False, "Compile the backbone's blocks; for long runs.", RUNNING)
+    batch_size: int | None = option(
+        None, "The batch size. Default: chosen for the device.", RUNNING, least=1
+    )
+    compile: bool = option(
+        False, "Use torch.compile on the backbone, which pays off in long runs.", RUNNING
+    )
     trust_remote_code: bool = option(False, "Run the model's own Python code.", RUNNING)
     allow_pickle: bool = option(False, "Load pickled weights, which can run code.", RUNNING)
     quiet: bool = option(False, "Show no progress or guesses, only warnings.", RUNNING)
@@ -66,17 +71,21 @@ class RunOptions(Options):
 class InputOptions(Options):
     input_column: list[str] = option([], "A column of inputs. Repeatable.", metavar="NAME")
     max_rows: int | None = option(
-        None, "Use a seeded, stratified sample of each split, this large.", INPUT, least=1
+        None, "Use a stratified random sample of this many rows from each split.", INPUT, least=1
     )
-    encoding: str | None = option(None, "Of text files that are not UTF-8.", INPUT, metavar="NAME")
+    encoding: str | None = option(
+        None, "The encoding of text files that are not UTF-8.", INPUT, metavar="NAME"
+    )
     decimal: Decimal | None = option(None, "The decimal mark, where it is ambiguous.", INPUT)
-    seed: int = option(0, "Seeds samples, splits, fits and intervals.", INPUT, least=0, below=2**32)
+    seed: int = option(
+        0, "The random seed of samples, splits, fits and intervals.", INPUT, least=0, below=2**32
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions(InputOptions):
     label_column: list[str] = option(
-        [], "The column of labels, tags or references. Repeatable.", metavar="NAME"
+        [], "The column of labels or references. Repeatable.", metavar="NAME"
     )
     ignore_column: list[str] = option([], "Leave a column out. Repeatable.", INPUT, metavar="NAME")
     label_map: list[str] = option(
@@ -86,12 +95,15 @@ class LabelOptions(InputOptions):
         None, "A file with one label for each row of --data.", INPUT, metavar="FILE"
     )
     ood_label: str | None = option(
-        None, "Set rows with this label aside as an OOD set.", INPUT, metavar="LABEL"
+        None,
+        "Treat rows with this label as an out-of-distribution test set.",
+        INPUT,
+        metavar="LABEL",
     )
     split_by: list[str] = option(
         [],
-        "Keep rows of one patient, customer or document together; else by a recurring id. "
-        "none takes every row for independent. Repeatable.",
+        "Keep rows that share this column's value, such as a patient's id, in one split. `none` "
+        "treats all rows as independent. Repeatable. Default: a recurring id, if any.",
         INPUT,
         metavar="COLUMN",
     )
@@ -106,10 +118,18 @@ class ModelOptions:
         metavar="NAME",
     )
     image_size: int | None = option(
-        None, "Pixels a side; else the model's own.", MODEL, least=1, below=4097
+        None,
+        "The side of an input image, in pixels. Default: the model's.",
+        MODEL,
+        least=1,
+        below=4097,
     )
-    max_length: int | None = option(None, "Tokens to read; else the model's own.", MODEL, least=1)
-    pooling: Pooling | None = option(None, "Pool the tokens, and ignore the model's head.", MODEL)
+    max_length: int | None = option(
+        None, "Truncate texts to this many tokens. Default: the model's limit.", MODEL, least=1
+    )
+    pooling: Pooling | None = option(
+        None, "Pool the token embeddings this way, and ignore the model's head.", MODEL
+    )
     weights: str | None = option(
         None, "A file of weights for the timm architecture MODEL.", MODEL, metavar="FILE"
     )
@@ -119,50 +139,73 @@ class ModelOptions:
 class DecisionOptions:
     coverage: float | None = option(
         None,
-        "The share of rows that sets and intervals must cover; else the checkpoint's, or 0.9 "
-        "(boxes: 0.8).",
+        "How often prediction sets and intervals must hold the truth. Default: the checkpoint's, "
+        "or 0.9 (boxes: 0.8).",
         DECISIONS,
         above=0,
         below=1,
     )
     target_error: float | None = option(
-        None, "Abstain so that answered rows err at most this often.", above=0, below=1
+        None,
+        "Abstain on unsure rows, so that the rest have at most this error rate.",
+        above=0,
+        below=1,
     )
     coverage_by: str | None = option(
         None,
-        "Promise the coverage for each class, or for each value of a column.",
+        "Guarantee the coverage separately for each class, or each value of a column.",
         DECISIONS,
         metavar="class|COLUMN",
     )
     positive: str | None = option(
-        None, "The class to find; else 1, yes, or the rarer of two.", DECISIONS, metavar="LABEL"
+        None,
+        "The positive class. Default: 1, yes, or the rarer of two.",
+        DECISIONS,
+        metavar="LABEL",
     )
     target_recall: float | None = option(
-        None, "Call rows positive so as to find this share of them.", DECISIONS, above=0, below=1
+        None, "Choose the threshold that gives at least this recall.", DECISIONS, above=0, below=1
     )
     target_precision: float | None = option(
-        None, "Call rows positive so that this share of those are.", DECISIONS, above=0, below=1
+        None,
+        "Choose the threshold that gives at least this precision.",
+        DECISIONS,
+        above=0,
+        below=1,
     )
     miss_cost: float | None = option(
-        None, "What a missed positive costs, if a false alarm costs 1.", DECISIONS, above=0
+        None,
+        "Choose the threshold by cost: that of a false negative, if a false positive costs 1.",
+        DECISIONS,
+        above=0,
     )
     ood_score: OodScore | None = option(
-        None, "The outlier score; else the checkpoint's, or combined.", DECISIONS, metavar="NAME"
+        None,
+        "The out-of-distribution score. Default: the checkpoint's, or combined.",
+        DECISIONS,
+        metavar="NAME",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(DecisionOptions):
-    ood: list[Any] = option([], "Outliers to detect. Repeatable.", metavar="[NAME=]DATA")
+    ood: list[Any] = option(
+        [],
+        "Out-of-distribution rows, to measure how well they are flagged. Repeatable.",
+        metavar="[NAME=]DATA",
+    )
     shift: list[Any] = option(
-        [], "Labelled data from another domain. Repeatable.", REPORT, metavar="[NAME=]DATA"
+        [], "A labelled test set from another domain. Repeatable.", REPORT, metavar="[NAME=]DATA"
     )
     group_column: str | None = option(
         None, "Give the metrics for each value of this column.", REPORT, metavar="NAME"
     )
     corrupt: bool = option(False, "Score images or texts under graded corruptions.", REPORT)
     fgsm: list[str] = option(
-        [], "Attack images by these many pixel levels of 255: 1 2 4.", REPORT, metavar="EPS..."
+        [],
+        "Test images under FGSM attacks of these sizes, in pixel levels of 255: 1 2 4.",
+        REPORT,
+        metavar="EPS...",
     )
     stress_rows: int = option(500, "Test rows for --corrupt and --fgsm.", REPORT, least=1)
     examples: bool = option(
@@ -174,28 +217,35 @@ class ReportOptions(DecisionOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    prefix: str | None = option(None, "Goes before each text; else the model's own.", GENERATION)
-    num_beams: int | None = option(None, "1 is greedy; else the model's own.", GENERATION, least=1)
-    max_new_tokens: int | None = option(None, "The longest output.", GENERATION, least=1)
-    min_new_tokens: int | None = option(None, "The shortest output.", GENERATION, least=0)
+    prefix: str | None = option(
+        None, "Text to put before each input. Default: the model's.", GENERATION
+    )
+    num_beams: int | None = option(
+        None, "The beam width; 1 is greedy. Default: the model's.", GENERATION, least=1
+    )
+    max_new_tokens: int | None = option(None, "The most tokens to generate.", GENERATION, least=1)
+    min_new_tokens: int | None = option(None, "The fewest tokens to generate.", GENERATION, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerOptions:
     prompt: str | None = option(
         None,
-        "A template over columns, such as 'Q: {question}\\nA:'; else the chat template.",
+        "A template over columns, such as 'Q: {question}\\nA:'. Default: the chat template.",
         ANSWERS,
         metavar="TEXT",
     )
     answer_column: str | None = option(
-        None, "Judge these answers, and generate none.", ANSWERS, metavar="NAME"
+        None,
+        "Score the answers in this column, instead of generating them.",
+        ANSWERS,
+        metavar="NAME",
     )
     logprobs_column: str | None = option(
         None, "An API's token log-probabilities, in place of MODEL.", ANSWERS, metavar="NAME"
     )
     grade: Grade | None = option(
-        None, "How an answer must match a reference; else contains.", ANSWERS
+        None, "How an answer must match a reference. Default: contains.", ANSWERS
     )
     max_new_tokens: int | None = option(
         None,
@@ -209,7 +259,7 @@ class AnswerOptions:
 @dataclass(frozen=True, kw_only=True)
 class MediaOptions:
     box_format: BoxFormat | None = option(
-        None, "How a bbox is written, where its numbers do not tell.", INPUT
+        None, "The format of bounding boxes, where it is ambiguous.", INPUT
     )
     language: str | None = option(
         None, "The speech's language code, for a multilingual model.", INPUT, metavar="CODE"
@@ -238,18 +288,16 @@ class ScoringOptions(RunOptions, ReportOptions, ModelOptions, LabelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class FittingOptions(ScoringOptions):
-    data: Any = option(
-        MISSING, "Labelled rows: a file, a folder, a Hub id or a short name. Repeatable."
-    )
+    data: Any = option(MISSING, "Labelled rows: a file, folder or Hub id. Repeatable.")
     test_data: Any = option(
-        None, "Rows to report on; else a split of --data.", INPUT, metavar="DATA"
+        None, "The test set. Default: a split of --data.", INPUT, metavar="DATA"
     )
     time_column: str | None = option(
         None,
-        "Test on the latest rows, and validate on later rows than are fitted.",
+        "Split by this column's dates: train on earlier rows, and test on the latest.",
         INPUT,
         metavar="COLUMN",
     )
     out: str = option(DEFAULT_CHECKPOINT, "The checkpoint's folder.", metavar="FOLDER")
     overwrite: bool = overwrite_option()
-    bundle: bool = option(False, "Copy the backbone in, for machines with no Hub.", MODEL)
+    bundle: bool = option(False, "Copy the backbone into the checkpoint, for offline use.", MODEL)

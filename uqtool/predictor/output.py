@@ -39,14 +39,14 @@ def prediction_batches(
     if table is not None and table.source is not None:
         whole = replace(table, source=None)
         found = prediction_batches(model, inputs, name, positions, whole, None, cached, errors)
-        yield _spread(pa.concat_tables(found), table, kept or [])
+        yield spread(pa.concat_tables(found), table, kept or [])
         return
     are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
     is_read = ~np.isin(np.arange(len(positions)), list(errors or ()))
     places, ends = is_read.cumsum() - 1, np.append(np.flatnonzero(is_read), len(positions))
     start, done, tables = 0, 0, [] if table is None else [table.take(ends[:-1])]
     for columns in model.predictions(inputs, name, cached, tables):
-        found = pa.table({key: _to_arrow(values) for key, values in columns.items()})
+        found = as_table(columns)
         rows = np.arange(start, start := ends[done + len(found)])
         if errors is not None:
             found = found.take(pa.array(places[rows] - done, mask=~is_read[rows]))
@@ -69,7 +69,7 @@ def prediction_batches(
         yield pa.table(leading | dict(zip(found.column_names, found.columns, strict=True)))
 
 
-def _spread(found: pa.Table, table: Table, kept: list[str]) -> pa.Table:
+def spread(found: pa.Table, table: Table, kept: list[str]) -> pa.Table:
     """Give each line of the file its own item of each list, and the rest of its gathered row."""
     assert table.source is not None
     members = [table.source_rows[row] for row in table.rows]
@@ -109,6 +109,10 @@ def _text(path: str) -> str:
     return path.encode(errors="backslashreplace").decode()
 
 
+def as_table(columns: Mapping[str, Any]) -> pa.Table:
+    return pa.table({key: _to_arrow(values) for key, values in columns.items()})
+
+
 def _to_arrow(values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) and values.ndim == 2:
         offsets = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
@@ -127,23 +131,23 @@ def _parquet(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None
 def _json_lines(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
     with path.open("w", encoding="utf-8") as file:
         for batch in batches:
-            file.writelines(f"{_json(row)}\n" for row in batch.to_pylist())
+            file.writelines(f"{json_text(row)}\n" for row in batch.to_pylist())
 
 
 def _csv(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for number, batch in enumerate(batches):
-            spread = "probabilities" if labels else None
+            widened = "probabilities" if labels else None
             if number == 0:
                 names = [
-                    [f"{n}.{label}" for label in labels] if n == spread else [n]
+                    [f"{n}.{label}" for label in labels] if n == widened else [n]
                     for n in batch.column_names
                 ]
                 writer.writerow(_cell(name) for each in names for name in each)
             for row in batch.to_pylist():
                 cells = [
-                    (value or [None] * len(labels)) if name == spread else [_cell(value)]
+                    (value or [None] * len(labels)) if name == widened else [_cell(value)]
                     for name, value in row.items()
                 ]
                 writer.writerow(cell for each in cells for cell in each)
@@ -152,13 +156,13 @@ def _csv(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
 def _cell(value: Any) -> Any:
     """An apostrophe keeps text that a spreadsheet would run as a formula text."""
     if isinstance(value, list | dict | bytes):
-        return _json(value)
+        return json_text(value)
     if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value):
         return f"'{value}"
     return value
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(_strict(value), default=str)
 
 

@@ -220,9 +220,12 @@ class Predictor:
                     f"Some rows of {name} lie far outside the fitting rows, or lack most "
                     "measurements. They are flagged as outliers, and get no confident prediction."
                 )
-            columns = self.task.columns(run.prediction, rules, as_frame(self.outliers(run, rules)))
-            cut = run.batch.features.layers.get("cut")
-            yield columns if cut is None else columns | {"input_truncated": as_array(cut)}
+            yield self.columns(run, rules)
+
+    def columns(self, run: Run, rules: Rules) -> dict[str, Any]:
+        columns = self.task.columns(run.prediction, rules, as_frame(self.outliers(run, rules)))
+        cut = run.batch.features.layers.get("cut")
+        return columns if cut is None else columns | {"input_truncated": as_array(cut)}
 
     def outliers(self, run: Run, rules: Rules) -> dict[str, Tensor]:
         if rules.flagged is None:

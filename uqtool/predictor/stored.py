@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from uqtool.backbones.extractor import Extractor, Runnable, Variant, pinned
-from uqtool.backbones.features import Precomputed
+from uqtool.backbones.extractor import Extractor, Variant, pinned
+from uqtool.backbones.features import Precomputed, Runnable
 from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.loading.locate import ModelFiles, canonical_name
 from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime

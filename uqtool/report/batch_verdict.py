@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uqtool.messages import listing, number, percent
+from uqtool.report.findings import breakdown_findings
 from uqtool.report.verdict import gates_sentence, left_out
 from uqtool.report.words import interval
 from uqtool.tasks.results import Report
@@ -49,7 +50,12 @@ def batch_verdict(report: Report) -> dict[str, Any]:
         "headline": f"{ability} {comparison}",
         "ability": ability,
         "comparison": comparison,
-        "findings": [*left_out(report), *_findings(report), BLIND_SPOT],
+        "findings": [
+            *left_out(report),
+            *_findings(report),
+            *breakdown_findings(report),
+            BLIND_SPOT,
+        ],
         "next": list(_advice(report)),
     }
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
+from uqtool.decisions.ood import FALSE_ALARMS
 from uqtool.messages import number
 from uqtool.metrics.catalogue import BRIEF, METRICS
 from uqtool.report import plots
@@ -27,6 +29,7 @@ def figures(report: Data, curves: Data) -> list[Figure]:
     with plots.styled():
         return [
             *_updates(report),
+            *_over_time(report),
             *_calibration(report, curves),
             *_ranking(report, curves),
             *_outliers(report, curves),
@@ -50,12 +53,32 @@ def _updates(report: Data) -> Iterator[Figure]:
         fit = report["update"]["fit"].get(name, {}).get("value")
         level = report["decisions"]["coverage"] if name == wording.coverage else fit
         label = wording.metrics[name].label
-        panels[label] = plots.over_updates(list(found), points, label, level)
+        panels[label] = plots.sequence(list(found), points, "Update", label, level)
     reading = (
         "Each batch is scored before anything learns from it, with its 95% interval. The dashed "
         "line is the target for coverage, and else the figure at the fit."
     )
     yield Figure("updates", "updates", "Over the updates", reading, panels)
+
+
+def _over_time(report: Data) -> Iterator[Figure]:
+    if not (found := report.get("over_time")):
+        return
+    wording, panels, periods = wording_of(report), {}, found["figures"]
+    starts = [datetime.fromisoformat(each["start"]) for each in periods]
+    for name in (name for name in periods[0] if name in wording.metrics):
+        points = {k: [_or_nan(x[name][k]) for x in periods] for k in ("value", "low", "high")}
+        levels = {
+            wording.coverage: report.get("decisions", {}).get("coverage"),
+            "flagged": FALSE_ALARMS,
+        }
+        label = wording.metrics[name].label
+        panels[label] = plots.sequence(starts, points, "", label, levels.get(name))
+    reading = (
+        "Each point has its 95% interval, and a dashed line is what the checkpoint aims at. ECE "
+        "runs higher on fewer rows, so read it against its interval."
+    )
+    yield Figure("time", "time", f"By {found['period']}, from {found['column']}", reading, panels)
 
 
 def _calibration(report: Data, curves: Data) -> Iterator[Figure]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from uqtool.decisions.policy import unmet_target
 from uqtool.messages import listing, number, percent
+from uqtool.report.words import old_beside_new
 from uqtool.tasks.registry import find_task, wording_of
 from uqtool.tasks.results import Report
 
@@ -110,3 +111,29 @@ def task_findings(report: Report) -> Iterator[str]:
                 "" if decisions.get("coverage_by") else " `--coverage-by class` covers each class."
             )
             yield f"The sets hold {name!r} on only {share} of its rows.{fix}"
+
+
+def baseline_sentence(report: Report) -> str:
+    if not (compared := old_beside_new(report)):
+        return ""
+    changed = [
+        f"{outcome} in {listing(names, 4)}"
+        for outcome in ("worse", "better")
+        if (names := [label for label, x in compared.items() if x["outcome"] == outcome])
+    ]
+    return (
+        f"Against the baseline, it is {', and '.join(changed) or 'not clearly better or worse'}. "
+    )
+
+
+def breakdown_findings(report: Report) -> Iterator[str]:
+    for each in report.get("worst_slices", ()):
+        part = f"{each['part']} ({each['cells']})" if "cells" in each else each["part"]
+        yield (
+            f"It does worse on one slice of {each['column']}: {part}, which is "
+            f"{percent(each['share'])} of the rows. NLL is {number(each['nll'])} there, and "
+            f"{number(each['others'])} elsewhere."
+        )
+    if columns := report.get("outlier_columns"):
+        counts = (f"{name} ({count})" for name, count in columns["counts"].items())
+        yield f"The {columns['rows']} strangest flagged rows are unusual in: {listing(counts, 5)}."

@@ -136,11 +136,16 @@ class Requirement:
         return InputError(f"--require {self}: the report has no {name!r}. {hint}")
 
 
+def margin_of(change: Change, before: float, tests: int) -> float:
+    """Return the change that chance and rounding may explain, in one of so many tests."""
+    allowed = NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
+    return allowed * change.error + ROUNDING * max(1, abs(before))
+
+
 def regression_gates(
     changes: Mapping[str, Change | None], new: Figures, old: Figures
 ) -> list[Gate]:
     """Fail where a figure worsened by more than chance allows, with the chance shared out."""
-    allowed = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(changes), 1))
     gates = []
     for key, change in changes.items():
         name = f"baseline: {key}"
@@ -150,7 +155,7 @@ def regression_gates(
             )
             continue
         before, now = old[key]["value"], new[key]["value"]
-        margin = allowed * change.error + ROUNDING * max(1, abs(before))
+        margin = margin_of(change, before, len(changes))
         how = "row by row" if change.paired else "on different rows"
         detail = (
             f"{number(before)} → {number(now)}, compared {how}; chance explains up to "

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -96,16 +97,21 @@ def lines(
     return _address(axes)
 
 
-def over_updates(
-    numbers: Sequence[int], points: Mapping[str, Any], label: str, level: float | None
+def sequence(
+    places: Sequence[Any], points: Mapping[str, Any], x_label: str, label: str, level: float | None
 ) -> str:
-    axes = _axes("Update", label)
-    axes.vlines(numbers, points["low"], points["high"], color=BLUE, alpha=0.3)
-    axes.plot(numbers, points["value"], "o-", color=BLUE, markersize=3)
+    """The places are whole numbers, or dates."""
+    axes = _axes(x_label, label)
+    axes.vlines(places, points["low"], points["high"], color=BLUE, alpha=0.3)
+    axes.plot(places, points["value"], "o-", color=BLUE, markersize=3)
     if level is not None:
         axes.axhline(level, color=INK, linestyle="--", linewidth=1)
-    axes.set_xlim(0.5, numbers[-1] + 0.5)
-    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    if isinstance(places[0], int):
+        axes.set_xlim(0.5, places[-1] + 0.5)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    else:
+        axes.xaxis.set_major_locator(ticks := AutoDateLocator(minticks=3, maxticks=7))
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     return _address(axes)
 
 

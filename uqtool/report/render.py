@@ -98,6 +98,9 @@ def junit_xml(report: Mapping[str, Any]) -> str:
 def markdown(report: Mapping[str, Any]) -> str:
     verdict, models = report["verdict"], shown_models(report)
     blocks = [f"## {_text(verdict['headline'])}", _bullets(verdict["findings"])]
+    if report.get("baseline"):
+        header, *compared = words.comparison_rows(report)
+        blocks.insert(1, _table(header, compared))
     if report["gates"]:
         rows = (
             [gate["name"], GATE_WORDS[gate["status"]], gate["detail"]] for gate in report["gates"]

@@ -8,7 +8,12 @@ from uqtool.decisions.policy import unmet_target
 from uqtool.messages import number
 from uqtool.metrics.catalogue import OVERLAPS, loss_sign
 from uqtool.metrics.estimates import Z
-from uqtool.report.findings import summary_sentence, task_findings
+from uqtool.report.findings import (
+    baseline_sentence,
+    breakdown_findings,
+    summary_sentence,
+    task_findings,
+)
 from uqtool.report.updates import reasons_to_refit, update_findings
 from uqtool.report.words import interval, model_name
 from uqtool.tasks.registry import find_task, wording_of
@@ -40,7 +45,8 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     if losses := " ".join(_losses(report, compared, metric)):
         outcome, comparison = "worse" if outcome == "worse" else "mixed", f"{comparison} {losses}"
     missed = " ".join(_missed_targets(report))
-    lead = f"{gates_sentence(report)}{summary_sentence(report)} {missed}".strip()
+    first = gates_sentence(report) + baseline_sentence(report)
+    lead = f"{first}{summary_sentence(report)} {missed}".strip()
     if missed or unmet_target(report.get("decisions", {})):
         outcome = "unmet"
     return {
@@ -59,6 +65,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
             ),
             *task_findings(report),
             *_findings(report, compared, metric),
+            *breakdown_findings(report),
         ],
         "next": list(_advice(report, outcomes, metric)),
         **({"refit": bool(reasons_to_refit(report, metric))} if "update" in report else {}),

@@ -8,6 +8,7 @@ from uqtool.tasks.registry import wording_of
 from uqtool.tasks.results import Wording
 
 GATE_WORDS = {"pass": "pass", "fail": "fail", "too-few-rows": "too few rows to tell"}
+CHANGE_WORDS = {"better": "better", "worse": "worse", "indistinguishable": "no clear change"}
 
 
 def shown_models(report: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,3 +90,33 @@ def describe_model(report: Mapping[str, Any], model: str) -> str:
         if model == "nvib-alone"
         else f"{original}, weights rounded to {model}"
     )
+
+
+def old_beside_new(report: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Return the figures that --baseline compared, by their labels."""
+    found, metrics = {}, wording_of(report).metrics
+    for key, each in report.get("baseline", {}).items():
+        place, _, metric = key.rpartition(".")
+        found[", ".join(filter(None, [metrics[metric].label, place.partition(".")[2]]))] = each
+    return found
+
+
+def comparison_rows(report: Mapping[str, Any]) -> list[list[str]]:
+    """Return `old_beside_new` as text, with a header."""
+    rows = [
+        [
+            label,
+            number(x["old"]["value"]),
+            number(x["new"]["value"]),
+            with_interval(x["change"], signed=True),
+            CHANGE_WORDS[x["outcome"]],
+        ]
+        for label, x in old_beside_new(report).items()
+    ]
+    return [["Against the baseline", "Old", "New", "Change", ""], *rows]
+
+
+def listed_gates(report: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Those of --baseline that passed are in its own table."""
+    gates = report.get("gates", ())
+    return [x for x in gates if x["status"] != "pass" or not x["name"].startswith("baseline: ")]

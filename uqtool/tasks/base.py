@@ -25,7 +25,7 @@ from uqtool.decisions.held_out import Claims, Truths, claims_of, truths_of
 from uqtool.decisions.policy import Rules
 from uqtool.heads.base import Frozen, Linear
 from uqtool.heads.baselines import unscaled
-from uqtool.heads.predictions import as_frame
+from uqtool.heads.predictions import ClassPrediction, as_frame
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.summary import Summary
 from uqtool.options.groups import Options
@@ -236,6 +236,16 @@ class Task:
     def corrected(self, prediction: Any, correction: Correction) -> Any:
         """Return the prediction with that part recalibrated."""
         return correction(prediction)
+
+    def logits(self, head: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return each unit's logits and its class, on which NVIB is fitted."""
+        assert batch.targets is not None
+        units = self.units(self.predict(head, batch), batch.targets)
+        assert units is not None
+        if isinstance(units.prediction, ClassPrediction):
+            return units.prediction.log_probs, units.targets
+        odds = units.prediction.logits.flatten()
+        return torch.stack([0 * odds, odds], dim=1), units.targets.flatten().long()
 
     def suspects(self, prediction: Any, targets: Array) -> dict[str, Any]:
         """Return the labels that the prediction disputes: each one's `row`, `chance` and more."""

@@ -1,4 +1,4 @@
-"""A classifier or a generator, as NVIB sees it: rows in, differentiable logits out."""
+"""A task's model, as NVIB sees it: rows in, differentiable logits out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -12,6 +12,7 @@ from torch import Tensor
 from uqtool import distributed
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.batching import plan_batches, token_counts
+from uqtool.backbones.features import FeatureSource, Runnable
 from uqtool.backbones.generator import IGNORED, Generator
 from uqtool.backbones.preprocessing import TextPreprocessor
 from uqtool.backbones.spec import Runtime
@@ -23,6 +24,7 @@ from uqtool.heads.base import Linear
 from uqtool.memory import BackOff
 from uqtool.metrics.estimates import Array
 from uqtool.sampling import Positions, numbered
+from uqtool.tasks.base import Batch, Task
 
 # On a CPU, padding costs as much as text, and one more pass about as much as this many tokens.
 WORTH_A_PASS = 96
@@ -41,7 +43,7 @@ class Outputs(NamedTuple):
 
 
 class Model(ABC):
-    reader: Backbone | Generator
+    reader: Runnable
     step_rows: int  # in one step of the gradient fit
     measured_rows: int  # enough to measure the prior's share of attention
 
@@ -157,6 +159,28 @@ class TextGenerator(Model):
                 f"NVIB cannot rewrite {type(network).__name__}: its KV cache moves the logits by "
                 f"{error:.1%}, so it would write the wrong text."
             )
+
+
+@dataclass
+class UnitModel(Model):
+    """Any other task's own predictions of its units, such as words, labels or passages."""
+
+    reader: Runnable
+    source: FeatureSource
+    task: Task
+    head: Any
+    device: str
+
+    step_rows, measured_rows = 8, 16
+
+    def logits(self, rows: Rows) -> Outputs:
+        features = self.source.differentiable(rows.inputs).to(self.device)
+        batch = Batch(features, inputs=rows.inputs, targets=rows.targets)
+        logits, labels = self.task.logits(self.head, batch)
+        return Outputs(logits, labels, [len(labels)])
+
+    def batches(self, rows: Rows) -> list[Positions]:
+        return list(np.arange(len(rows))[:, None])
 
 
 def in_row_order(found: Iterable[tuple[Positions, Any]]) -> list[Any]:

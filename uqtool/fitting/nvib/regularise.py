@@ -21,8 +21,16 @@ from uqtool.data.splits import first_table
 from uqtool.decisions.held_out import rows_needed
 from uqtool.decisions.policy import Decisions
 from uqtool.errors import InputError
+from uqtool.fitting.fit import fit_inputs
 from uqtool.fitting.nvib.gradient import drift, fit_by_gradient
-from uqtool.fitting.nvib.models import Classifier, Model, TextGenerator, in_row_order, units_of
+from uqtool.fitting.nvib.models import (
+    Classifier,
+    Model,
+    TextGenerator,
+    UnitModel,
+    in_row_order,
+    units_of,
+)
 from uqtool.fitting.nvib.search import FEWEST_ROWS, given_taus, search_taus, solve_once, taus_for
 from uqtool.fitting.related import keep_related_together
 from uqtool.fitting.setup import Setup
@@ -33,6 +41,7 @@ from uqtool.metrics.detection import auroc
 from uqtool.metrics.estimates import Array
 from uqtool.nvib import GROUPS, Setting, State, Taus, attach
 from uqtool.nvib.state import to_tensors
+from uqtool.options.parse import refuse_given
 from uqtool.predictor.manifest import Method, NvibRecord
 from uqtool.predictor.stored import TUNED
 from uqtool.sampling import Positions, split
@@ -82,26 +91,37 @@ class _Regulariser:
         distributed.require_same(extractor.key.encode(), setup.fitting.inputs.digests.tobytes())
         self.given, self.fit_method = given_taus(self.options), self.options.fit_method
         self.trials = (self.options.trials or DEFAULT_TRIALS) if self.fit_method == "search" else 0
-        self.classifies = setup.roles.generation is None
+        self.classifies = task.classifies
+        self.has_units = not self.classifies and setup.roles.generation is None
         metrics = (task.primary, "accuracy" if self.classifies else "nll")
         self.metric = self.options.metric or task.primary
         if self.metric not in metrics:
-            raise InputError(f"--metric must be {' or '.join(metrics)} for {task.name}.")
+            raise InputError(
+                f"--metric must be {' or '.join(dict.fromkeys(metrics))} for {task.name}."
+            )
         # The network is checked first, as it may have no attention. This copy of it is let go
         # before the report loads others.
         self.extractor = extractor.changed(None)
         self.model: Model
-        if setup.roles.generation is None:
+        if self.has_units:
+            refuse_given(self.options, ["prior_data"], "is for classes and generated text")
+            source = task.reader(self.extractor, setup.roles.prompting)
+            self.model = UnitModel(source.runnable, source, task, None, setup.device)
+        elif setup.roles.generation is None:
             self.model = Classifier(self.extractor.backbone, extractor.runtime)
         else:
             self.model = TextGenerator(open_generator(extractor, setup.roles.generation))
         self.nvib = attach(self.model.reader.network, self.model.reader.probe)
         self.needs_probe = self.classifies and setup.own_head is None
         wanted = self.options.search_rows * (1 + self.needs_probe)
-        self.setup = self._with_roles(setup, wanted)
-        self.pool = self.setup.fitting.sample(wanted, self.options.seed)
-        if self.fit_method == "gradient":
-            self.setup = replace(self.setup, fitting=self.pool)
+        if self.has_units:
+            self.setup, self.pool = self._with_rows_for_a_head(setup, wanted)
+            self.model = replace(self.model, head=self._scaled_head())  # type: ignore[type-var]
+        else:
+            self.setup = self._with_roles(setup, wanted)
+            self.pool = self.setup.fitting.sample(wanted, self.options.seed)
+            if self.fit_method == "gradient":
+                self.setup = replace(self.setup, fitting=self.pool)
         if self.classifies:
             refuse_constant_targets(self.pool.targets, task.labels)
         self.probe_rows = self.validation = self.pool
@@ -153,7 +173,8 @@ class _Regulariser:
             "metric": "nll" if self.fit_method == "gradient" else self.metric,
             "trials": self.trials,
         }
-        seen = FittedRowHashes.of([old.rows] if old else [], setup.roles.grouping)
+        used = [self.pool] if self.has_units else [old.rows] if old else []
+        seen = FittedRowHashes.of(used, setup.roles.grouping)
         return Regularised(
             replace(setup, plan=plan, also_seen=seen).without_fitted_rows(),
             Method(name="nvib", settings=settings, details=details),
@@ -185,7 +206,7 @@ class _Regulariser:
         setup, pool, seed = self.setup, self.pool, self.options.seed
         least = self._conformal_rows if self.classifies else 0
         kept, held_out = self._split(max(least, round(HELD_OUT_SHARE * len(pool))))
-        model, head = self.model, setup.own_head
+        model, head = self.model, setup.own_head if self.classifies else None
         if isinstance(model, Classifier):
             if head is None:
                 features = self.extractor.features(pool.inputs, pool.name)  # type: ignore[arg-type]
@@ -280,6 +301,22 @@ class _Regulariser:
     @property
     def _conformal_rows(self) -> int:
         return rows_needed(Decisions().overridden(self.options).coverage)
+
+    def _with_rows_for_a_head(self, setup: Setup, wanted: int) -> tuple[Setup, Rows]:
+        """Return NVIB's rows too. The task's head gets the others, as its folds must be unseen."""
+        setup = keep_related_together(setup).without_fitted_rows()
+        if self.given:
+            return setup, setup.fitting.sample(wanted, self.options.seed)
+        divided = setup.calibrating_on(min(wanted, len(setup.fitting) // 2))
+        assert divided.calibration is not None
+        pool = replace(divided.calibration, name=setup.fitting.name)
+        return replace(divided, calibration=None), pool
+
+    def _scaled_head(self) -> Any:
+        """Return the task's baseline, which has seen none of NVIB's rows."""
+        setup = self.setup
+        given = fit_inputs(setup, setup.fitting, setup.source, "temperature")
+        return setup.task.fit(given).baselines["temperature"]
 
     def _with_roles(self, setup: Setup, wanted: int) -> Setup:
         """Return the set-up on a sample. A searched classifier keeps a third back for its sets."""

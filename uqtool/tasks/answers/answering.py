@@ -54,17 +54,15 @@ class Answerer:
         self._spelling = cache(self.tokenizer.decode)
 
     @torch.no_grad()
-    @without_tf32()
     def __call__(self, prompts: Sequence[Prompt]) -> Columns:
-        read = (
-            self._choose
-            if prompts[0].choices
-            else self._judge
-            if prompts[0].answer
-            else self._write
-        )
-        columns = read(prompts) | {"cut": torch.tensor([each.is_cut for each in prompts])}
+        columns = self.read(prompts) | {"cut": torch.tensor([each.is_cut for each in prompts])}
         return {name: values.cpu() for name, values in columns.items()}
+
+    @without_tf32()
+    def read(self, prompts: Sequence[Prompt]) -> Columns:
+        if prompts[0].choices:
+            return self._choose(prompts)
+        return self._judge(prompts) if prompts[0].answer else self._write(prompts)
 
     def _write(self, prompts: Sequence[Prompt]) -> Columns:
         batch = self.generator.pad([each.tokens for each in prompts], generating=True)
@@ -212,12 +210,12 @@ def _stacks_that_run(decoder: nn.Module, run: Callable[[], object]) -> list[nn.M
 
 def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)
     """Return each token's log-probability, the entropy, and its lead over the best other token."""
-    log_probs = logits.float().log_softmax(dim=1).clamp_min_(-1e4)
+    log_probs = logits.float().log_softmax(dim=1).clamp_min(-1e4)
     own, entropy = (
         log_probs.gather(1, tokens[:, None])[:, 0],
         -torch.linalg.vecdot(log_probs.exp(), log_probs),
     )
-    rival = log_probs.scatter_(1, tokens[:, None], -1e4).amax(dim=1)
+    rival = log_probs.scatter(1, tokens[:, None], -1e4).amax(dim=1)
     return torch.stack([own, entropy, own - rival], dim=1)
 
 

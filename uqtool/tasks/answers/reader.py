@@ -11,7 +11,7 @@ from uqtool.backbones.batching import Items, Positions, by_length, gather
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.feature_cache import Columns, FeatureCache, cache_key
 from uqtool.backbones.features import Features, FeatureSource
-from uqtool.backbones.generator import load_generator
+from uqtool.backbones.generator import Generator, load_generator
 from uqtool.backbones.preprocessing import CLOCK
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.memory import BackOff
@@ -19,6 +19,7 @@ from uqtool.messages import note, progress, status, warn
 from uqtool.tasks.answers.answering import LETTER_MASS, Answerer
 from uqtool.tasks.answers.prompts import Prompt, Prompter, template_of
 from uqtool.tasks.answers.rows import Prompting
+from uqtool.tasks.results import texts_from_bytes
 
 ANSWERS_VERSION = 3  # raise it with any change to how questions become answers and states
 TOKENS = {"cpu": 4096, "cuda": 65_536}  # in a batch, the new ones included
@@ -60,6 +61,19 @@ class AnswerReader(FeatureSource):
     @property
     def network(self) -> nn.Module:
         return self.answerer.network
+
+    @property
+    def runnable(self) -> Generator:
+        return self.answerer.generator
+
+    def differentiable(self, items: Items) -> Features:
+        """An answer is first written, and then read again as if it were given."""
+        answerer, question, columns = self.answerer, items[0], {}
+        if not question.choices and question.answer is None:
+            columns = answerer([answerer.prompter(question, items.where(0))])
+            question = question._replace(answer=texts_from_bytes(columns["text"])[0] or ".")
+        columns |= answerer.read([answerer.prompter(question, items.where(0))])
+        return Features(columns.pop("last"), columns)
 
     def unreadable(self, items: Items, rows: Iterable[int] | None = None) -> dict[int, str]:
         """Return, by position, why the model cannot be given a row. Nothing is generated."""

@@ -30,7 +30,10 @@ class SpanReader(ModelReader):
 
     def read(self, item: Question) -> Columns:
         """Windows overlap by a third. All share one softmax, or each would be sure of something."""
-        tokenizer, size = self.loaded[1].tokenizer, self.loaded[1].max_length
+        tokenizer, size = (
+            self.runnable.preprocessor.tokenizer,
+            self.runnable.preprocessor.max_length,
+        )
         if not tokenizer.is_fast:
             raise InputError("This model's tokenizer gives no offsets. Use another model.")
         size = size if self.extractor.spec.max_length else min(size, LONGEST_WINDOW)
@@ -82,9 +85,11 @@ class SpanReader(ModelReader):
     def _tokens(self, windows: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Return each context token once, from the window in which it has most on both sides."""
         found: dict[tuple[int, int, int], tuple[int, Tensor, Tensor]] = {}
-        names = [x for x in self.loaded[1].tokenizer.model_input_names if x in windows]
+        names = [x for x in self.runnable.preprocessor.tokenizer.model_input_names if x in windows]
         for at, offsets in enumerate(windows["offset_mapping"]):
-            batch = self.placed({name: torch.tensor([windows[name][at]]) for name in names})
+            batch = self.runnable.placed(
+                {name: torch.tensor([windows[name][at]]) for name in names}
+            )
             output = self.network(**batch, output_hidden_states=True)
             logits = (
                 torch.stack([output.start_logits[0], output.end_logits[0]], dim=1).float().cpu()

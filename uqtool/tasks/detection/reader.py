@@ -19,7 +19,7 @@ class BoxReader(ModelReader):
     def read(self, item: Image.Image) -> Columns:
         from torchvision.ops import box_convert
 
-        output = self.network(**self.placed(self.loaded[1].transform([item])))
+        output = self.network(**self.runnable.placed(self.runnable.preprocessor.transform([item])))
         logits, classes = output.logits[0].float().cpu(), self.network.config.num_labels
         if logits.shape[1] > classes:  # the last is "no object"; else each class has a sigmoid
             log_probs = logits.log_softmax(dim=1)[:, :classes]

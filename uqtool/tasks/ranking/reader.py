@@ -25,7 +25,10 @@ class PassageReader(ModelReader):
         """The passages are read in an order of their own, as a file's may follow their labels."""
         texts, inverse = np.unique(np.array(item.passages, dtype=object), return_inverse=True)
         pairs = [(item.query, each) for each in texts]
-        lengths, limit = np.array(self.loaded[1].lengths(pairs)), self.loaded[1].max_length
+        lengths, limit = (
+            np.array(self.runnable.preprocessor.lengths(pairs)),
+            self.runnable.preprocessor.max_length,
+        )
         budget, size = (
             TOKENS[next(self.network.parameters()).device.type],
             self.extractor.runtime.batch_size,
@@ -47,14 +50,17 @@ class PassageReader(ModelReader):
 
     @cached_property
     def _pads(self) -> bool:
-        if not self.loaded[1].tokenizer.is_fast:
+        if not self.runnable.preprocessor.tokenizer.is_fast:
             raise InputError("This model's tokenizer does not tell a pair's parts. Use another.")
-        pairs = [(text, text) for (text,) in self.loaded[1].probes()]
+        pairs = [(text, text) for (text,) in self.runnable.preprocessor.probes()]
         return is_same_in_a_batch(self.network, self._run, pairs)
 
     def _run(self, pairs: Any) -> Tensor:  # (pairs, 1 + width), on the CPU
         """Return each logit, and the mean of the passage's own tokens in the middle layer."""
-        tokenizer, limit = self.loaded[1].tokenizer, self.loaded[1].max_length
+        tokenizer, limit = (
+            self.runnable.preprocessor.tokenizer,
+            self.runnable.preprocessor.max_length,
+        )
         is_long = len(tokenizer(pairs[0][0])["input_ids"]) > limit // 2
         batch = tokenizer(
             *map(list, zip(*pairs, strict=True)),
@@ -64,7 +70,7 @@ class PassageReader(ModelReader):
             padding_side="right",
             return_tensors="pt",
         )
-        output = self.network(**self.placed(batch), output_hidden_states=True)
+        output = self.network(**self.runnable.placed(batch), output_hidden_states=True)
         states = output.hidden_states[len(output.hidden_states) // 2].float().cpu()
         is_own = torch.tensor(
             [[x == 1 for x in batch.sequence_ids(at)] for at in range(len(pairs))]

@@ -54,8 +54,6 @@ class WordReader(FeatureSource):
     """A word's units are the last layer, then an earlier one scaled to the same length."""
 
     def __init__(self, extractor: Extractor) -> None:
-        if extractor.variant is not None:
-            raise InputError("--task tokens does not read an NVIB checkpoint. Give its own model.")
         self.extractor = extractor
         self.key = cache_key(f"words/{WORDS_VERSION}/{extractor.key}")
 
@@ -69,7 +67,20 @@ class WordReader(FeatureSource):
         with status(f"Loading {spec.model}"), explaining_failure(spec):
             tagger = Tagger(self.extractor)
         FeatureCache(self.key).write_info(tagger.info, spec.model)
+        if self.extractor.variant is not None:
+            self.extractor.variant.apply(tagger)
         return tagger
+
+    @property
+    def runnable(self) -> "Tagger":
+        return self.tagger
+
+    def differentiable(self, items: Items) -> Features:
+        tagger = self.tagger
+        batches = (tagger.tensors([each]) for each in tagger.windows(items[0]))
+        words = torch.cat([tagger.vectors(x, *x.pop("word_starts").T) for x in batches])
+        rows = torch.zeros(len(words), dtype=torch.int64, device=words.device)
+        return Features.of_units(words, rows, 1, words.shape[1] // 2)
 
     @property
     def network(self) -> nn.Module:
@@ -168,6 +179,13 @@ class Tagger:
         sizes = range(len(marked["input_ids"]), len(probes[0]))
         self.fewest_tokens = next((size for size in sizes if runs([probes[0][:size]])), 1)
         placed(network, self.runtime)
+
+    def probe(self) -> Tensor:
+        tokens, device = (
+            self.preprocessor.probe_tokens()[:1],
+            next(self.network.parameters()).device,
+        )
+        return self.network(input_ids=torch.tensor(tokens, device=device))[0]
 
     def read(
         self, sentences: Sequence[Sentence], starts: Positions

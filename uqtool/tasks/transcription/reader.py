@@ -66,7 +66,9 @@ class SpeechReader(ModelReader):
         parts: list[Heard] = []
         words: list[list[Token]] = []
         for window in _windows(item):
-            parts.append(heard := hear(self.placed(self.loaded[1]([window])), window))
+            parts.append(
+                heard := hear(self.runnable.placed(self.runnable.preprocessor([window])), window)
+            )
             if np.abs(window.samples).max() > SILENCE:
                 words += _words(heard.tokens, is_first=not words)
         seconds = len(item.samples) / item.rate

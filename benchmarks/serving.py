@@ -1,0 +1,168 @@
+"""A load test of `uqtool serve`, beside `predict` in the same run.
+
+    UQTOOL_DATA=DATA python -m benchmarks.serving [CASE ...] [--requests 50000]
+
+Each request has one row. Every reply is held to `predict`'s answer for it. The clients share the
+machine with the server, and speak plain HTTP so as to take little of it.
+"""
+
+import argparse
+import asyncio
+import base64
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import uqtool
+from benchmarks.promises import quiet_folder
+from uqtool.data.sources import Reader
+
+CASES: dict[str, dict[str, Any]] = {
+    "text": {"model": "sentence-transformers/all-MiniLM-L6-v2", "data": "sst2", "max_rows": 300},
+    "image": {"model": "timm/resnet18.a1_in1k", "data": "cifar10", "max_rows": 100},
+    "table": {"data": "tables/credit"},
+}
+ROWS, CLIENTS, ROUNDS, OVERLOAD, SECONDS = 256, 16, 5, 10, 5
+
+
+class Load:
+    def __init__(self, port: int, rows: list[dict[str, Any]], expected: list[float]) -> None:
+        self.port, self.expected = port, expected
+        bodies = [json.dumps({"rows": [row]}).encode() for row in rows]
+        head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+        self.requests = [head % len(body) + body for body in bodies]
+        self.outcomes: Counter[str] = Counter()
+        self.seconds: dict[str, list[float]] = {}
+
+    async def call(self, connection: Any, number: int) -> None:
+        (reader, writer), row, start = connection, number % len(self.requests), time.perf_counter()
+        writer.write(self.requests[row])
+        head = await reader.readuntil(b"\r\n\r\n")
+        body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
+        if (outcome := head[9:12].decode()) == "200":
+            found = json.loads(body)["predictions"][0]["confidence"]
+            outcome = "right" if abs(found - self.expected[row]) < 1e-3 else "wrong"
+        self.outcomes[outcome] += 1
+        self.seconds.setdefault(outcome, []).append(time.perf_counter() - start)
+
+    def closed_loop(self, clients: int, requests: int) -> float:
+        """Return the seconds for so many requests, each client waiting for its reply."""
+        numbers, start = count(), time.perf_counter()
+
+        async def client() -> None:
+            connection = await asyncio.open_connection("127.0.0.1", self.port)
+            while (number := next(numbers)) < requests:
+                await self.call(connection, number)
+            connection[1].close()
+
+        async def every() -> None:
+            await asyncio.gather(*(client() for _ in range(clients)))
+
+        asyncio.run(every())
+        return time.perf_counter() - start
+
+    async def open_loop(self, rate: float) -> int:
+        """Send at this rate whatever comes back, and return how many were sent."""
+        idle: list[Any] = []
+
+        async def send(number: int) -> None:
+            connection = (
+                idle.pop() if idle else await asyncio.open_connection("127.0.0.1", self.port)
+            )
+            await self.call(connection, number)
+            idle.append(connection)
+
+        start, tasks = time.perf_counter(), []
+        for number in range(round(rate * SECONDS)):
+            await asyncio.sleep(max(0, start + number / rate - time.perf_counter()))
+            tasks.append(asyncio.create_task(send(number)))
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for _, writer in idle:
+            writer.close()
+        return len(tasks)
+
+
+@contextmanager
+def serving(checkpoint: Path) -> Iterator[tuple[int, int]]:
+    """Yield the server's port and its process."""
+    command = [sys.executable, "-m", "uqtool", "serve", str(checkpoint), "--port", "0", "--quiet"]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            assert run.stderr is not None
+            line = next(each for each in run.stderr if "Serving" in each)
+            yield int(re.findall(r":(\d+)\.", line)[0]), run.pid
+        finally:
+            run.terminate()
+
+
+def megabytes(process: int) -> float:
+    pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def timed(call: Any) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def measure(name: str, requests: int) -> None:
+    with quiet_folder() as out:
+        report = uqtool.fit_head(out=out, quiet=True, **CASES[name])
+        model, columns = uqtool.load(out), report["run"]["inputs"]["columns"]
+        table = Reader().open(CASES[name]["data"]).scored_table()
+        frame = table.arrow.select(columns).slice(0, ROWS).to_pandas()
+        if name == "image":
+            rows = [{"image": base64.b64encode(x["bytes"]).decode()} for x in frame[columns[0]]]
+        else:
+            rows = json.loads(frame.to_json(orient="records", double_precision=15))
+        expected = model.predict(frame).confidence.tolist()
+        with serving(out) as (port, process):
+            load, ratios, extra = Load(port, rows, expected), [], []
+            load.closed_loop(CLIENTS, ROWS)
+            for _ in range(ROUNDS):
+                served = load.closed_loop(CLIENTS, ROWS)
+                ratios.append(timed(lambda: model.predict(frame)) / served)
+                direct = timed(lambda: [model.predict(frame[at : at + 1]) for at in range(30)])
+                extra.append(1000 * (load.closed_loop(1, 30) - direct) / 30)
+            rate = ROWS / served
+            print(f"{name}: {rate:.0f} rows a second at {CLIENTS} clients")
+            print(f"  over predict's throughput: {statistics.median(ratios):.2f}")
+            print(f"  one row: {statistics.median(extra):+.1f} ms, on {1000 * direct / 30:.1f}")
+            if requests:
+                sizes = [
+                    load.closed_loop(CLIENTS, requests // 5) and megabytes(process)
+                    for _ in range(5)
+                ]
+                print(f"  MB after each fifth of {requests:,} requests:", *map(round, sizes))
+            assert load.outcomes.keys() == {"right"}, load.outcomes
+            load = Load(port, rows, expected)
+            lost = asyncio.run(load.open_loop(OVERLOAD * rate)) - load.outcomes.total()
+            refusal = 1000 * statistics.median(load.seconds.get("503", [0]))
+            print(f"  at {OVERLOAD} times that: {dict(load.outcomes)}, {lost} lost")
+            print(f"  a refusal takes {refusal:.1f} ms", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--requests", type=int, default=50_000, help="over which memory is watched")
+    options = parser.parse_args()
+    for name in options.cases:
+        measure(name, options.requests)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`serve`: a checkpoint behind HTTP."""

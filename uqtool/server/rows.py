@@ -1,0 +1,128 @@
+"""A request's rows: their JSON schema, and their reading as a table."""
+
+import base64
+import io
+from typing import Annotated, Any
+
+import pyarrow as pa
+from PIL import Image
+from pydantic import AfterValidator, AliasChoices, Field, ValidationError, create_model
+
+from uqtool.data.nested import to_array
+from uqtool.data.schema import InputSchema
+from uqtool.data.table import Table
+from uqtool.errors import InputError, UnreadableRowsError
+from uqtool.options.values import MODALITIES
+
+NAME = "the request"
+MOST_ROWS = 256
+MOST_PIXELS, MOST_SECONDS, MOST_SAMPLES = 50_000_000, 600, 60_000_000
+# Pillow reads others too, and for EPS would run another program.
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+Problem = dict[str, Any]  # a `message`, and the `row` and the `field` if they are known
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, *problems: Problem | str) -> None:
+        self.status = status
+        self.problems = [{"message": x} if isinstance(x, str) else x for x in problems]
+
+
+class RowReader:
+    """Only the checkpoint's own fields are read. Media come as bytes, so no cell names a file."""
+
+    def __init__(self, schema: InputSchema, segment: str | None) -> None:
+        kinds = dict.fromkeys(schema.columns, _kind(schema))
+        self.columns = {name: name for name in kinds}  # by field
+        if schema.modality in ("image", "audio"):
+            self.columns = {schema.modality: schema.columns[0]}
+        if segment is not None and segment not in kinds:
+            kinds[segment], self.columns[segment] = str | int | float | bool | None, segment
+        fields: Any = {
+            f"field{at}": (kinds[column], Field(validation_alias=AliasChoices(name, column)))
+            for at, (name, column) in enumerate(self.columns.items())
+        }
+        self.row = create_model("Row", **fields)
+        rows = Field(min_length=1, max_length=MOST_ROWS)
+        self._request = create_model("Request", rows=(list[self.row], rows))  # type: ignore[name-defined]
+
+    def __call__(self, body: bytes) -> Table:
+        try:
+            request: Any = self._request.model_validate_json(body)
+        except ValidationError as error:
+            raise _refusal(error) from None
+        cells = zip(*(vars(row).values() for row in request.rows), strict=True)
+        arrays = [to_array(list(each)) for each in cells]
+        return Table.of(NAME, pa.table(arrays, list(self.columns.values())))
+
+    def refusal(self, error: InputError) -> Refusal:
+        """Return what the model's own readers said, with the field that each message is about."""
+        said: Any = error.problems if isinstance(error, UnreadableRowsError) else {None: str(error)}
+        problems = []
+        for row, message in said.items():
+            named = (name for name, column in self.columns.items() if repr(column) in message)
+            field = next(named, next(iter(self.columns)) if len(self.columns) == 1 else None)
+            text = message.removeprefix(f"{NAME}, row {(row or 0) + 1}").lstrip(": ")
+            problems.append({"row": row, "field": field, "message": text})
+        return Refusal(422, *problems[: UnreadableRowsError.SHOWN])
+
+
+def _kind(schema: InputSchema) -> Any:
+    if schema.modality in ("image", "audio"):
+        check = AfterValidator(_image if schema.modality == "image" else _sound)
+        return Annotated[str, check, Field(description="The file's bytes, in base64.")]
+    if schema.modality not in MODALITIES:
+        return str | int | float | bool | list | dict
+    cell = str | int | float | bool | None
+    kinds = {"text": str, "vector": list[float], "table": cell, "scores": cell | list | dict}
+    return kinds[schema.modality]
+
+
+def _refusal(error: ValidationError) -> Refusal:
+    problems: dict[Any, Problem] = {}
+    for each in error.errors(include_input=False):
+        _, row, field, *_ = (*each["loc"], None, None, None)
+        message = each["msg"].removeprefix("Value error, ")
+        if each["type"] == "too_long":
+            return Refusal(413, f"A request may have {MOST_ROWS} rows. Send them in parts.")
+        if row is None:
+            return Refusal(400, f'{message}. Send JSON such as {{"rows": [{{...}}]}}.')
+        problems.setdefault((row, field), {"row": row, "field": field, "message": message})
+    return Refusal(422, *[*problems.values()][: UnreadableRowsError.SHOWN])
+
+
+def _decoded(text: str) -> bytes:
+    text = text.partition(";base64,")[2] if text.startswith("data:") else text
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise ValueError("Send the file's bytes in base64. No path or URL is opened.") from None
+
+
+def _image(text: str) -> bytes:
+    try:
+        width, height = Image.open(
+            io.BytesIO(content := _decoded(text)), formats=IMAGE_FORMATS
+        ).size
+    except OSError:
+        raise ValueError(f"Send one of {', '.join(IMAGE_FORMATS)}, in base64.") from None
+    except Image.DecompressionBombError:
+        width = height = MOST_PIXELS
+    if width * height > MOST_PIXELS:
+        raise ValueError(f"An image may have {MOST_PIXELS:,} pixels. Scale it down.")
+    return content
+
+
+def _sound(text: str) -> bytes:
+    import soundfile
+
+    try:
+        found = soundfile.info(io.BytesIO(content := _decoded(text)))
+    except soundfile.SoundFileError:
+        raise ValueError("Send WAV, FLAC, Ogg, MP3 or AIFF, in base64.") from None
+    if found.duration > MOST_SECONDS or found.frames * found.channels > MOST_SAMPLES:
+        raise ValueError(
+            f"A clip may have {MOST_SECONDS} seconds and {MOST_SAMPLES:,} samples. Cut it."
+        )
+    return content
