@@ -45,7 +45,8 @@ def test_each_row_scores_as_it_does_in_a_separate_fit_without_its_fold(splits):
         for model, alone in scores("one").groupby("model"):
             together = scores().query(f"model == '{model}'")
             same = np.isclose(together.nll.to_numpy(), alone.nll.to_numpy()[:, None], 1e-7, 0)
-            assert (same.sum(axis=1) == 1).all()
+            # Trees give two rows in the same leaves one score.
+            assert same.any(axis=1).all() and (model == "boosted" or same.sum() == len(alone))
             together = together.iloc[same.argmax(axis=1)]
             assert model != "fitted" or together.covered.tolist() == alone.covered.tolist()
 

@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import transformers
 
 import uqtool
-from tests.backbones import tiny
 from tests.commands import samples
 from uqtool.data.labels import Labels
 from uqtool.data.sources import Reader
@@ -257,17 +255,6 @@ def test_minus_one_beside_ids_is_asked_about(cli):
         cli(*shlex.split(line, comments=True)[1:])
         found.append(uqtool.load().labels)
     assert found == [["0", "1", "2"], ["0", "1", "2", "other"]]
-
-
-def test_transcripts_and_extracted_answers_are_not_taken_for_classes(tmp_path):
-    tiny.save(tmp_path / "qa", "bert", "ForQuestionAnswering")
-    tiny.save(tmp_path / "ctc", "wav2vec2", "ForCTC", transformers.Wav2Vec2FeatureExtractor())
-    answers = {"question": TEXTS.text, "context": TEXTS.text, "answer": TEXTS.text.str[4:]}
-    clips = {"audio": [f"{at}.wav" for at in range(60)], "sentence": TEXTS.text}
-
-    for model, rows, what in (("qa", answers, "answers"), ("ctc", clips, "transcripts")):
-        with pytest.raises(uqtool.InputError, match=f"seems to hold {what}"):
-            uqtool.fit_head(tmp_path / model, pd.DataFrame(rows))
 
 
 @pytest.mark.parametrize("name", ["rownames", "...1", "obs", "X"])

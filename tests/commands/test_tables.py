@@ -70,7 +70,7 @@ def test_a_date_that_could_go_either_way_is_refused_unless_the_fit_settled_it():
 
     with pytest.raises(uqtool.InputError, match="the day or the month first"):
         uqtool.load().predict(new)
-    assert len(uqtool.load().predict(new.assign(when=["01/02/2031", "13/02/2031"]))) == 2
+    assert len(uqtool.load().predict(new.assign(when=["01/02/2031 9:00", "13/02/2031 9:00"]))) == 2
 
 
 def test_one_days_rows_are_no_drift(visits):

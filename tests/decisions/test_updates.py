@@ -110,7 +110,7 @@ def test_the_misses_tend_to_their_target_under_any_drift_even_with_stale_scores(
         widening = widened(widening, usual, scores(new), 0.9)
 
     assert np.mean(held) == pytest.approx(0.9 - float(widening.log_factor) / 50, abs=1e-9)
-    assert np.mean(held) == pytest.approx(0.9, abs=0.03)
+    assert np.mean(held) == pytest.approx(0.9, abs=6 / len(held))  # the manual's bound
 
 
 def test_narrowing_holds_only_for_the_coverage_that_it_followed():

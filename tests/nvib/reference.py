@@ -105,6 +105,8 @@ class SlowLayer:
 
     def rotations(self, key):  # (rows, key_heads, keys, head_dim, head_dim)
         """Read what the module does to each key from autograd, whatever its rotary code."""
+        if self.site.query is None:  # the keys are as they were made
+            return None
         made, rows = self.made[self.last(self.site.key)], []
         for column in key.unbind(-1):
             (gradient,) = torch.autograd.grad(column.sum(), made, retain_graph=True)
@@ -138,8 +140,12 @@ class SlowLayer:
                 own = bias.diagonal(dim1=2, dim2=3)[..., None]
                 own = own.where(own > -1e30, 0)
 
+        if head_dim > site.head_dim:  # latent attention's rotated channels
+            (query, turned), (_, others) = (x.tensor_split([site.head_dim], 3) for x in call[:2])
+            bias, call = bias + turned @ others.mT * call.scaling, call._replace(query=query)
+
         def score_tokens(keys):
-            keys = (rotations @ keys[..., None])[..., 0]
+            keys = keys if rotations is None else (rotations @ keys[..., None])[..., 0]
             keys = keys.repeat_interleave(heads // keys.shape[1], 1)
             scores = call.query @ keys.mT * (call.scaling or head_dim**-0.5)
             return scores if cap is None else cap * torch.tanh(scores / cap)

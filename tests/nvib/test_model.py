@@ -16,27 +16,21 @@ from transformers.models.bert import modeling_bert
 from tests.nvib import tiny
 from uqtool.errors import InputError
 from uqtool.nvib import Setting, Tau, Taus, attach
+from uqtool.nvib.projections import Probed
 from uqtool.nvib.state import Moments
 
 
 def test_unsupported_models_are_refused_by_name():
-    config = transformers.MPNetConfig(
-        vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 9}
+    # It adds a convolution of its values to what attention gives.
+    mixed = transformers.NystromformerModel(
+        transformers.NystromformerConfig(**sizes, num_attention_heads=2)
     )
-    with pytest.raises(InputError, match=r"MPNetModel.*MPNetSelfAttention"):
-        attach(transformers.MPNetModel(config))
+    with pytest.raises(InputError, match="NystromformerSelfAttention also uses its values"):
+        attach(mixed.eval(), lambda: mixed(torch.tensor([[3, 4, 5]])))
     resnet = timm.create_model("test_resnet").eval()
     with pytest.raises(InputError, match=r"ResNet.*no known attention"):
         attach(resnet, lambda: resnet(torch.zeros(1, 3, 32, 32)))
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 9}
-    capped = transformers.Gemma2Config(**sizes, attn_implementation="eager")
-    with pytest.raises(InputError, match=r"Gemma2Attention\) caps its scores"):
-        attach(transformers.Gemma2Model(capped).eval())
-    latent = transformers.DeepseekV3Config(
-        **sizes, num_attention_heads=2, num_key_value_heads=2, q_lora_rank=4, kv_lora_rank=4
-    )
-    with pytest.raises(InputError, match="DeepseekV3Attention"):
-        attach(transformers.DeepseekV3Model(latent).eval())
     flex = tiny.build("llama", attn_implementation="flex_attention")
     mask = torch.zeros(1, 1, 3, 3)  # given, as compiling flex's own takes seconds
     with pytest.raises(InputError, match="attn_implementation='sdpa'"):
@@ -61,12 +55,33 @@ def test_attention_that_is_not_linear_in_its_input_is_refused(family, name, chan
     assert "forward" not in vars(attention) and attention.config is model.config
 
 
-def test_an_unmerged_adapter_is_refused():
-    model = peft.inject_adapter_in_model(
-        peft.LoraConfig(target_modules=["v_proj"]), tiny.build("llama")
-    )
-    with pytest.raises(InputError, match="merge the adapter"):
-        attach(model)
+def test_an_unmerged_adapter_gives_what_the_merged_model_does():
+    (model, nvib), inputs = tiny.regularised("lora"), tiny.batch("lora")
+    merged = tiny.build("lora")
+    for name, layer in list(merged.named_modules()):
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.merge()
+            merged.set_submodule(name, layer.base_layer)
+    other = attach(merged)
+    other.load_prior(nvib.prior_tensors())
+    other.taus = nvib.taus
+
+    assert_close(tiny.logits(model, inputs), tiny.logits(merged, inputs), atol=1e-6, rtol=0)
+
+
+def test_a_layer_that_clips_only_large_inputs_is_not_taken_for_linear():
+    model = tiny.build("llama")
+    attention = model.model.layers[1].self_attn
+    attention.v_proj = torch.nn.Sequential(attention.v_proj, torch.nn.Hardtanh(-20, 20))
+
+    assert Probed.of(attention.v_proj, torch.randn(1, 5, 32).double()) is None
+
+
+def test_an_old_checkpoints_survey_finds_only_what_it_did():
+    model = tiny.build("mpnet")
+
+    with pytest.raises(InputError, match="no known attention"):
+        attach(model, plain_only=True)
 
 
 def test_misuse_is_named():

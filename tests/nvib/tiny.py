@@ -44,6 +44,10 @@ _DEBERTA = _TEXT | {
     "max_relative_positions": 4,
 }  # fmt: skip
 _EXPERTS = {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5}
+_LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 12, "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4, "v_head_dim": 8, "first_k_dense_replace": 2,
+}  # fmt: skip
 _TIMM = {
     "timm": timm.models.VisionTransformer,
     "timm-beit": partial(timm.models.Beit, use_rel_pos_bias=True),
@@ -92,6 +96,7 @@ CONFIGS = {
     "gptj": ("CausalLM", _TOKENS | _SIZE | {"rotary_dim": 4}),
     "gemma2": ("CausalLM", _LLAMA | {"head_dim": 8, "attn_logit_softcapping": 2.0}),
     "gpt_oss": ("CausalLM", _LLAMA | _EXPERTS),  # sinks
+    "deepseek_v3": ("CausalLM", _TEXT | _LATENT),
     "falcon": ("CausalLM", _TOKENS | _SIZE),  # linear layers of its own class
     "timm-beit": ("ImageClassification", None),  # multiplies by a weight itself
     "timm-eva": ("ImageClassification", None),

@@ -424,7 +424,9 @@ def test_any_task_with_logits_is_regularised_on_other_rows_than_its_head(given, 
         rows, new = (
             samples.texts(x, x).assign(label=lambda r: r.text.str.split()) for x in (99, 30)
         )
-    options |= {"answer_column": "reply"} if task == "answer" else {}
+    if task == "answer":  # so that the model's own confidence tells something
+        rows, new = (each.assign(correct=~each.correct) for each in (rows, new))
+        options["answer_column"] = "reply"
     options |= {"box_format": "xywh"} if task == "detection" else {}
     model = {"answer": given.gpt2, "tokens": given.tagger}.get(task, given.encoder)
     model = MODELS[task]() if task in MODELS else model

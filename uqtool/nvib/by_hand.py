@@ -102,6 +102,7 @@ class Recording(TorchFunctionMode):
             self.softmaxes.append((args[0], result))
         elif (operands := _operands(func, args, kwargs)) and self.softmaxes:
             self.mixed.append(operands)
+            return result.detach()
         elif operands:
             self.products.append(operands)
             self.results.append((result.detach().requires_grad_(), kwargs.get("alpha", 1)))

@@ -153,12 +153,14 @@ class Layer:
         rows, _, queries, head_dim = given.query.shape
         key_bias = None if self._key_bias is None else self._key_bias.reshape(rows, -1)
         if self.folded.blur is not None and self._cache is not None:
+            if key_bias is not None and self.group == "decoder":
+                key_bias = key_bias[:, -queries:]  # latent attention projects its whole cache again
             key_bias = cached_key_bias(self._cache, key_bias, given.key.shape[2], self)
         elif key_bias is not None:
             key_bias = key_bias[:, None, None, :]
-        unrotated = given.query
+        unrotated = given.query[..., : self.site.head_dim]
         if self.site.query is not None and self._query is not None:
-            unrotated = self.site.query.as_heads(self._query, given.query).to(unrotated.dtype)
+            unrotated = self.site.query.as_heads(self._query, unrotated).to(unrotated.dtype)
         scores, sinks = given.options.get("scores"), given.options.get("s_aux")
         if sinks is not None and self.folded.blur is not None:
             sinks = sinks + self.folded.blur.usual_bias
@@ -179,6 +181,8 @@ class Layer:
         )
         if self.observer is not None:
             inputs = None if self._inputs is None else self._inputs.reshape(rows, -1, self.width)
+            if inputs is not None and self.group == "decoder":
+                inputs = inputs[:, -queries:]
             seen = call if scores is None else replace(call, mask=mask_of(scores))
             self.observer(self, seen, inputs)
         return attend(call, self.folded)

@@ -106,6 +106,10 @@ class Probed(StandIn):
         override(wiring, self.layer, "forward", self.run)
 
     def run(self, inputs: Tensor) -> Tensor:
+        inner = [each for each in self.layer.modules() if each is not self.layer]
+        if any(each._forward_pre_hooks or each._forward_hooks for each in inner):
+            with torch.no_grad():  # only for whatever reads features there
+                type(self.layer).forward(self.layer, inputs)
         return self(inputs.movedim(self.axis, -1)).movedim(-1, self.axis).contiguous()
 
     def _own(self) -> Projection:

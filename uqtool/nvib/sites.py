@@ -112,6 +112,8 @@ class _Surveyor:
         self.current = path, module
         with torch.enable_grad():
             output = stock(*args, **kwargs)
+            if path in self.sites:
+                tracer.refuse_other_uses(self.sites[path].value, output)
         tracer.steps.clear()
         if path not in self.sites:
             self.others.setdefault(type(module).__name__, "computes attention in its own way")
@@ -127,6 +129,7 @@ class _Surveyor:
             try:
                 form, call = recording.call(len(tracer.steps[0].inputs) if tracer.steps else 1)
                 self._add(path, module, call, _is_causal(call, module, "eager"), tracer, form)
+                tracer.refuse_other_uses(self.sites[path].value, output)
             except Obstacle as obstacle:
                 self.sites.pop(path, None)
                 self.others.setdefault(type(module).__name__, str(obstacle))
@@ -171,7 +174,17 @@ def _site(
     path: str, module: nn.Module, group: str, call: KernelCall, tracer: Tracer, form: Form | None
 ) -> Site:
     trace = partial(tracer.trace, may_recur=form is not None)
-    key, value = trace(call.key, "keys"), _with_offset(trace(call.value, "values"), call.value)
+    value = _with_offset(trace(call.value, "values"), call.value)
+    call = call._replace(scaling=call.scaling or call.query.shape[-1] ** -0.5)
+    try:
+        key = trace(call.key, "keys")
+    except Obstacle:
+        # In latent attention, only a key's first channels come from what makes the values. The
+        # others are rotated, and count as a position term.
+        if not 0 < (width := value.source.columns.start) < call.key.shape[-1]:
+            raise
+        call = call._replace(query=call.query[..., :width], key=call.key[..., :width])
+        key = trace(call.key, "keys")
     if not torch.equal(key.inputs, value.inputs):
         raise Obstacle("makes its keys and its values from different vectors")
     _check_fused(key.source, value.source)
@@ -195,7 +208,7 @@ def _site(
         if not (torch.equal(traced.made, call.query) and torch.equal(key.made, call.key)):
             query = traced.source
     _, heads, _, head_dim = call.query.shape
-    scaling = factor * (head_dim**-0.5 if call.scaling is None else float(call.scaling))
+    scaling = factor * float(call.scaling or 1)
     sources = key.source, value.source, query
     return Site(path, module, group, *sources, heads, head_dim, scaling, form)
 

@@ -110,6 +110,18 @@ class Tracer:
             raise Obstacle(f"overwrites its {what}")
         return Traced(source, step.inputs.detach(), made.detach())
 
+    def refuse_other_uses(self, values: Source, output: Any) -> None:
+        """Attention's result is cut from the graph, so no gradient may reach the values."""
+        outputs = output if isinstance(output, tuple) else [output]
+        later = [*outputs, *(step.inputs for step in self.steps)]
+        later = [each for each in later if torch.is_tensor(each) and each.requires_grad]
+        leaves = [step.leaf for step in self.steps if step.layer is values.linear]
+        if later and leaves:
+            noise = [each.detach().sin() + 1 for each in later]
+            found = torch.autograd.grad(later, leaves, noise, materialize_grads=True)
+            if any(values.select(each, -1).any() for each in found):
+                raise Obstacle("also uses its values outside attention")
+
     def _cut(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         is_replaced = self._replaced.get(layer) and not is_linear(layer)
         if is_replaced or not (args and torch.is_tensor(output) and torch.is_grad_enabled()):

@@ -26,7 +26,7 @@ from uqtool.heads.binary.head import BinaryHead, BinaryPrediction, fit_logistic
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.predictions import as_array
 from uqtool.metrics import classification, ranking
-from uqtool.metrics.calibration import BINS, reliability
+from uqtool.metrics.calibration import BINS, COUNT, HITS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.units import unit_scores, unit_statistics
 from uqtool.tasks.base import Batch, Task
@@ -228,7 +228,9 @@ class UnitTask(Task):
         )
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
-        return unit_statistics(frame)
+        bins = frame["unit_bins"].reshape(-1, BINS, 5).sum(axis=1)
+        right = {"accuracy": ranking.ratio(bins[:, HITS], bins[:, COUNT])}
+        return unit_statistics(frame) | (right if "claims" in self.traits else {})
 
     def curves(self, scored: Scored) -> dict[str, Any]:
         sums = {m: f["unit_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
@@ -244,10 +246,6 @@ class UnitTask(Task):
     def gallery(self, scored: Scored) -> Gallery:
         surest = scored.frames["fitted"]["surest_mistake"]
         return mistakes(np.argsort(-surest, kind="stable")[: (surest > 0.5).sum()])
-
-    @property
-    def estimated(self) -> str:
-        return "precision"
 
     def _parts(self, features: Features) -> tuple[Tensor, Tensor]:
         assert features.units is not None

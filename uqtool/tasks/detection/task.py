@@ -45,6 +45,10 @@ COCO_NAMES = {
 }
 DRAWN_FROM, DRAWN_SIDE = 0.3, 360
 WORDED = reworded(
+    accuracy={
+        "meaning": "The share of all its boxes, kept or not, that are right.",
+        "rank": "detail",
+    },
     nll={"meaning": "Surprise at whether each box is right. Lower is better."},
     ece={"meaning": "The gap between a box's confidence and being right, over 15 bins."},
     auroc={"meaning": "How often a right box outranks a wrong one.", "rank": "headline"},

@@ -29,7 +29,6 @@ from uqtool.heads.binary.head import fit_logistic
 from uqtool.heads.predictions import as_array
 from uqtool.messages import listing, note, percent
 from uqtool.metrics import ranking
-from uqtool.metrics.calibration import BINS, COUNT, HITS
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.units import mean_over
 from uqtool.sampling import numbered
@@ -43,22 +42,8 @@ from uqtool.tasks.units import Judged, UnitHead, UnitTask
 TEXT_RANKS = (("text", "sentence", "transcription", "transcript"), ("normalized text", "reference"))
 TEXT_NAMES = tuple(name for rank in TEXT_RANKS for name in rank)
 ENGLISH = {
-    "the",
-    "and",
-    "of",
-    "to",
-    "you",
-    "it",
-    "that",
-    "he",
-    "she",
-    "with",
-    "this",
-    "have",
-    "they",
-    "what",
-    "not",
-    "are",
+    *("the", "and", "of", "to", "you", "it", "that", "he", "she", "with", "this", "have"),
+    *("they", "what", "not", "are"),
 }
 LEAST_ENGLISH = 0.08  # of the words, of which English has about a fifth among those
 WORD = {"text": pa.string(), "start": pa.int64(), "end": pa.int64(), "confidence": pa.float64()}
@@ -238,9 +223,7 @@ class Transcription(UnitTask):
         return frame
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
-        bins = frame["unit_bins"].reshape(-1, BINS, 5).sum(axis=1)
         found = super().statistics(frame) | {
-            "accuracy": ranking.ratio(bins[:, HITS], bins[:, COUNT]),
             "wer": mean_over(frame["edits"], frame["reference_words"]),
             "wer_rmse": Statistic(frame["wer_error"][:, None] ** 2, lambda x: np.sqrt(x[..., 0])),
         }
@@ -261,10 +244,6 @@ class Transcription(UnitTask):
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         return [] if rows.targets is None else [("reference", rows.targets[row])]
-
-    @property
-    def estimated(self) -> str:
-        return "accuracy"
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:
