@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from uqtool.commands.load import Model
     from uqtool.estimators import UncertaintyClassifier, UncertaintyRegressor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FitError",
     "InputError",

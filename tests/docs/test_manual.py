@@ -39,7 +39,7 @@ def test_every_documented_command_is_accepted(cli, monkeypatch, command):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_job_runs_from_fit_to_daily_gate_to_server(cli):
-    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "ci", "serving"))
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "ci", "export"))
     names = {}
     for language, code in FENCED.findall(text):
         if language == "python":

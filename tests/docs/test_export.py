@@ -1,4 +1,4 @@
-"""The servers of docs/serving.md, from raw inputs, against `predict`."""
+"""The servers of docs/export.md, from raw inputs, against `predict`."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ from uqtool.data.media import decode_image
 from uqtool.export.preparation import image_steps, prepare_image
 
 pytestmark = pytest.mark.usefixtures("no_page")
-PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/export.md").read_text()
 CODE = "\n".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S))
 SERVER = {}
 exec(CODE, SERVER)
