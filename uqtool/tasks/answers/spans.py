@@ -1,6 +1,5 @@
 """An extractive model's likeliest span of its context, with its statistics and states."""
 
-import string
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch.nn.functional import normalize, pad
 from uqtool.backbones.feature_cache import Columns
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.units import ModelReader, architecture_of, log_odds
-from uqtool.data.names import normalise_name
 from uqtool.errors import InputError
 from uqtool.tasks.answers.answering import STATISTICS
 from uqtool.tasks.answers.rows import Question
@@ -26,7 +24,7 @@ def extracts(model: ModelFiles | None) -> bool:
 
 
 class SpanReader(ModelReader):
-    version, auto_class = "spans/1", "AutoModelForQuestionAnswering"
+    version, auto_class = "spans/2", "AutoModelForQuestionAnswering"
 
     def read(self, item: Question) -> Columns:
         """Windows overlap by a third. All share one softmax, or each would be sure of something."""
@@ -56,30 +54,17 @@ class SpanReader(ModelReader):
         scores, places = (starts[:, None] + later).flatten().topk(min(RIVALS, len(starts)))
         firsts = places // LONGEST_SPAN
         lasts = (firsts + places % LONGEST_SPAN).clamp_max(len(starts) - 1)
-        spans = list(zip(offsets[firsts, 0].tolist(), offsets[lasts, 1].tolist(), strict=True))
-        texts = [
-            normalise_name(item.context[start:end]).strip(string.punctuation)
-            for start, end in spans
-        ]
         first, last, best = firsts[0], lasts[0], scores[0]
-
-        def lead(is_rival: Tensor) -> Tensor:
-            return best - (scores[is_rival][0] if is_rival.any() else scores[-1])
-
-        statistics = [
-            best,
-            lead(torch.tensor([each != texts[0] for each in texts])).log1p(),
-            lead((firsts > last) | (lasts < first)).log1p(),
-            logits[first, 0] + logits[last, 1],
-            *(-(each.exp() * each).sum() for each in (starts, stops)),
-            (last - first + 1).log(),
-        ]
+        is_apart = (firsts > last) | (lasts < first)
+        rival = scores[is_apart][0] if is_apart.any() else scores[-1]
+        # Entropies, the span's length and its likeness to the question only add noise to these.
+        statistics = [best, (best - rival).log1p(), logits[first, 0] + logits[last, 1]]
         statistics += [0 * best] * (STATISTICS - 1 - len(statistics)) + [log_odds(best)]
         return {
             "last": states.mean(dim=0),
             "statistics": torch.stack(statistics),
             "depths": normalize(states[torch.stack([first, last])]).flatten(),
-            "span": torch.tensor(spans[0]),
+            "span": torch.stack([offsets[first, 0], offsets[last, 1]]),
         }
 
     def _tokens(self, windows: Any) -> tuple[Tensor, Tensor, Tensor]:
