@@ -1,4 +1,4 @@
-"""Time and peak memory of whole models with active taus, against stock SDPA in the same run.
+"""Time and peak memory of whole models with active taus, against their stock attention in the same run.
 
     python -m benchmarks.nvib_speed [MODEL ...] [--device cpu] [--repeats 25]
 
@@ -33,6 +33,7 @@ MODELS: dict[str, tuple[str, Any]] = {
     "dinov2": ("facebook/dinov2-small", "AutoModel"),
     "timm-vit": ("vit_small_patch16_224", None),  # random weights
     "modernbert": ("answerdotai/ModernBERT-base", "AutoModel"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
     "t5": ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
     "bart": ("facebook/bart-large-cnn", "AutoModelForSeq2SeqLM"),
     "gpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
@@ -51,7 +52,7 @@ def load(name: str, device: torch.device) -> Any:
     if auto is None:
         model = timm.create_model(source)
     else:
-        model = getattr(transformers, auto).from_pretrained(source, attn_implementation="sdpa")
+        model = getattr(transformers, auto).from_pretrained(source)
     return model.to(device, torch.float32 if device.type == "cpu" else torch.bfloat16).eval()
 
 

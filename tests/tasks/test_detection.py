@@ -133,6 +133,15 @@ def write_yolo(rows, folder):
             (folder / f"labels/val/{stem}.txt").write_text("\n".join(lines))
 
 
+def write_darknet(rows, folder):
+    write_yolo(rows, folder)
+    (folder / "data.yaml").unlink()
+    (folder / "obj.names").write_text("\n".join(CLASSES))
+    for part in ("images", "labels"):
+        shutil.copytree(folder / part / "val", folder / "obj_train_data", dirs_exist_ok=True)
+        shutil.rmtree(folder / part)
+
+
 def write_metadata(rows, folder):
     lines = (
         json.dumps({"file_name": Path(shutil.copy(path, folder)).name, "objects": cell})
@@ -142,7 +151,9 @@ def write_metadata(rows, folder):
 
 
 @pytest.mark.usefixtures("no_page")
-@pytest.mark.parametrize("write", [write_coco, write_voc, write_yolo, write_metadata])
+@pytest.mark.parametrize(
+    "write", [write_coco, write_voc, write_yolo, write_darknet, write_metadata]
+)
 def test_every_layout_gives_the_same_figures(model, write):
     rows = proposals.scenes(30, seed=1)
     rows.at[3, "objects"] = {"bbox": [], "category": []}

@@ -66,6 +66,19 @@ def vllm(steps):
     ]
 
 
+def gemini(steps):
+    def token(each):
+        return {"token": each[1], "log_probability": each[2]}
+
+    tops = [{"candidates": [*map(token, top)]} for _, *top in steps]
+    result = {"chosen_candidates": [token(own) for own, *_ in steps], "top_candidates": tops}
+    return {"candidates": [{"logprobs_result": result}]}
+
+
+def llama_cpp(steps):
+    return {"content": "", "completion_probabilities": chat(steps)["content"]}
+
+
 def write(form, replies, name="replies.jsonl"):
     rows = [{"logprobs": form(x), "correct": bool(y)} for x, y in zip(*replies[::2], strict=True)]
     if name.endswith(".csv"):
@@ -85,7 +98,14 @@ def predicted(data):
 
 @pytest.mark.parametrize(
     ("form", "name"),
-    [(whole_reply, "a.jsonl"), (completions, "a.jsonl"), (vllm, "a.jsonl"), (chat, "a.csv")],
+    [
+        (whole_reply, "a.jsonl"),
+        (completions, "a.jsonl"),
+        (vllm, "a.jsonl"),
+        (chat, "a.csv"),
+        (gemini, "a.jsonl"),
+        (llama_cpp, "a.jsonl"),
+    ],
 )
 def test_every_apis_form_gives_the_same_answers_and_confidence(replies, form, name):
     found, expected = predicted(write(form, replies, name)), predicted(write(chat, replies))
@@ -104,6 +124,17 @@ def test_a_plain_list_serves_and_later_replies_need_the_fits_alternatives(replie
 
     with pytest.raises(uqtool.InputError, match="top_logprobs=3"):
         uqtool.load().predict(Path(plain))
+
+
+def test_an_end_token_is_no_part_of_the_answer_and_a_cut_reply_is_marked(replies):
+    predicted(write(whole_reply, replies))
+    steps, end = replies[0][0], [(0, "<|im_end|>", -0.1, 0)] * (1 + TOP)
+    ended, cut = whole_reply([*steps, end]), whole_reply(steps)
+    ended["choices"][0]["finish_reason"], cut["choices"][0]["finish_reason"] = "stop", "length"
+
+    found = uqtool.load().predict([ended, cut])
+
+    assert found.prediction[0] == found.prediction[1] and found.truncated.tolist() == [False, True]
 
 
 def test_probabilities_are_refused(replies):

@@ -142,6 +142,36 @@ def test_the_figures_are_scikit_learns_and_recall_is_as_asked(model):
     assert figures["auroc"] > 0.8 and figures["kept_share"] < 0.8
 
 
+@pytest.mark.parametrize(
+    "sides",
+    [
+        {"pos": ["a cat"], "neg": ["a dog", "the mat"], "neg_scores": [1, 2]},
+        {"positive": "a cat", "negative_1": "a dog", "negative_2": "the mat"},
+        {
+            f"{side}_ctxs": [{"text": x}]
+            for side, x in (
+                ("positive", "a cat"),
+                ("negative", "a dog"),
+                ("hard_negative", "the mat"),
+            )
+        },
+    ],
+)
+def test_positives_and_negatives_are_predicted_in_their_order_and_named(model, sides):
+    loaded, passages = uqtool.load(model), ["a cat", "a dog", "the mat"]
+
+    found = loaded.predict(pd.DataFrame([{"query": "the barn", **sides}])).iloc[0]
+
+    assert list(found.passages) == passages
+    np.testing.assert_allclose(found.score, loaded.predict([("the barn", passages)]).score[0])
+
+
+def test_a_runs_predictions_have_its_ids(model):
+    found = uqtool.load(model).predict(write_trec(proposals.candidates(2), Path("data")))
+
+    assert found.passage_id.tolist() == [*map(str, range(12))] and found.query_id[11] == "1"
+
+
 def test_a_lone_passage_is_judged_by_its_score_alone(model):
     rows = proposals.candidates(40, seed=1, each=1)
 

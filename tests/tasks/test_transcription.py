@@ -99,13 +99,31 @@ def write_nemo(rows, folder):
     return folder / "manifest.json"
 
 
+def write_ljspeech(rows, folder):
+    (folder / "wavs").mkdir()
+    names = [Path(shutil.copy(x, folder / "wavs")).stem for x in rows.audio]
+    (folder / "metadata.csv").write_text("\n".join(map('{}|"1|{}'.format, names, rows.text)))
+    return folder
+
+
+def write_librispeech(rows, folder):
+    for at, (path, text) in enumerate(rows.to_numpy()):
+        (chapter := folder / "dev-clean" / str(at) / "7").mkdir(parents=True)
+        shutil.copy(path, chapter / f"{at}-7-0000.flac")
+        (chapter / f"{at}-7.trans.txt").write_text(f"{at}-7-0000 {text.upper()}\n")
+    return folder
+
+
 def write_hub(rows, folder):
     cells = [{"bytes": Path(x).read_bytes(), "path": None} for x in rows.audio]
     rows.assign(audio=cells).to_parquet(folder / "rows.parquet")
     return folder / "rows.parquet"
 
 
-@pytest.mark.parametrize("write", [write_folder, write_common_voice, write_nemo, write_hub])
+@pytest.mark.parametrize(
+    "write",
+    [write_folder, write_common_voice, write_nemo, write_hub, write_ljspeech, write_librispeech],
+)
 def test_every_layout_gives_the_same_figures(model, write):
     rows = proposals.clips(30, seed=1)
     (folder := Path("data")).mkdir()

@@ -61,7 +61,7 @@ class ModelReader(FeatureSource):
         return self.runnable.network
 
     @cached_property
-    def runnable(self) -> Loaded:  # type: ignore[override]
+    def runnable(self) -> Loaded:
         import transformers
 
         from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor

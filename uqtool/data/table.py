@@ -39,6 +39,9 @@ class Table:
     relations: Relations = INDEPENDENT  # for every row of `arrow`
     file: Path | None = None  # that it was read from
     records: NDArray[np.int64] | None = None  # each row's place in a file that has empty records
+    copied: Sequence[
+        str
+    ] = ()  # columns without which a prediction could not be matched to its file
     parts: tuple["Table", ...] = ()  # that were joined to make `arrow`
     source: "Table | None" = None  # whose rows were gathered into these
     source_rows: Sequence[NDArray[np.int64]] = ()  # for every row of `arrow`, its positions there

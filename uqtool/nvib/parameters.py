@@ -56,6 +56,13 @@ class NvibParameters:
         return self.nvib.using(self.settings())
 
     @torch.no_grad()
+    def shrink(self, share: float) -> None:
+        """Take every number this share of the way back to its start."""
+        for values in self.values.values():
+            for each in values.values():
+                each.mul_(1 - share)
+
+    @torch.no_grad()
     def level(self, run: Callable[[], object]) -> None:
         """Start each head's prior at `START_MASS` on the batches that `run` runs."""
         log_odds: dict[str, list[Tensor]] = defaultdict(list)

@@ -36,10 +36,11 @@ def prediction_batches(
     copies_paths: bool = True,
 ) -> Iterator[pa.Table]:
     """`errors` are by position in `table`, of the rows that `inputs` leaves out."""
+    kept = [*dict.fromkeys([*((table.source or table).copied if table else ()), *(kept or ())])]
     if table is not None and table.source is not None:
         whole = replace(table, source=None)
         found = prediction_batches(model, inputs, name, positions, whole, None, cached, errors)
-        yield spread(pa.concat_tables(found), table, kept or [])
+        yield spread(pa.concat_tables(found), table, kept)
         return
     are_files = isinstance(inputs, Items) and isinstance(inputs.raw(0), Path)
     is_read = ~np.isin(np.arange(len(positions)), list(errors or ()))
@@ -62,7 +63,7 @@ def prediction_batches(
             leading["path"] = pa.array([path and _text(str(path)) for path in paths], pa.string())
         elif copies_paths and table is not None and "path" in table.columns and table.lines is None:
             leading["path"] = table.take(rows).column("path")
-        for column in kept or ():
+        for column in kept:
             assert table is not None
             taken = column in leading or column in found.column_names
             leading[f"input.{column}" if taken else column] = copied(table.take(rows), column)

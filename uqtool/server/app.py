@@ -12,7 +12,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from uqtool import __version__
 from uqtool.options.commands import ServeOptions
 from uqtool.server.rows import MOST_ROWS, Refusal
 from uqtool.server.worker import Worker
@@ -103,13 +102,13 @@ class Service:
         paths: dict[str, Any] = {
             path: {"get": {"responses": {"200": {"description": x}}}} for path, x in plain.items()
         }
-        info = {"title": f"uqtool: {manifest.task}", "version": __version__}
-        found = {"openapi": "3.1.0", "info": info | {"x-labels": manifest.labels}}
+        info = {"title": f"uqtool: {manifest.task}", "version": manifest.versions["uqtool"]}
+        found: dict[str, Any] = {"openapi": "3.1.0", "info": info | {"x-labels": manifest.labels}}
         found["paths"] = {"/predict": {"post": predict}} | paths
         if self.token:
             paths["/health"]["get"]["security"] = []
             schemes = {"token": {"type": "http", "scheme": "bearer"}}
-            found |= {"components": {"securitySchemes": schemes}, "security": [{"token": []}]}  # type: ignore[dict-item]
+            found |= {"components": {"securitySchemes": schemes}, "security": [{"token": []}]}
         return JSONResponse(found)
 
     def _authorise(self, request: Request) -> None:

@@ -31,6 +31,7 @@ ROWS_PER_REPLAY_ROW = 4
 REPLAY_WEIGHT = 0.5
 WARM_UP = 0.25  # of the first epoch
 CONFIDENCE = 0.9
+SHRINKAGE, MOST_SHRINKAGE = 0.56, 0.3  # over the root of the steps in an epoch
 
 Loss = tuple[Tensor, int, list[Any]]  # a sum, its number of terms, and each row's curve if wanted
 
@@ -64,6 +65,9 @@ def fit_by_gradient(
         # Every process must start from the same numbers, to the last bit.
         parameters.start = distributed.shared_out(1, lambda _: [parameters.start])[0]
     steps, prequential_losses = Descent(model, parameters, start, seed).run(rows, replay_rows)
+    # Adam moves every number about as far, however little the rows say of it. That excess does
+    # nothing for the new domain, and is most of what the old one loses.
+    parameters.shrink(min(MOST_SHRINKAGE, SHRINKAGE / math.sqrt(len(rows) / model.step_rows)))
 
     with status("Checking the gain on held-out rows"), torch.no_grad():
         before, tuned = model.scores(held_out), parameters.settings()

@@ -116,7 +116,7 @@ class _Regulariser:
         wanted = self.options.search_rows * (1 + self.needs_probe)
         if self.has_units:
             self.setup, self.pool = self._with_rows_for_a_head(setup, wanted)
-            self.model = replace(self.model, head=self._scaled_head())  # type: ignore[type-var]
+            self.model = replace(self.model, head=self._scaled_head())
         else:
             self.setup = self._with_roles(setup, wanted)
             self.pool = self.setup.fitting.sample(wanted, self.options.seed)

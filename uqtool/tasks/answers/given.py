@@ -7,7 +7,7 @@ from uqtool.data.nested import only_item
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import note
-from uqtool.tasks.answers.logprobs import alternatives, figures, read_steps, spelt
+from uqtool.tasks.answers.logprobs import CUT_OFF, alternatives, figures, read_steps, spelt
 from uqtool.tasks.answers.rows import Logged, Prompting, Question
 
 
@@ -28,9 +28,9 @@ def read_logged(prompting: Prompting, table: Table, given: Sequence[str]) -> Ite
     answers: Sequence[str | None] = list(map(spelt, steps))
     if prompting.answer:
         answers = read_texts(table, table.require(prompting.answer, "the fit's name"))
+    cuts = (bool(CUT_OFF.search(str(cell))) for cell in table.column(column).to_pylist())
     rows = [
-        Logged(answer or "", figures(each, count))
-        for answer, each in zip(answers, steps, strict=True)
+        Logged(x or "", figures(y, count), z) for x, y, z in zip(answers, steps, cuts, strict=True)
     ]
     return Items("question", len(table), rows.__getitem__, table.where)
 

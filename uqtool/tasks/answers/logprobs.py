@@ -1,6 +1,7 @@
 """An API's token log-probabilities, as OpenAI, vLLM and Gemini give them, in place of a model."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,15 +19,12 @@ ROUNDING = 1e-4
 ROWS_AT_ONCE = 1024
 # The keys that lead from a whole reply, or a line of a batch's output, to its tokens.
 WRAPPERS = (
-    "response",
-    "body",
-    "choices",
-    "outputs",
-    "candidates",
-    "logprobsResult",
-    "logprobs",
-    "content",
+    *("response", "body", "choices", "outputs", "candidates", "completionprobabilities"),
+    *("logprobsresult", "logprobs", "content"),
 )
+CUT_OFF = re.compile(r"(finish|done|stop)?_?(reason|type)\W+(length|max_\w*tokens|limit)\W", re.I)
+END_TOKEN = re.compile(r"(<[|｜][^<>]+[|｜]>|</s>|<eos>|<end_of_turn>)\s*$")  # as vLLM lists it
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, RuntimeError)
 
 
 class Step(NamedTuple):
@@ -40,21 +38,12 @@ def read_steps(table: Table, column: str) -> list[list[Step]]:
     for at, cell in enumerate(read_cells(table, column)):
         try:
             steps = list(_steps(cell))
-        except (
-            KeyError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            IndexError,
-            StopIteration,
-            RuntimeError,
-        ):
+        except MALFORMED:
             steps = []
         if not steps:
             problems[at] = (
-                f"{column!r} holds no tokens' log-probabilities. Ask the API for them, and keep "
-                "its "
-                "`logprobs` as they come, or as a list of numbers."
+                f"{column!r} holds no tokens' log-probabilities in a known form; a refusal has "
+                "none. Keep the API's `logprobs` as they come, or as a list of numbers."
             )
         elif not all(x <= ROUNDING for each in steps for x in (each.logprob, *each.top)):
             problems[at] = (
@@ -68,7 +57,7 @@ def read_steps(table: Table, column: str) -> list[list[Step]]:
 
 def _steps(cell: Any, ids: Any = None) -> Iterator[Step]:
     if isinstance(cell, dict):
-        yield from _steps_in({key: x for key, x in cell.items() if x is not None})
+        yield from _steps_in(_plain(cell))
         return
     for at, each in enumerate(cell):
         if each is None and at == 0:  # nothing predicts the first token of an echoed prompt
@@ -83,24 +72,29 @@ def _steps(cell: Any, ids: Any = None) -> Iterator[Step]:
                 {str(k): x for k, x in each.items() if x is not None}, ids and ids[at], len(each)
             )
         else:  # the first of several choices, or the text among a reply's parts
-            yield from _steps(next(x for x in cell if any(x.get(key) for key in WRAPPERS)))
+            yield from _steps(next(x for x in cell if any(map(_plain(x).get, WRAPPERS))))
             return
 
 
+def _plain(cell: dict[str, Any]) -> dict[str, Any]:
+    """A REST API and its Python client spell one key in two ways."""
+    return {key.replace("_", "").lower(): x for key, x in cell.items() if x is not None}
+
+
 def _steps_in(cell: dict[str, Any]) -> Iterator[Step]:
-    if "token_logprobs" in cell:  # the completions API, whose alternatives go by their texts
-        values = cell["token_logprobs"]
-        columns = (cell.get(key) or [None] * len(values) for key in ("tokens", "top_logprobs"))
+    if "tokenlogprobs" in cell:  # the completions API, whose alternatives go by their texts
+        values = cell["tokenlogprobs"]
+        columns = (cell.get(key) or [None] * len(values) for key in ("tokens", "toplogprobs"))
         for value, token, top in list(zip(values, *columns, strict=True))[values[0] is None :]:
             yield Step(token, float(value), tuple(x for x in (top or {}).values() if x is not None))
-    elif "chosenCandidates" in cell:
-        tops = cell.get("topCandidates") or [{"candidates": []}] * len(cell["chosenCandidates"])
-        for own, top in zip(cell["chosenCandidates"], tops, strict=True):
-            values = tuple(x.get("logProbability") or 0.0 for x in top["candidates"])
-            yield Step(own["token"], own.get("logProbability") or 0.0, values)
+    elif "chosencandidates" in cell:
+        tops = cell.get("topcandidates") or [{"candidates": []}] * len(cell["chosencandidates"])
+        for own, top in zip(cell["chosencandidates"], tops, strict=True):
+            values = tuple(_plain(x).get("logprobability", 0.0) for x in top["candidates"])
+            yield Step(own["token"], _plain(own).get("logprobability", 0.0), values)
     else:
         key = next(key for key in (*WRAPPERS, "output") if isinstance(cell.get(key), dict | list))
-        yield from _steps(cell[key], cell.get("token_ids"))
+        yield from _steps(cell[key], cell.get("tokenids"))
 
 
 def _spelling(token: dict[str, Any]) -> str | None:
@@ -122,7 +116,7 @@ def _vllm_step(entries: dict[str, Any], chosen: int | None, written: int) -> Ste
 def spelt(steps: list[Step]) -> str | None:
     if any(each.token is None for each in steps):
         return None
-    text = "".join(str(each.token) for each in steps)
+    text = END_TOKEN.sub("", "".join(str(each.token) for each in steps))
     return text.encode(errors="surrogateescape").decode(errors="replace").strip()
 
 
@@ -161,4 +155,6 @@ class LogprobReader(FeatureSource):
             parts.append(summed_up(pad_sequence(rows, True), is_real))
         statistics = torch.cat(parts)
         # Outliers are told by direction, and signed logarithms keep a long answer from ruling that.
-        return Features(statistics.sign() * statistics.abs().log1p(), {"statistics": statistics})
+        cut = torch.tensor([items[row].is_cut for row in range(len(items))])
+        layers = {"statistics": statistics, "truncated": cut}
+        return Features(statistics.sign() * statistics.abs().log1p(), layers)

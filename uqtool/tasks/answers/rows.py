@@ -48,6 +48,7 @@ class Logged(NamedTuple):
 
     answer: str
     steps: tuple[tuple[float, float, float], ...]  # as `summed_up` takes them
+    is_cut: bool = False
     before: str = ""
     after: str = ""
 

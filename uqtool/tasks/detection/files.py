@@ -48,6 +48,8 @@ def open_layout(path: Path, reader: Any) -> Splits | None:
     for file in (x for x in entries if x.suffix.lower() in (".yaml", ".yml")):
         if isinstance(settings := _yaml(file), dict) and "names" in settings:
             return _yolo(file, settings)
+    if (names := [x for x in entries if x.suffix == ".names"]) and path.is_dir():  # Darknet's
+        return _yolo(names[0], {"names": read_text(names[0], None).splitlines(), "train": "."})
     if coco := [x for x in entries + inner if x.suffix.lower() == ".json" and _is_coco(x)]:
         coco = [x for x in coco if "instances" in x.name] or coco
         splits = {_split_of(each): each for each in coco}
@@ -115,6 +117,8 @@ def _coco(file: Path) -> Table:
         ) from error
     folder = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
     paths = _found(files.values(), folder, file)
+    if not any(Path(each).is_file() for each in paths[:1]):  # they may lie in a folder beside it
+        paths = _found(files.values(), folder := file.absolute().parents[1], file)
     images: dict[str, list[Box]] = defaultdict(list)
     for path, key in zip(paths, files, strict=True):
         images[path] += boxes[key]
@@ -138,7 +142,7 @@ def _voc_splits(folder: Path, files: list[Path]) -> Splits:
 
 def _voc(folder: Path, files: list[Path]) -> Table:
     """An image goes by its file's stem, as the name inside is often stale. Corners count from 1."""
-    from defusedxml import DefusedXmlException, ElementTree
+    from defusedxml import ElementTree
 
     folder = folder.parent if folder.name.lower() == "annotations" else folder
     images = next((x for x in (folder / "JPEGImages", folder / "images") if x.is_dir()), folder)
@@ -146,13 +150,7 @@ def _voc(folder: Path, files: list[Path]) -> Table:
     for file in files:
         try:
             found.append([_voc_box(each) for each in ElementTree.parse(file).findall("object")])
-        except (
-            ElementTree.ParseError,
-            DefusedXmlException,
-            ValueError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (ElementTree.ParseError, ValueError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{file} is not whole VOC XML ({error}). Each object needs a name and a bndbox."
             ) from error
@@ -165,12 +163,8 @@ def _voc_box(found: Any) -> Box:
         float(found.findtext(f"bndbox/{x}")) for x in ("xmin", "ymin", "xmax", "ymax")
     )
     is_hard = (found.findtext("difficult") or "").strip() == "1"
-    return (
-        [max(left - 1, 0), max(top - 1, 0), right, bottom],
-        found.findtext("name").strip(),
-        False,
-        is_hard,
-    )
+    box = [max(left - 1, 0), max(top - 1, 0), right, bottom]
+    return box, found.findtext("name").strip(), False, is_hard
 
 
 def _yaml(file: Path) -> Any:

@@ -32,25 +32,13 @@ Grades = dict[str, dict[str, int]]  # by query, and then by passage
 
 def open_layout(path: Path, reader: Any) -> dict[str, Callable[[], Table]] | None:
     """`path` is the folder, or one file of judgements or of a run in it."""
-    folder = (
-        path
-        if path.is_dir()
-        else path.parent.parent
-        if path.parent.name == "qrels"
-        else path.parent
-    )
+    folder = path if path.is_dir() else path.parents[int(path.parent.name == "qrels")]
     is_judged = "qrel" in path.name.lower() or path.parent.name == "qrels"
     if not (path.is_dir() or is_judged or path.suffix.lower() in (".run", ".trec")):
         return None
     entries = visible(folder)
-    found = {
-        kind: [
-            x
-            for x in entries
-            if x.is_file() and re.match(pattern, x.name.lower()) and "qrel" not in x.name.lower()
-        ]
-        for kind, pattern in NAMES.items()
-    }
+    files = [x for x in entries if x.is_file() and "qrel" not in x.name.lower()]
+    found = {k: [x for x in files if re.match(name, x.name.lower())] for k, name in NAMES.items()}
     if not (found["queries"] and found["corpus"]):
         return None
     read = partial(_table, folder, found, reader)
@@ -87,7 +75,10 @@ def _table(
     grades = _grades(qrels, lines(qrels)) if qrels else {}
     if run or found["run"]:
         run = run or _only(found["run"], split)
-        lists = {k: x for k, x in _run(run, lines(run)).items() if k in grades or not qrels}
+        every = _run(run, lines(run))
+        lists = {k: x for k, x in every.items() if k in grades or not qrels}
+        if len(lists) < len(every):
+            note(f"{run.name}: {len(every) - len(lists):,} queries with no judgement are left out.")
     elif any(grade <= 0 for each in grades.values() for grade in each.values()):
         lists = {query: list(each) for query, each in grades.items()}
     else:
@@ -111,7 +102,8 @@ def _table(
                 f"{qrels.name}: {percent(unjudged / len(pairs))} of the candidates are unjudged, "
                 "and count as irrelevant."
             )
-    return Table.of(str(qrels or run), pa.table(columns), folder=folder, file=qrels or run)
+    details = {"folder": folder, "file": qrels or run, "copied": ["query_id", "passage_id"]}
+    return Table.of(str(qrels or run), pa.table(columns), **details)
 
 
 def _fields(file: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
@@ -138,12 +130,9 @@ def _run(file: Path, lines: Iterator[tuple[int, list[str]]]) -> dict[str, list[s
     scores: dict[str, dict[str, float]] = defaultdict(dict)
     for number, fields in lines:
         try:
-            query, passage, score = (
-                (fields[0], fields[1], f"-{fields[2]}")
-                if len(fields) == 3
-                else (fields[0], fields[2], fields[4])
-            )
-            scores[query][passage] = float(score)
+            is_short = len(fields) == 3
+            passage, score = (fields[1], f"-{fields[2]}") if is_short else (fields[2], fields[4])
+            scores[fields[0]][passage] = float(score)
         except (IndexError, ValueError):
             raise InputError(
                 f"{file}, line {number}: expected QUERY Q0 PASSAGE RANK SCORE TAG."

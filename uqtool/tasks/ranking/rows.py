@@ -1,5 +1,6 @@
 """Queries with their candidate passages. A row is one query, however a file spreads it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ PASSAGE_NAMES = (
     *("candidates", "text", "texts", "answer"),
 )
 LABEL_NAMES = ("label", "labels", "relevance", "relevant", "rel", "grade", "passages.is_selected")
-SIDES = (("positive", "positives", "pos"), ("negative", "negatives", "neg"))
+SIDES = (r"pos(itives?)?( ctxs| passages| \d+)?", r"(hard )?neg(atives?)?( ctxs| passages| \d+)?")
 WORDS = dict.fromkeys(("true", "yes", "relevant"), True) | dict.fromkeys(
     ("false", "no", "irrelevant", "not relevant"), False
 )
@@ -39,10 +40,10 @@ class Candidates(NamedTuple):
         return self.query
 
 
-def sides_of(table: Table) -> list[str]:
-    """Return the columns of relevant and of irrelevant passages, if it has both."""
-    found = [column for names in SIDES if (column := first_named(table, names))]
-    return found if len(found) == 2 else []
+def sides_of(table: Table) -> list[list[str]]:
+    """Return the columns of relevant and those of irrelevant passages, if it has both."""
+    found = [[x for x in table.columns if re.fullmatch(side, label_key(x))] for side in SIDES]
+    return found if all(found) else []
 
 
 def find_inputs(table: Table, wanted: Sequence[str] = ()) -> list[str]:
@@ -62,13 +63,8 @@ def by_query(table: Table, inputs: Sequence[str]) -> Table:
     if table.source is not None:
         return table
     if (sides := sides_of(table)) and not first_named(table, PASSAGE_NAMES[:-3]):
-        return _from_sides(
-            table,
-            sides,
-            table.require(
-                first_named(table, [*inputs[:1], *QUERY_NAMES]) or "query", "--input-column"
-            ),
-        )
+        query = first_named(table, [*inputs[:1], *QUERY_NAMES]) or "query"
+        return _from_sides(table, sides, table.require(query, "--input-column"))
     query, passage = find_inputs(table, inputs)
     if holds_lists(table, passage):
         return table
@@ -92,20 +88,21 @@ def _lines_of_each_query(table: Table, query: str) -> list[np.ndarray]:
     return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
-def _from_sides(table: Table, sides: list[str], query: str) -> Table:
-    """Triplets repeat a query, and its relevant passage, on each of its lines."""
-    members, cells = _lines_of_each_query(table, query), [read_cells(table, x) for x in sides]
-    graded = [
-        {text: int(not side) for side in (1, 0) for at in lines for text in _texts(cells[side][at])}
-        for lines in members
-    ]
-    firsts = np.array([each[0] for each in members])
-    others = {name: table.column(name).take(firsts) for name in table.columns if name not in sides}
-    lists: dict[str, Any] = {
-        "passages": [[*x][::-1] for x in graded],
-        "label": [[*x.values()][::-1] for x in graded],
-    }
-    return _with_rows(table, others | {k: to_array(x) for k, x in lists.items()}, firsts)
+def _from_sides(table: Table, sides: list[list[str]], query: str) -> Table:
+    """The relevant passages come first. Triplets repeat them on each of their query's lines."""
+    members, passages, labels = _lines_of_each_query(table, query), [], []
+    cells = [[read_cells(table, column) for column in side] for side in sides]
+    for lines in members:
+        good, bad = (
+            dict.fromkeys(text for at in lines for column in side for text in _texts(column[at]))
+            for side in cells
+        )
+        passages.append([*good | bad])
+        labels.append([int(each in good) for each in passages[-1]])
+    firsts, used = np.array([each[0] for each in members]), [*sides[0], *sides[1]]
+    columns = {name: table.column(name).take(firsts) for name in table.columns if name not in used}
+    columns |= {"passages": to_array(passages), "label": to_array(labels)}
+    return replace(_with_rows(table, columns, firsts), copied=["passages"])
 
 
 def _with_rows(table: Table, columns: dict[str, Any], firsts: np.ndarray) -> Table:
