@@ -1,4 +1,4 @@
-"""Time and peak memory of whole models with active taus, against their stock attention in the same run.
+"""Time and peak memory of whole models with active taus, against stock attention in one run.
 
     python -m benchmarks.nvib_speed [MODEL ...] [--device cpu] [--repeats 25]
 

@@ -44,7 +44,7 @@ from uqtool.nvib import Nvib, Setting, attach
 
 STEPS = ("classifier", "headless", "depths", "nvib")
 TOLERANCE = 0.01  # of the largest difference between two rows
-MEMORY, CPU_SECONDS = 5 * 2**30, 120  # for one case
+MEMORY, CPU_SECONDS = 5 * 2**30, 400  # for one case
 Outcome = tuple[str, str]
 
 

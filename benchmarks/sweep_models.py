@@ -129,7 +129,7 @@ def _smallest_member(family: str) -> tuple[str, float]:
 def _enliven(network: nn.Module, run: Callable[[], object] | None) -> None:
     """Make the logits depend on the input: fresh models have zeroed and barely scaled layers."""
     for name, parameter in network.named_parameters():
-        if not parameter.is_floating_point():
+        if not parameter.is_floating_point() or not parameter.requires_grad:  # such as sinusoids
             continue
         if parameter.dim() == 1 and name.endswith("weight") and parameter.abs().max() < 0.15:
             parameter.fill_(0.3)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from transformers.models.bert import modeling_bert
 
 from tests.nvib import tiny
+from tests.nvib.reference import slow_nvib
 from uqtool.errors import InputError
 from uqtool.nvib import Setting, Tau, Taus, attach
 from uqtool.nvib.projections import Probed
@@ -53,6 +54,35 @@ def test_attention_that_is_not_linear_in_its_input_is_refused(family, name, chan
     with pytest.raises(InputError, match=rf"layers\.1\.self_attn.*{message}"):
         attach(model)
     assert "forward" not in vars(attention) and attention.config is model.config
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: timm.models.nest.Attention(16, 2), (2, 3, 4, 16)),  # windows after the heads
+        (lambda: timm.models.vision_transformer_sam.Attention(16, 2), (2, 2, 3, 16)),  # one axis
+        (lambda: timm.layers.Attention2d(16, num_heads=2, head_first=True), (2, 16, 2, 3)),
+        (lambda: timm.models.levit.Attention(16, 4, 2, 2.0, resolution=2), (2, 4, 16)),
+    ],
+    ids=["five axes", "three axes", "convolutions", "batch norms and wider values"],
+)
+@torch.no_grad()
+def test_other_layouts_equal_the_stock_layer_and_the_definition(layer, shape):
+    torch.manual_seed(0)
+    layer, inputs = layer().double(), torch.randn(shape).double()
+    layer.eval()
+    stock, nvib = layer(inputs), attach(layer, lambda: layer(inputs))
+    assert nvib.check_identity(lambda: layer(inputs)) < 1e-9
+    with nvib.estimate_prior():
+        layer(inputs)
+    nvib.taus = taus = nvib.solve({"encoder": Setting(0.2, 0.6)}, lambda: layer(inputs))
+
+    fast, prior = layer(inputs), nvib.prior_tensors()
+
+    nvib.detach()
+    with slow_nvib(layer, prior, taus, lambda: layer(inputs)):
+        assert_close(fast, layer(inputs))
+    assert (fast - stock).abs().max() > 1e-3
 
 
 def test_an_unmerged_adapter_gives_what_the_merged_model_does():

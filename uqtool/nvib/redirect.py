@@ -35,6 +35,28 @@ class KernelCall(NamedTuple):
 Handler = Callable[[KernelCall], Tensor]  # returns (rows, queries, heads, head_dim)
 
 
+class Axes(NamedTuple):
+    """Where a call has its heads, if its rows and heads are one axis, or its windows another."""
+
+    heads: int  # how many there are, of three axes; or which they are, of five
+
+    def usual(self, call: KernelCall) -> KernelCall:
+        def arranged(each: Tensor) -> Tensor:
+            each = each.expand(*call.query.shape[:-2], -1, -1)
+            if each.ndim == 3:
+                return each.unflatten(0, (-1, self.heads))
+            return each.movedim(self.heads, 2).flatten(0, 1)
+
+        query, key, value, mask = (x if x is None else arranged(x) for x in call[:4])
+        return KernelCall(query, key, value, mask, *call[4:])  # type: ignore[arg-type]
+
+    def answer(self, handler: Handler, call: KernelCall) -> Tensor:
+        output = handler(self.usual(call)).transpose(1, 2)
+        if call.query.ndim == 3:
+            return output.flatten(0, 1).transpose(1, 2)
+        return output.unflatten(0, (len(call.query), -1)).movedim(2, self.heads).transpose(1, 2)
+
+
 def allowed(mask: Tensor) -> Tensor:
     """Return where a boolean or additive mask lets a query attend."""
     return mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
@@ -132,6 +154,6 @@ class _Caught(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor:
         _refuse_dropout(dropout_p)
-        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+        mask = None if attn_mask is None else attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
         call = KernelCall(query, key, value, mask, scale, is_causal, {})
         return self.handler(call).transpose(1, 2)

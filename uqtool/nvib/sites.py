@@ -7,7 +7,7 @@ the kernel, keys may be normalised and rotated.
 import math
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from uqtool.errors import InputError, private
 from uqtool.nvib.by_hand import Form, Recording
 from uqtool.nvib.projections import Projection, StandIn, is_close, rounding
 from uqtool.nvib.redirect import (
+    Axes,
     Handler,
     KernelCall,
     Obstacle,
@@ -48,9 +49,11 @@ class Site:
     head_dim: int
     scaling: float  # of the product of a query and a key, as their sources give them
     by_hand: Form | None = None
+    axes: Axes | None = None
 
     def redirect(self, wiring: ExitStack, handler: Handler) -> None:
         """Send the module's attention to `handler`, and its projections through their sources."""
+        handler = handler if self.axes is None else partial(self.axes.answer, handler)
         (redirect if self.by_hand is None else self.by_hand.redirect)(wiring, self.module, handler)
         for layer in {each.linear for each in (self.key, self.value, self.query) if each}:
             if isinstance(layer, StandIn):
@@ -112,7 +115,7 @@ class _Surveyor:
         self.current = path, module
         with torch.enable_grad():
             output = stock(*args, **kwargs)
-            if path in self.sites:
+            if path in self.sites and not self.plain_only:
                 tracer.refuse_other_uses(self.sites[path].value, output)
         tracer.steps.clear()
         if path not in self.sites:
@@ -141,7 +144,18 @@ class _Surveyor:
     ) -> Tensor:
         if kernel not in ("sdpa", "eager"):
             raise Obstacle(f"runs {kernel}. Load the model with attn_implementation='sdpa'")
-        self._add(path, module, call, _is_causal(call, module, kernel), tracer)
+        is_causal, rows = (
+            _is_causal(call, module, kernel),
+            len(tracer.steps[0].inputs) if tracer.steps else 1,
+        )
+        layouts = {3: [Axes(max(len(call.query) // rows, 1))], 5: [Axes(2), Axes(1)]}
+        for axes in layouts.get(call.query.ndim, ()):
+            with suppress(Obstacle, RuntimeError):
+                self._add(path, module, axes.usual(call), is_causal, tracer)
+                self.sites[path] = replace(self.sites[path], axes=axes)
+                break
+        else:
+            self._add(path, module, call, is_causal, tracer)
         # Later layers are judged by their form, so any plausible output serves.
         query, key, value = (each.detach() for each in call[:3])
         return scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(1, 2)

@@ -112,15 +112,21 @@ class Tracer:
 
     def refuse_other_uses(self, values: Source, output: Any) -> None:
         """Attention's result is cut from the graph, so no gradient may reach the values."""
+
+        def reads(tensor: Any, step: _Step) -> bool:
+            if not (torch.is_tensor(tensor) and tensor.requires_grad):
+                return False
+            noise = tensor.detach().sin() + 1
+            (found,) = torch.autograd.grad(tensor, step.leaf, noise, True, materialize_grads=True)
+            return bool((values.select(found, -1) if step.layer is values.linear else found).any())
+
+        reached: list[_Step] = []
+        for step in self.steps:
+            if step.layer is values.linear or any(reads(step.inputs, each) for each in reached):
+                reached.append(step)
         outputs = output if isinstance(output, tuple) else [output]
-        later = [*outputs, *(step.inputs for step in self.steps)]
-        later = [each for each in later if torch.is_tensor(each) and each.requires_grad]
-        leaves = [step.leaf for step in self.steps if step.layer is values.linear]
-        if later and leaves:
-            noise = [each.detach().sin() + 1 for each in later]
-            found = torch.autograd.grad(later, leaves, noise, materialize_grads=True)
-            if any(values.select(each, -1).any() for each in found):
-                raise Obstacle("also uses its values outside attention")
+        if any(reads(each, step) for each in outputs for step in reached):
+            raise Obstacle("also uses its values outside attention")
 
     def _cut(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         is_replaced = self._replaced.get(layer) and not is_linear(layer)
