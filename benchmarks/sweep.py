@@ -101,8 +101,9 @@ def try_nvib(model: Extractor, rows: list[Any]) -> str:
     together = read(model, rows)
     assert not torch.allclose(together, stock, atol=1e-6), "active taus changed nothing"
     require_close(together, torch.cat([read(model, [row]) for row in rows]))
+    found = f"{len(nvib.layers)} layers; left alone: {', '.join(nvib.passed_over) or 'none'}"
     require_the_definition(model, nvib, rows[1])
-    return f"{len(nvib.layers)} layers"
+    return found
 
 
 @torch.no_grad()

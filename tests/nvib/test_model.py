@@ -71,6 +71,8 @@ def test_other_layouts_equal_the_stock_layer_and_the_definition(layer, shape):
     torch.manual_seed(0)
     layer, inputs = layer().double(), torch.randn(shape).double()
     layer.eval()
+    for each in layer.parameters():
+        each.normal_(0, 0.3)
     stock, nvib = layer(inputs), attach(layer, lambda: layer(inputs))
     assert nvib.check_identity(lambda: layer(inputs)) < 1e-9
     with nvib.estimate_prior():

@@ -153,6 +153,22 @@ def test_silence_a_click_stereo_and_a_long_clip_are_heard_whole(model):
     assert len(found.prediction["long"]) == pytest.approx(4 * len(found.prediction["short"]), 0.2)
 
 
+def test_an_interrupted_pass_resumes(model, monkeypatch):
+    rows, read, heard = proposals.clips(30, seed=8), SpeechReader.read, []
+
+    def interrupted(*arguments):
+        heard.append(arguments)
+        if len(heard) == 21:
+            raise KeyboardInterrupt
+        return read(*arguments)
+
+    monkeypatch.setattr(SpeechReader, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        uqtool.evaluate(model, rows)
+
+    assert uqtool.evaluate(model, rows)["rows"] == 30 and len(heard) == 31
+
+
 def spelt(features):
     rows = features.units[:, STATISTICS : STATISTICS + WORD_BYTES].byte().numpy()
     return "".join(each.tobytes().rstrip(b"\0").decode() for each in rows)

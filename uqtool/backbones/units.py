@@ -1,7 +1,7 @@
 """A reader of rows that each give any number of units, such as words, boxes or passages."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -94,48 +94,48 @@ class ModelReader(FeatureSource):
 
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
         """A row's units are cached under its key and their places, as each key has one width."""
-        held: dict[bytes, Tensor] = {}
-        digests = items.digests
+        digests, held = items.digests, dict[bytes, Tensor]()
+        of_units = FeatureCache(cache_key(f"units/{self.key}")) if cached else None
 
         def rows(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
             with progress(f"Reading {name}", len(wanted)) as advance:
                 for at, row in enumerate(wanted.tolist()):
                     found = self._finite(items, row)
                     if (units := found.pop("units", None)) is not None:
-                        held[digests[row]], found["shape"] = units, torch.tensor(units.shape)
+                        found["shape"] = torch.tensor(units.shape)
+                        if of_units is None:
+                            held[digests[row]] = units
+                        elif len(units):  # at once, so that an interrupted pass resumes
+                            of_units.add(_keys(digests, np.full(len(units), row)), {"units": units})
                     advance(1)
                     yield np.array([at]), {key: values[None] for key, values in found.items()}
 
-        columns = gather(digests, rows, FeatureCache(self.key) if cached else None)
+        try:
+            columns = gather(digests, rows, FeatureCache(self.key) if cached else None)
+        finally:
+            if of_units:
+                of_units.flush()
         if (shapes := columns.pop("shape", None)) is None:
             return Features(columns.pop("last"), columns)
+        owners = np.repeat(np.arange(len(shapes)), shapes[:, 0].numpy())
 
-        def units_of(row: int) -> Tensor:
-            return held[digests[row]] if digests[row] in held else self._finite(items, row)["units"]
-
-        owners = torch.arange(len(shapes)).repeat_interleave(shapes[:, 0])
-        units = torch.empty(0, int(shapes[0, 1]))
-        if len(owners):
-            units = self._units(digests, owners.numpy(), units_of, cached)
-        return Features(columns.pop("last"), columns, units, owners)
-
-    def _units(
-        self, digests: Any, owners: Positions, units_of: Callable[[int], Tensor], cached: bool
-    ) -> Tensor:
-        places = np.arange(len(owners)) - owners.searchsorted(owners)
-        keys = digests[owners].view(np.uint8).reshape(-1, 16)
-        keys[:, 12:] = places.astype(">u4")[:, None].view(np.uint8)
-
-        def compute(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
+        def missing(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
             starts = np.flatnonzero(np.diff(owners[wanted])) + 1
             for part in np.split(np.arange(len(wanted)), starts):
-                found = units_of(int(owners[wanted[part[0]]]))
-                yield part, {"units": found[places[wanted[part]]]}
+                row = int(owners[wanted[part[0]]])
+                found = (
+                    held[digests[row]]
+                    if digests[row] in held
+                    else self._finite(items, row)["units"]
+                )
+                yield part, {"units": found[wanted[part] - owners.searchsorted(row)]}
 
-        cache = FeatureCache(cache_key(f"units/{self.key}")) if cached else None
-        if cache and not cache.read_info():
-            cache.write_info(self.info, self.extractor.spec.model)
-        return gather(keys.view("S16")[:, 0], compute, cache)["units"]
+        units = torch.empty(0, int(shapes[0, 1]))
+        if len(owners):
+            if of_units and not of_units.read_info():
+                of_units.write_info(self.info, self.extractor.spec.model)
+            units = gather(_keys(digests, owners), missing, of_units)["units"]
+        return Features(columns.pop("last"), columns, units, torch.from_numpy(owners))
 
     @torch.no_grad()
     @without_tf32()
@@ -146,6 +146,13 @@ class ModelReader(FeatureSource):
                 f"{items.where(row)}: the model's outputs are not finite. Try --dtype float32."
             )
         return {k: (x.float() if x.is_floating_point() else x).cpu() for k, x in found.items()}
+
+
+def _keys(digests: Any, owners: Positions) -> Any:
+    places = np.arange(len(owners)) - owners.searchsorted(owners)
+    keys = digests[owners].view(np.uint8).reshape(-1, 16)
+    keys[:, 12:] = places.astype(">u4")[:, None].view(np.uint8)
+    return keys.view("S16")[:, 0]
 
 
 def log_odds(log_probability: Tensor) -> Tensor:
