@@ -3,5 +3,5 @@ steps:
   - fit-head:
       data: replies
       logprobs-column: logprobs
-      target-error: 0.25
+      target-error: 0.4
       out: replies-answers

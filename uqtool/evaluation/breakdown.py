@@ -99,7 +99,8 @@ def worst_slices(
     proposes, table, best = groups % 2 == 0, rows.tables[0].take(order), []
     left_out = {*map(table.find, labels), *table.media}
     for column in [x for x in table.columns if x not in left_out][:MOST_COLUMNS]:
-        every = [(_excess(losses, x.inside, groups, proposes), x) for x in _slices(table, column)]
+        small = (x for x in _slices(table, column) if x.inside.mean() <= 0.5)
+        every = [(_excess(losses, x.inside, groups, proposes), x) for x in small]
         best += sorted(every, key=lambda each: each[0]["chance"])[:1]
     tried = [x for first, x in sorted(best, key=lambda x: x[0]["chance"]) if first["chance"] < 0.05]
     confirmed = []

@@ -127,10 +127,10 @@ def baseline_sentence(report: Report) -> str:
 
 
 def breakdown_findings(report: Report) -> Iterator[str]:
-    for each in report.get("worst_slices", ()):
+    for each in report.get("worst_slices", ())[:1]:
         part = f"{each['part']} ({each['cells']})" if "cells" in each else each["part"]
         yield (
-            f"It does worse on one slice of {each['column']}: {part}, which is "
+            f"Its worst slice is in {each['column']}: {part}, which is "
             f"{percent(each['share'])} of the rows. NLL is {number(each['nll'])} there, and "
             f"{number(each['others'])} elsewhere."
         )

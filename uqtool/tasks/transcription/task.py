@@ -262,7 +262,7 @@ class Transcription(UnitTask):
                 f"whose mean WER is {percent(wer)}."
             )
         if count := report["truncated"]:
-            yield f"{count:,} transcripts looped. They abstain, and count only in WER."
+            yield f"Transcripts that looped: {count:,}. Those abstain, and count only in WER."
 
 
 def _language(table: Table, column: str, model: ModelFiles, given: str | None) -> str | None:
