@@ -14,14 +14,14 @@ from benchmarks.promises import quiet_folder
 from tests.commands.samples import values
 from tests.tasks import proposals
 
-ERROR = 0.3
 CASES = {
     "ranking": (proposals.reranker, proposals.candidates, {"coverage": 0.9}),
-    "transcription": (proposals.recogniser, proposals.clips, {"target_error": ERROR}),
+    "transcription": (proposals.recogniser, proposals.clips, {"target_error": 0.3}),
+    "whole clips": (proposals.recogniser, proposals.clips, {"target_error": 0.5}),
     "detection": (
         proposals.detector,
         proposals.scenes,
-        {"target_error": ERROR, "box_format": "xywh"},
+        {"target_error": 0.3, "box_format": "xywh"},
     ),
 }
 
@@ -45,11 +45,11 @@ def main() -> None:
         print(f"{name}: {runs - len(found)} of {runs} fits were refused")
         if recalls := [x["recall"] for x in found if "recall" in x]:
             print(f"  recall {np.mean(recalls):.3f} ± {np.std(recalls) / len(recalls) ** 0.5:.3f}")
+        target = options.get("target_error")
         for key in ("answered_error", "clips_wer"):
             if errors := [x[key] for x in found if key in x]:
-                print(
-                    f"  {key} is over {ERROR} in {sum(x > ERROR for x in errors)} of {len(errors)}"
-                )
+                broken = sum(each > target for each in errors)
+                print(f"  {key} is over {target} in {broken} of {len(errors)}")
 
 
 if __name__ == "__main__":

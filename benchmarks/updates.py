@@ -5,6 +5,7 @@ UQTOOL_DATA=DATA OMP_NUM_THREADS=1 python -m benchmarks.updates [CASE ...]
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -141,4 +142,5 @@ def no_drift() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="mapie")  # it repeats a notice at every update
     run_cases({"bike": bike, "classes": drifting_classes, "no-drift": no_drift}, __doc__)

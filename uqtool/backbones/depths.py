@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
@@ -166,10 +167,11 @@ def _token_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
 
 def _shares_of_sound(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows, 1, positions)
     """Whisper pads every clip to 30 seconds, and its frames are coarser than its mask."""
-    real, count = torch.ones_like(positions[..., 0]), positions.shape[1]
-    if mask is not None and mask.dim() == 2:
-        frames = torch.arange(count, device=positions.device)
-        real = real * (frames * mask.shape[1] < mask.sum(dim=1, keepdim=True) * count)
+    count = positions.shape[1]
+    if mask is None or mask.dim() != 2:
+        return torch.full_like(positions[:, None, :, 0], 1 / count)
+    frames = torch.arange(count, device=positions.device)
+    real = (frames * mask.shape[1] < mask.sum(dim=1, keepdim=True) * count).to(positions)
     return (real / real.sum(dim=1, keepdim=True))[:, None]
 
 
@@ -177,21 +179,25 @@ def _grid(x: Tensor) -> Tensor:  # (rows, GRID², channels)
     if x.dim() == 3:  # patches, after any class tokens
         side = math.isqrt(x.shape[1])
         x = x[:, -side * side :].unflatten(1, (side, side))
-    down, across = (_cell_shares(side, x.device) for side in x.shape[1:3])
-    return (x.flatten(1, 2).mT @ torch.kron(down, across)).mT
+    return (x.flatten(1, 2).mT @ x.new_tensor(_cell_shares(*map(int, x.shape[1:3])))).mT
 
 
-def _cell_shares(side: int, device: torch.device) -> Tensor:  # (side, GRID)
+@lru_cache(64)
+def _cell_shares(*sides: int) -> Any:  # (positions, GRID²)
     """Adaptive average pooling as a product, which is several times quicker on small maps."""
-    at, cell = torch.arange(side, device=device)[:, None], torch.arange(GRID, device=device)
-    inside = ((at + 1) * GRID > cell * side) & (at * GRID < (cell + 1) * side)
-    return inside / inside.sum(dim=0)
+    shares, cell = [], np.arange(GRID)
+    for side in sides:
+        at = np.arange(side)[:, None]
+        inside = ((at + 1) * GRID > cell * side) & (at * GRID < (cell + 1) * side)
+        shares.append((inside / inside.sum(axis=0)).astype(np.float32))
+    return np.kron(*shares)
 
 
 def _covariance(centred: Tensor) -> Tensor:
     """Take signed roots, or a few strong channels would be all that counts."""
-    count = centred.shape[2]
-    upper = [row * count + column for row in range(count) for column in range(row, count)]
+    upper = torch.tensor(
+        np.flatnonzero(np.tri(centred.shape[2], dtype=bool).T), device=centred.device
+    )
     products = (centred.mT @ centred).flatten(1)[:, upper] / centred.shape[1]
     return products * (products.abs() + TINY).rsqrt()
 

@@ -99,6 +99,7 @@ class Extractor(FeatureSource):
         self._logits_checked = self._is_compiled = self._is_parked = False
         self._variants: weakref.WeakSet[Extractor] = weakref.WeakSet([self])  # of one model
         self._second_look = SecondLook()
+        self._relocated: Sequence[Tap] = ()
 
     def changed(self, variant: Variant | None) -> "Extractor":
         other = Extractor(self.spec, self.located, self.runtime, variant)
@@ -118,8 +119,9 @@ class Extractor(FeatureSource):
     @property
     def backbone(self) -> Backbone:
         backbone, info = self._on_the_device()
-        if self.taps or backbone.taps:
+        if self.taps != self._relocated and (self.taps or backbone.taps):
             backbone.taps = relocated(self.taps, backbone.network, info.stages)
+            self._relocated = list(self.taps)
         if self.runtime.compile and not self._is_compiled:  # only now are the taps known
             backbone.compile_blocks()
             self._is_compiled = True

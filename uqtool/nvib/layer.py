@@ -134,20 +134,17 @@ class Layer:
         plain, gated = inputs.flatten(0, -2), self._gate(linear, inputs).flatten(0, -2)
         weight, bias = Projection.of(linear)
         shape = (*inputs.shape[:-1], len(weight))
-        if blocks > 1 or gated.requires_grad:
-            weights = weight.unflatten(0, (blocks, -1)).mT
-            parts = (
-                plain.expand(blocks, -1, -1).bmm(weights[..., :start]),
-                gated.expand(blocks, -1, -1).bmm(weights[..., start:]),
+        if blocks == 1:
+            biases = (None, None) if bias is None else (bias[:start], bias[start:])
+            parts = map(
+                nn.functional.linear, (plain, gated), (weight[:start], weight[start:]), biases
             )
-            output = torch.cat([each.transpose(0, 1) for each in parts], dim=2).reshape(shape)
-            return output if bias is None else output.add_(bias)
-        # Both products add into one tensor, as joining them afterwards costs 2% of a small ViT.
-        output = weight.new_zeros(shape) if bias is None else bias.expand(shape).clone()
-        rows = output.view(-1, len(weight))
-        rows[:, :start].addmm_(plain, weight[:start].T)
-        rows[:, start:].addmm_(gated, weight[start:].T)
-        return output
+            return torch.cat([*parts], dim=1).view(shape)
+        weights = weight.unflatten(0, (blocks, -1)).mT
+        first = plain.expand(blocks, -1, -1).bmm(weights[..., :start])
+        rest = gated.expand(blocks, -1, -1).bmm(weights[..., start:])
+        output = torch.cat([first.transpose(0, 1), rest.transpose(0, 1)], dim=2).reshape(shape)
+        return output if bias is None else output.add_(bias)
 
     def _attend(self, given: KernelCall) -> Tensor:  # (rows, queries, heads, head_dim)
         rows, _, queries, head_dim = given.query.shape
