@@ -122,6 +122,7 @@ class SlowLayer:
 
     def attend(self, call):
         site, rotations = self.site, self.rotations(call.key)
+        call = call._replace(query=call.query.to(call.value), key=call.key.to(call.value))
         torch.set_grad_enabled(False)
         rows, heads, queries, head_dim = call.query.shape
         self.z = self.z.reshape(rows, -1, self.z.shape[-1])

@@ -157,7 +157,7 @@ class Layer:
             key_bias = key_bias[:, None, None, :]
         unrotated = given.query[..., : self.site.head_dim]
         if self.site.query is not None and self._query is not None:
-            unrotated = self.site.query.as_heads(self._query, unrotated).to(unrotated.dtype)
+            unrotated = self.site.query.as_heads(self._query, unrotated)
         scores, sinks = given.options.get("scores"), given.options.get("s_aux")
         if sinks is not None and self.folded.blur is not None:
             sinks = sinks + self.folded.blur.usual_bias
@@ -166,7 +166,7 @@ class Layer:
             given.key,
             given.value,
             head_dim**-0.5 if given.scaling is None else given.scaling,
-            unrotated_query=unrotated,
+            unrotated_query=unrotated.to(given.value.dtype),  # a module may have widened it
             key_bias=key_bias,
             mask=given.mask,
             position_bias=given.options.get("position_bias"),

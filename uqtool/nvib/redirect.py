@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,8 @@ def redirect(wiring: ExitStack, module: Any, handler: Handler) -> None:
         # Only this module sees the copy. The model's own configuration still names its kernel,
         # so it goes on making the masks for that kernel.
         config = copy.copy(module.config)
-        private(config, "_attn_implementation_internal")
+        if private(config, "_attn_implementation_internal") == "sdpa":
+            handler = partial(_uncapped, handler)
         config._attn_implementation_internal = _IMPLEMENTATION
         override(wiring, module, "config", config)
         override(wiring, module, _HANDLER, handler)
@@ -85,6 +87,11 @@ def redirect(wiring: ExitStack, module: Any, handler: Handler) -> None:
     if hasattr(module, "fused_attn"):  # timm's switch between torch's kernel and its own code
         override(wiring, module, "fused_attn", True)
     override(wiring, module, "forward", _Caught(module.forward, handler).forward)
+
+
+def _uncapped(handler: Handler, call: KernelCall) -> Tensor:
+    """Where transformers lets a model with capped scores run on sdpa, it drops the cap."""
+    return handler(call._replace(options=call.options | {"softcap": None}))
 
 
 def override(wiring: ExitStack, module: nn.Module, name: str, value: Any) -> None:

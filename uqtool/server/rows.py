@@ -18,7 +18,10 @@ NAME = "the request"
 MOST_ROWS = 256
 MOST_PIXELS, MOST_SECONDS, MOST_SAMPLES = 50_000_000, 600, 60_000_000
 # Pillow reads others too, and for EPS would run another program.
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+IMAGE_FORMATS = sorted(
+    {"JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"}
+    & {*Image.registered_extensions().values()}
+)
 
 Problem = dict[str, Any]  # a `message`, and the `row` and the `field` if they are known
 

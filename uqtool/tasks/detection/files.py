@@ -70,8 +70,7 @@ def _split_of(file: Path) -> str:
 
 def _table(name: Path, folder: Path, images: dict[str, list[Box]], form: str) -> Table:
     cells = [
-        {field: [box[at] for box in boxes] for at, field in enumerate(OBJECTS.names[:4])}
-        | {"format": form}
+        {OBJECTS[at].name: [box[at] for box in boxes] for at in range(4)} | {"format": form}
         for boxes in images.values()
     ]
     arrow = pa.table(
