@@ -318,3 +318,15 @@ def test_shares_of_votes_are_refused_as_that():
 
     with pytest.raises(uqtool.InputError, match=r"line \d+: 'x' holds shares.*Round"):
         labels_of(None, samples.write(rows, "a.csv"), task="multi-label", label_column=["x", "y"])
+
+
+def test_true_and_false_may_later_be_written_as_numbers():
+    rows = samples.numbers()
+    rows["is_new"] = np.where(np.arange(len(rows)) % 3 == 0, "True", "False")
+    rows.iloc[:, -2] += 5 * (rows.is_new == "True")
+    uqtool.fit_head(None, samples.write(rows, "a.csv"), **QUICK)
+    later = rows.assign(is_new=(rows.is_new == "True").astype(int))
+
+    clean, as_numbers = (uqtool.load().predict(each) for each in (rows, later))
+
+    pd.testing.assert_frame_equal(clean, as_numbers)

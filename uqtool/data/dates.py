@@ -200,7 +200,7 @@ def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Tim
         wrong = np.zeros_like(is_empty)
     if wrong.any():
         rows = np.flatnonzero(wrong[codes]).tolist()
-        fix = "Write it as 2024-01-31."
+        fix = "Write it as 2024-01-31, or with its time as 2024-01-31 14:00."
         table.refuse(
             {at: f"{column!r} is {texts[codes[at]]!r}, which {fault}. {fix}" for at in rows}
         )

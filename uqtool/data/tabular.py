@@ -39,6 +39,7 @@ MOST_INDICATORS = 200  # the categories of a column that get a feature each
 MOST_CATEGORIES = 2000  # the commonest; any others count as rare
 GAP_LOADING = -1e250  # far below any number, where trees look for empty cells
 ROWS_AT_ONCE = 4096
+TRUTH_VALUES = {"1": "true", "1.0": "true", "0": "false", "0.0": "false"}
 MOST_BANDS = 20
 MOST_STRAY_WORDS = 8
 BAND = re.compile(
@@ -119,6 +120,8 @@ class TableColumn(BaseModel, extra="forbid"):
     def _places(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
         keys, codes = _categories(table, column)
         index = {category: position for position, category in enumerate(categories)}
+        if index.keys() <= {"true", "false", ""}:  # a database may write these as numbers
+            keys = [TRUTH_VALUES.get(key, key) for key in keys]
         if not self.has_others and (unknown := sorted(set(keys) - index.keys())):
             note(
                 f"{table.name}: values of {column!r} that no fitting row had count as none of its "

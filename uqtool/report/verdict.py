@@ -45,8 +45,9 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     if losses := " ".join(_losses(report, compared, metric)):
         outcome, comparison = "worse" if outcome == "worse" else "mixed", f"{comparison} {losses}"
     missed = " ".join(_missed_targets(report))
+    short = "Coverage is clearly below its target. " if _is_undercovered(report) else ""
     first = gates_sentence(report) + baseline_sentence(report)
-    lead = f"{first}{summary_sentence(report)} {missed}".strip()
+    lead = f"{first}{summary_sentence(report)} {short}{missed}".strip()
     if missed or unmet_target(report.get("decisions", {})):
         outcome = "unmet"
     return {

@@ -73,8 +73,13 @@ def grow(
     is_refitted = len(folds) == 1 or data.relations.times is not None
     held_out, bags = [], []
     for target in targets.view(len(targets), -1).T.cpu().numpy():
+        # In LightGBM 4.3, each refit sets the categories again, which needs the raw cells.
         rows = lightgbm.Dataset(
-            cells, target, categorical_feature=np.flatnonzero(is_category).tolist(), params=settings
+            cells,
+            target,
+            categorical_feature=np.flatnonzero(is_category).tolist(),
+            params=settings,
+            free_raw_data=False,
         )
         patience = lightgbm.early_stopping(round(PATIENCE / rate), verbose=False)
         callbacks: Any = [patience, lambda _: data.progress("boosted trees")]

@@ -255,7 +255,7 @@ class Ranking(UnitTask):
     def findings(cls, report: Report) -> Iterator[str]:
         if top := report.get("top_k"):
             kept = percent(top["kept_share"])
-            yield f"For that recall, the model's own top {top['k']} keeps {kept}."
+            yield f"For that recall, the model's own top {top['k']} keeps {kept} of the passages."
         if "recall" in report["models"]["fitted"]:
             yield "Recall is a mean over queries, and counts only what the retriever found."
 
