@@ -142,8 +142,9 @@ def test_each_target_has_trees_of_its_own_and_a_row_one_result():
 def test_with_dated_rows_no_fold_looks_ahead_and_the_last_rows_are_fitted_too():
     x = np.column_stack([np.arange(400.0), np.arange(400) % 2])
     data = as_data(x, x[:, 1] + 3 * (x[:, 0] >= 380) - 1, relations=Relations(None, x[:, 0]))
+    with_a_category = TreeInputs(np.eye(2), np.array([0, 2]))
 
-    fit = fit_boosted(data).fit
+    fit = fit_boosted(replace(data, tree_inputs=with_a_category)).fit
 
     assert fit.held_out.mean.max() < 0.1
     assert fit.head(torch.tensor([[399.0, 1]])).mean > 2
