@@ -112,6 +112,7 @@ def test_prior_data_holds_the_model_and_both_domains_are_scored(
     cli, given, trained_on, monkeypatch
 ):
     new, old = phrases(tiny.WORDS[:3], 60, 0), phrases(tiny.WORDS[3:], 40, 1)
+    monkeypatch.setattr(gradient, "SHRINKAGE", 0)  # which also keeps the old domain
 
     held = uqtool.nvib_regularise(given.gpt2, new, prior_data=old, **BRIEF)
     monkeypatch.setattr(gradient, "REPLAY_WEIGHT", 0)

@@ -99,11 +99,12 @@ def test_requests_that_wait_share_a_batch_and_a_bad_one_fails_alone(fitted, give
     bodies = [json.dumps({"rows": [{"image": encoded(x)}]}).encode() for x in (*files, "cut.png")]
 
     async def together(some):
+        worker._thread.submit(int).result()  # the spare turns of earlier requests
         worker._thread.submit((busy := threading.Event()).wait)
         waiting = [asyncio.create_task(worker.reply(each)) for each in some]
         await asyncio.sleep(0)
         busy.set()
-        return await asyncio.gather(*waiting)
+        return await asyncio.wait_for(asyncio.gather(*waiting), 120)
 
     good, (*mixed, bad) = (asyncio.run(together(each)) for each in (bodies[:5], bodies))
 

@@ -41,13 +41,12 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "model")
 
     async def reply(self, body: bytes) -> Reply:
-        loop = asyncio.get_running_loop()
-        self._waiting.append((body, future := loop.create_future()))
+        self._waiting.append((body, future := asyncio.get_running_loop().create_future()))
         # Each request asks for a turn, and a turn finds nothing if an earlier one took it along.
-        self._thread.submit(self._take_turn, loop)
+        self._thread.submit(self._take_turn)
         return await future
 
-    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _take_turn(self) -> None:
         replies: dict[asyncio.Future[Reply], Reply] = {}
         jobs: dict[asyncio.Future[Reply], Job] = {}
         # Whatever a reader says may quote an input, so nothing is shown or kept.
@@ -61,7 +60,7 @@ class Worker:
             if jobs:
                 replies.update(zip(jobs, self._replies([*jobs.values()]), strict=True))
         if replies:
-            loop.call_soon_threadsafe(_deliver, replies)
+            next(iter(replies)).get_loop().call_soon_threadsafe(_deliver, replies)
 
     def _read(self, body: bytes) -> Job:
         """Each request is read alone, so that no other can change what its cells mean."""
