@@ -130,7 +130,7 @@ class _Surveyor:
             with Recording() as recording:
                 output = stock(*args, **kwargs)
             try:
-                form, call = recording.call(len(tracer.steps[0].inputs) if tracer.steps else 1)
+                form, call = recording.call(tracer.rows)
                 self._add(path, module, call, _is_causal(call, module, "eager"), tracer, form)
                 tracer.refuse_other_uses(self.sites[path].value, output)
             except Obstacle as obstacle:
@@ -144,11 +144,8 @@ class _Surveyor:
     ) -> Tensor:
         if kernel not in ("sdpa", "eager"):
             raise Obstacle(f"runs {kernel}. Load the model with attn_implementation='sdpa'")
-        is_causal, rows = (
-            _is_causal(call, module, kernel),
-            len(tracer.steps[0].inputs) if tracer.steps else 1,
-        )
-        layouts = {3: [Axes(max(len(call.query) // rows, 1))], 5: [Axes(2), Axes(1)]}
+        is_causal = _is_causal(call, module, kernel)
+        layouts = {3: [Axes(max(len(call.query) // tracer.rows, 1))], 5: [Axes(2), Axes(1)]}
         for axes in layouts.get(call.query.ndim, ()):
             with suppress(Obstacle, RuntimeError):
                 self._add(path, module, axes.usual(call), is_causal, tracer)

@@ -81,6 +81,10 @@ class Tracer:
             if is_linear(layer) or "Norm" in type(layer).__name__:
                 watch(layer)
 
+    @property
+    def rows(self) -> int:
+        return len(self.steps[0].inputs) if self.steps else 1
+
     def trace(self, tensor: Tensor, what: str, *, may_recur: bool = False) -> Traced:
         """Return the source of a (rows, heads, tokens, head_dim) tensor, which `what` names.
 
