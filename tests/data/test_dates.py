@@ -143,3 +143,12 @@ def test_an_hour_that_is_missing_or_in_another_zone_is_refused(cell):
     assert column.read(columns(at=["2024-03-01 10:00"]), "at") % 86400 == 36000
     with refused("write it as the fitting rows did"):
         column.read(columns(at=[cell]), "at")
+
+
+def test_among_times_a_bare_date_is_midnight_and_a_zoned_one_is_named():
+    column = describe_dates([columns(at=pd.date_range("2024-01-01", periods=48, freq="h"))], "at")
+    times = ["2024-03-01 10:00"] * 60
+
+    assert column.read(columns(at=[*times, "2024-03-02"]), "at")[-1] % 86400 == 0
+    with refused("row 61: the hour"):
+        column.read(columns(at=[*times, "2024-03-02 10:00Z"]), "at")

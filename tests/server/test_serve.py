@@ -12,6 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -38,6 +39,20 @@ def records(frame):
 def metrics(client):
     families = text_string_to_metric_families(client.get("/metrics").text)
     return {each.name: each.value for family in families for each in family.samples}
+
+
+def together(worker, bodies):
+    """Return the replies to requests that all wait at once."""
+
+    async def ask():
+        worker._thread.submit(int).result()  # the spare turns of earlier requests
+        worker._thread.submit((busy := threading.Event()).wait)
+        waiting = [asyncio.create_task(worker.reply(each)) for each in bodies]
+        await asyncio.sleep(0)
+        busy.set()
+        return await asyncio.wait_for(asyncio.gather(*waiting), 120)
+
+    return asyncio.run(ask())
 
 
 def test_awkward_images_are_read_as_predict_reads_them(fitted):
@@ -98,15 +113,7 @@ def test_requests_that_wait_share_a_batch_and_a_bad_one_fails_alone(fitted, give
     Path("cut.png").write_bytes(files[0].read_bytes()[:200])
     bodies = [json.dumps({"rows": [{"image": encoded(x)}]}).encode() for x in (*files, "cut.png")]
 
-    async def together(some):
-        worker._thread.submit(int).result()  # the spare turns of earlier requests
-        worker._thread.submit((busy := threading.Event()).wait)
-        waiting = [asyncio.create_task(worker.reply(each)) for each in some]
-        await asyncio.sleep(0)
-        busy.set()
-        return await asyncio.wait_for(asyncio.gather(*waiting), 120)
-
-    good, (*mixed, bad) = (asyncio.run(together(each)) for each in (bodies[:5], bodies))
+    good, (*mixed, bad) = (together(worker, each) for each in (bodies[:5], bodies))
 
     expected = [x | {"row": 0} for x in records(uqtool.load(fitted("images")).predict(files))]
     for replies in (good, mixed):
@@ -117,6 +124,30 @@ def test_requests_that_wait_share_a_batch_and_a_bad_one_fails_alone(fitted, give
         for each in ("4.0", "8.0")
     ]
     assert counts[1] == counts[0] + 1  # the first five ran as one
+
+
+def test_no_request_changes_what_the_cells_of_another_mean():
+    rows = samples.table(300).assign(at=pd.date_range("2024-01-01", periods=300, freq="7h"))
+    uqtool.fit_head(data=rows, hidden="none")
+    cells = {
+        "a": [2, 1.234, None, "1.234", "1,234", "1,5", "tall", True, 10**30],
+        "site": ["North ", "east", "1,5", 1, 1.5, None],
+        "at": ["2024-03-02", "2024-03-02 10:00Z", "3/2/2024 10:00", "13/2/2024 10:00", None],
+    }
+    row = ROW | {"at": "2024-03-01 10:00"}
+    rows = [row | {name: cell} for name, some in cells.items() for cell in some]
+    requests = [*([each] for each in rows), rows[:3], rows[:3][::-1]]
+    worker = service_of("uq-checkpoint").worker
+
+    def answers(some):
+        found = together(worker, [json.dumps({"rows": each}).encode() for each in some])
+        return [json.loads(x) if isinstance(x, str) else x.problems for x in found]
+
+    alone = [answers([each])[0] for each in requests]
+    good = [at for at, each in enumerate(alone) if "predictions" in each]
+
+    assert 12 < len(good) < len(alone) and answers(requests) == about(alone, 1e-6)
+    assert answers([requests[at] for at in good]) == about([alone[at] for at in good], 1e-6)
 
 
 def test_a_full_queue_refuses_at_once_and_loses_nothing(fitted):

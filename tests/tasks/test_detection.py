@@ -45,7 +45,8 @@ def test_boxes_are_matched_as_by_pycocotools(seed):
     labels, said = np.arange(9) % 2, (np.arange(36) % 9 + (generator.random(36) < 0.2)) % 2
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) / 100
 
-    grades, _ = match(corners, said, Objects(truths, labels, 2 * crowds, "xywh"), (100, 100))
+    truth = Objects(truths, labels, 2 * crowds, "xywh", labels=labels)
+    grades, _ = match(corners, said, truth, (100, 100))
 
     true = zip(truths.tolist(), labels, crowds, strict=True)
     found = enumerate(zip(boxes.tolist(), said, strict=True))
@@ -197,5 +198,22 @@ def test_inspect_names_the_task_and_the_page_draws_boxes_on_request(cli, model):
     made_for = {"detection": proposals.detector(), "ranking": proposals.reranker()}
 
     for task, folder in (made_for | {"transcription": proposals.recogniser()}).items():
-        assert cli("inspect", folder, "--json").json["task"] == task
+        found = cli("inspect", folder, "--json").json
+        assert found["task"] == task and found["applies"]["nvib-regularise"].startswith("yes")
     assert "orange" in (model / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("no_page")
+def test_an_object_of_a_class_that_the_fit_never_had_is_missed(model):
+    rows = proposals.scenes(30, seed=1)
+    doubled = [
+        {"bbox": 2 * list(x["bbox"]), "category": [*x["category"], *["yak"] * len(x["bbox"])]}
+        for x in rows.objects
+    ]
+
+    before, after = (
+        values(uqtool.evaluate(model, x)) for x in (rows, rows.assign(objects=doubled))
+    )
+
+    assert after["recall"] == pytest.approx(before["recall"] / 2)
+    assert after["precision"] == pytest.approx(before["precision"])

@@ -23,6 +23,7 @@ from uqtool.storage.cache_folder import scratch_array
 
 IMAGES = {"cpu": 16, "cuda": 128}  # in a batch
 TOKENS = {"cpu": 1024, "cuda": 32_768}  # in a batch, padding included
+CALL_TOKENS = {"cpu": 64, "cuda": 4096}  # that cost as much as one more call of the network
 TOKENISED_AT_ONCE = 2048
 
 Result = TypeVar("Result")
@@ -72,9 +73,20 @@ def plan_batches(
 ) -> list[Positions]:
     device, pads = runtime.device.partition(":")[0], preprocessor.padding != "none"
     if lengths is not None:
-        return by_length(lengths, TOKENS[device], size=runtime.batch_size, pads=pads)
+        batches = by_length(lengths, TOKENS[device], size=runtime.batch_size, pads=pads)
+        if runtime.batch_size:
+            return batches
+        return [x for each in batches for x in _split(each, lengths, CALL_TOKENS[device])]
     size = (runtime.batch_size or IMAGES[device]) if pads else 1
     return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _split(batch: Positions, lengths: Positions, least: int) -> list[Positions]:
+    """Part a batch, the longest first, wherever that saves more padding than `least`."""
+    saved = (lengths[batch[0]] - lengths[batch]) * np.arange(len(batch), 0, -1)
+    if saved.max() <= least:
+        return [batch]
+    return [x for each in np.split(batch, [saved.argmax()]) for x in _split(each, lengths, least)]
 
 
 def by_length(

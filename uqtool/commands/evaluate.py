@@ -61,7 +61,7 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
         manifest, predictor, plan = open_with_rows(stored, options, module)
         plan = without_seen_rows(stored, plan)
     else:
-        manifest, predictor, plan, parts = _open_plain_model(options)
+        manifest, predictor, plan, parts = _open_plain_model(None if is_logged else model, options)
     is_labelled, sets = not plan.is_batch, {"ood": [*plan.ood], "shift": [*plan.shift]}
     for each in requirements:
         each.check_early(sets, predictor.task.wording({}), labelled=is_labelled)
@@ -90,12 +90,9 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
 
 
 def _open_plain_model(
-    options: EvaluateOptions,
+    model: Any, options: EvaluateOptions
 ) -> tuple[Manifest, Predictor, Plan, Sequence[ScoredPart]]:
-    opened = open_inputs(
-        None if logged_kind(options) or options.logprobs_column else options.checkpoint, options
-    )
-    opened = as_classification(opened)
+    opened = as_classification(open_inputs(model, options))
     roles = with_given_classes(opened, opened.find_roles(TASKS))
     opened = with_no_class(opened, roles)
     has_other_rows = len(opened.data.splits.keys() & {"train", "validation", "test"}) > 1

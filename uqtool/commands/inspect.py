@@ -1,12 +1,13 @@
 """`inspect`: what uqtool finds in a model or a checkpoint, and what applies to it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from uqtool.backbones.depths import plan_taps
-from uqtool.backbones.extractor import Extractor, Runnable
+from uqtool.backbones.features import Runnable
 from uqtool.backbones.generator import generator_class, is_causal, load_generator
 from uqtool.backbones.units import architecture_of
 from uqtool.errors import InputError
@@ -36,61 +37,47 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
     extractor = open_backbone(options.model, options, runtime)
     located = extractor.located
     task = next((name for name in TASKS if find_task(name).is_made_for(located)), None)
-    if task and located.modality != "text":  # which take long to examine, and for no purpose
-        return {
-            "model": extractor.spec.model,
-            "revision": extractor.spec.revision,
-            "architecture": architecture_of(located),
-            "library": located.library,
-            "inputs": located.modality,
-            "task": task,
-            "applies": {
-                "fit-head": "yes",
-                "evaluate": "yes",
-                "nvib-regularise": "not for this task",
-            },
-        }
-    info = extractor.info
-    attention, refusal = _attention(extractor)
-    writes = generator_class(located) is not None
-    tasks = "language-modelling" if writes and is_causal(located) else "summarisation, translation"
-    return {
+    found = {
         "model": extractor.spec.model,
         "revision": extractor.spec.revision,
-        "architecture": info.architecture,
+        "architecture": architecture_of(located),
         "library": located.library,
         "inputs": located.modality,
         **({"task": task} if task else {}),
+    }
+    applies = {"fit-head": "yes", "evaluate": "yes"}
+    if task and located.modality != "text":  # no pooled features are read of these
+        layers, refusal = _attention(lambda: find_task(task).reader(extractor, None).runnable)
+        applies["nvib-regularise"] = refusal or f"yes: {task}"
+        return found | {"attention_layers": layers, "applies": applies}
+    info, writes = extractor.info, generator_class(located) is not None
+    layers, refusal = _attention(
+        lambda: load_generator(extractor.spec, located, runtime) if writes else extractor.backbone
+    )
+    tasks = "language-modelling" if writes and is_causal(located) else "summarisation, translation"
+    applies["nvib-regularise"] = refusal or f"yes: {tasks if writes else 'classification'}"
+    if not (info.own_head or writes or task):
+        applies["evaluate"] = "after fit-head: it has no head"
+    return found | {
+        "architecture": info.architecture,
         "features": info.features,
         "width": info.width,
         "depths": list(dict.fromkeys(x.module for x in plan_taps(info.stages, located.modality))),
         "preprocessing": info.preprocessing,
         "labels": info.own_head.labels if info.own_head else [],
-        "attention_layers": attention,
-        "applies": {
-            "fit-head": "yes",
-            "evaluate": "yes"
-            if info.own_head or writes or task
-            else "after fit-head: it has no head",
-            "nvib-regularise": f"no: {refusal}"
-            if refusal
-            else f"yes: {tasks if writes else 'classification'}",
-        },
+        "attention_layers": layers,
+        "applies": applies,
         "warnings": list(info.warnings),
     }
 
 
 @torch.no_grad()
-def _attention(extractor: Extractor) -> tuple[dict[str, int], str | None]:
+def _attention(load: Callable[[], Runnable]) -> tuple[dict[str, int], str | None]:
     """Return the layers that NVIB would rewrite, or why it cannot."""
-    model: Runnable
     try:
-        if generator_class(extractor.located) is not None:
-            model = load_generator(extractor.spec, extractor.located, extractor.runtime)
-        else:
-            model = extractor.backbone
+        model = load()
         controls = attach(model.network, model.probe)
         controls.check_identity(model.probe)
     except InputError as error:
-        return {}, str(error)
+        return {}, f"no: {error}"
     return controls.layer_counts, None

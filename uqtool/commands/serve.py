@@ -21,7 +21,8 @@ BACKLOG = 2048  # connections
 def serve(options: ServeOptions) -> dict[str, Any]:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise InputError(
-            "serve needs the serve extra: pip install starlette uvicorn prometheus-client."
+            "serve needs the serve extra: pip install starlette 'uvicorn[standard]' "
+            "prometheus-client."
         )
     import uvicorn
 

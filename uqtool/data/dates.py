@@ -14,7 +14,7 @@ from torch import Tensor
 
 from uqtool.data.labels import cell_text
 from uqtool.data.names import names_a_time
-from uqtool.data.numbers import GAPS, numeric_share, read_numbers
+from uqtool.data.numbers import GAPS, is_gap, numeric_share, read_numbers
 from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import note
@@ -26,6 +26,7 @@ _SHORT = re.compile(rf"^(\D*?)(\d\d?){_MARK}(\d\d?){_MARK}(\d{{4}}|\d\d)(?!\d)")
 _MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])[./-]((?:19|20)\d\d)")
 _PACKED = re.compile(r"([0-3]?\d)([0-3]\d)((?:19|20)\d\d)")  # 31012024
 _NUMBER = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")  # 20240131
+_TIME = re.compile(r"\d:\d\d|\dT\d")
 _ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$")
 _WEEK = re.compile(r"(\d{4})-?W(\d\d?)", re.IGNORECASE)
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
@@ -104,10 +105,25 @@ def holds_dates(table: Table, column: str) -> bool:
     return sum(bool(_DATE.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
 
 
-def clock_of(table: Table, column: str) -> Clock | None:
+def clock_in(text: str) -> Clock | None:
     """Say how the time of day is written, if it is."""
-    cells = [cell for cell in _written(table, column) if re.search(r"\d:\d\d|\dT\d", cell)]
-    return None if not cells else "zoned" if any(map(_ZONE.search, cells)) else "local"
+    return None if not _TIME.search(text) else "zoned" if _ZONE.search(text) else "local"
+
+
+def clock_of(table: Table, column: str) -> Clock | None:
+    clocks = set(map(clock_in, _written(table, column)))
+    return "zoned" if "zoned" in clocks else "local" if "local" in clocks else None
+
+
+def rows_off_the_clock(table: Table, column: str, clock: Clock) -> list[int]:
+    """Among times, a bare date is midnight, as spreadsheets write it. Alone, it lacks its hour."""
+    cells = table.column(column)
+    distinct = cells.unique()
+    clocks = {x: clock_in(str(x).strip()) for x in distinct.to_pylist() if not is_gap(cell_text(x))}
+    allowed = (clock, None) if any(clocks.values()) else (clock,)
+    if not (wrong := {cell for cell, each in clocks.items() if each not in allowed}):
+        return []
+    return [at for at, cell in enumerate(cells.to_pylist()) if cell in wrong]
 
 
 def dated_rows(table: Table, column: str) -> NDArray[np.bool_]:

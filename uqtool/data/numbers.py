@@ -177,7 +177,7 @@ def _decimal_mark(table: Table, column: str, position: int, text: str) -> Decima
     raise InputError(
         f"{table.where(position)}: {column!r} is {text!r}, which could be "
         f"{parse(text, 'point'):g} or {parse(text, 'comma'):g}. "
-        "Say which mark is decimal: --decimal point or --decimal comma."
+        "Write it with no thousands mark, or for a file pass --decimal point or --decimal comma."
     )
 
 

@@ -23,6 +23,7 @@ from uqtool.data.dates import (
     holds_dates,
     read_dates,
     recurring_parts,
+    rows_off_the_clock,
 )
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
@@ -84,12 +85,10 @@ class TableColumn(BaseModel, extra="forbid"):
             return self._places(table, column, self.categories)
         if self.date_parts:
             numbers = read_dates(table, column, self.date_order)[0]
-            if self.clock not in (None, clock_of(table, column)) and not np.isnan(numbers).all():
+            if self.clock and (rows := rows_off_the_clock(table, column, self.clock)):
                 zone = "+01:00" if self.clock == "zoned" else ", with no zone"
-                raise InputError(
-                    f"{table.name}: the hour of {column!r} is a feature, so write it as the "
-                    f"fitting rows did: 2024-01-31 14:00{zone}."
-                )
+                fix = f"write it as the fitting rows did: 2024-01-31 14:00{zone}."
+                table.refuse(dict.fromkeys(rows, f"the hour of {column!r} is a feature, so {fix}"))
         else:
             numbers = read_numbers(table, column)
         if self.fill is None and (missing := np.isnan(numbers)).any():

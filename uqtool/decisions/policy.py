@@ -202,8 +202,9 @@ class Policy:
         return found
 
     def refuse_unmet(self, fit_rows: int | None) -> None:
-        if unmet := unmet_target(self.described(fit_rows)):
-            raise (UnreachableTargetError if NO_HELP in unmet else InputError)(unmet)
+        if unmet := unmet_target(found := self.described(fit_rows)):
+            is_reachable = _target_entry(found).get("labels_needed")
+            raise (InputError if is_reachable else UnreachableTargetError)(unmet)
 
     def _quantile(self, held_out: HeldOut) -> Tensor:
         """Return one for all rows, one for each class, or a row of them for each segment."""
@@ -295,9 +296,8 @@ class Policy:
 
 def unmet_target(decisions: Mapping[str, Any]) -> str | None:
     """Say what it would take, if --target-error cannot be promised."""
-    target = decisions.get("target_error")
-    entry = next((x for x in decisions.get("abstention", ()) if x["target_error"] == target), None)
-    if entry is None or entry["threshold"] is not None:
+    target, entry = decisions.get("target_error"), _target_entry(decisions)
+    if not entry or entry["threshold"] is not None:
         return None
     more = f"{NO_HELP}, as even its surest rows err too often."
     if entry.get("labels_needed"):
@@ -308,6 +308,11 @@ def unmet_target(decisions: Mapping[str, Any]) -> str | None:
         f"--target-error {target:g} cannot be promised from {decisions['held_out_rows']:,} "
         f"held-out rows: every row would abstain. {more}{instead}"
     )
+
+
+def _target_entry(decisions: Mapping[str, Any]) -> Mapping[str, Any]:
+    entries, target = decisions.get("abstention", ()), decisions.get("target_error")
+    return next((each for each in entries if each["target_error"] == target), {})
 
 
 def find_class(name: str, labels: Sequence[str]) -> int:

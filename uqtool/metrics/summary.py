@@ -11,6 +11,7 @@ from uqtool.metrics.estimates import Estimate, Frame, Groups, Statistics, Z, boo
 from uqtool.metrics.ranking import placements
 
 ROUNDING = 1e-6  # differences below this share of a value are no difference
+SLIGHT_NATS, SLIGHT_SHARE = 0.001, 0.01  # an NLL that moves by less than both has not moved
 
 Metrics = dict[str, Estimate]
 
@@ -56,7 +57,10 @@ def _outcome(metric: str, difference: Estimate, first: Estimate, other: Estimate
     rounding = ROUNDING * abs(other["value"] or 0)
     is_better = loss_sign(metric) * difference["value"] < 0
     is_tied = difference["low"] - rounding <= 0 <= difference["high"] + rounding
-    if is_tied or may_be_noise(other if is_better else first):
+    is_slight = metric == "nll" and abs(difference["value"]) < min(
+        SLIGHT_NATS, SLIGHT_SHARE * abs(other["value"] or 0)
+    )
+    if is_tied or is_slight or may_be_noise(other if is_better else first):
         return "indistinguishable"
     return "better" if is_better else "worse"
 

@@ -74,10 +74,9 @@ def _over_time(report: Data) -> Iterator[Figure]:
         }
         label = wording.metrics[name].label
         panels[label] = plots.sequence(starts, points, "", label, levels.get(name))
-    reading = (
-        "Each point has its 95% interval, and a dashed line is what the checkpoint aims at. ECE "
-        "runs higher on fewer rows, so read it against its interval."
-    )
+    reading = "Each point has its 95% interval, and a dashed line is what the checkpoint aims at."
+    if wording.ece in periods[0]:
+        reading += " ECE runs higher on fewer rows, so read it against its interval."
     yield Figure("time", "time", f"By {found['period']}, from {found['column']}", reading, panels)
 
 

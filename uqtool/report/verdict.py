@@ -179,10 +179,11 @@ def _comparison(report: Report, name: str, metric: str) -> str:
     if _is_nil(difference):
         return f"{values}: the same."
     is_behind = loss_sign(metric) * difference["value"] > 0
+    why = "within noise" if difference["low"] * difference["high"] <= 0 else "only just"
     result = {
         "better": "better",
         "worse": f"{name} beats it",
-        "indistinguishable": f"{name} is {'ahead' if is_behind else 'behind'}, but within noise",
+        "indistinguishable": f"{name} is {'ahead' if is_behind else 'behind'}, but {why}",
     }[difference["outcome"]]
     return f"{values}: {result} (difference {interval(difference, signed=True)})."
 

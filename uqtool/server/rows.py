@@ -2,15 +2,20 @@
 
 import base64
 import io
-from typing import Annotated, Any
+import re
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from typing import Annotated, Any, NamedTuple
 
 import pyarrow as pa
 from PIL import Image
 from pydantic import AfterValidator, AliasChoices, Field, ValidationError, create_model
 
+from uqtool.data.dates import clock_in
 from uqtool.data.nested import to_array
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
+from uqtool.data.tabular import TableColumn
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.options.values import MODALITIES
 
@@ -22,6 +27,7 @@ IMAGE_FORMATS = sorted(
     {"JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM"}
     & {*Image.registered_extensions().values()}
 )
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 Problem = dict[str, Any]  # a `message`, and the `row` and the `field` if they are known
 
@@ -32,11 +38,16 @@ class Refusal(Exception):
         self.problems = [{"message": x} if isinstance(x, str) else x for x in problems]
 
 
+class Request(NamedTuple):
+    rows: list[tuple[Any, ...]]
+    form: Hashable  # requests of one form are read as one table, and mean what each would alone
+
+
 class RowReader:
     """Only the checkpoint's own fields are read. Media come as bytes, so no cell names a file."""
 
     def __init__(self, schema: InputSchema, segment: str | None) -> None:
-        kinds = dict.fromkeys(schema.columns, _kind(schema))
+        kinds, self._encoding = dict.fromkeys(schema.columns, _kind(schema)), schema.encoding
         self.columns = {name: name for name in kinds}  # by field
         if schema.modality in ("image", "audio"):
             self.columns = {schema.modality: schema.columns[0]}
@@ -50,12 +61,19 @@ class RowReader:
         rows = Field(min_length=1, max_length=MOST_ROWS)
         self._request = create_model("Request", rows=(list[self.row], rows))  # type: ignore[name-defined]
 
-    def __call__(self, body: bytes) -> Table:
+    def __call__(self, body: bytes) -> Request:
         try:
             request: Any = self._request.model_validate_json(body)
         except ValidationError as error:
             raise _refusal(error) from None
-        cells = zip(*(vars(row).values() for row in request.rows), strict=True)
+        rows = [tuple(vars(row).values()) for row in request.rows]
+        # A table's reading costs more than its model. Other inputs gain nothing by sharing one.
+        form = frozenset(tuple(map(_form, chain(self._encoding, [None]), row)) for row in rows)
+        is_shared = self._encoding and all(None not in each for each in form)
+        return Request(rows, form if is_shared else object())
+
+    def table(self, requests: Sequence[Request]) -> Table:
+        cells = zip(*(row for each in requests for row in each.rows), strict=True)
         arrays = [to_array(list(each)) for each in cells]
         return Table.of(NAME, pa.table(arrays, list(self.columns.values())))
 
@@ -69,6 +87,16 @@ class RowReader:
             text = message.removeprefix(f"{NAME}, row {(row or 0) + 1}").lstrip(": ")
             problems.append({"row": row, "field": field, "message": text})
         return Refusal(422, *problems[: UnreadableRowsError.SHOWN])
+
+
+def _form(column: TableColumn | None, cell: Any) -> Hashable | None:
+    """Return None for a cell such as 1,234 or 1/2/2024, which other rows could settle."""
+    if column is None or column.categories is not None:
+        return type(cell)
+    if column.date_parts:
+        return ("date", clock_in(cell)) if ISO_DATE.match(str(cell)) else None
+    is_exact = type(cell) is float or (type(cell) is int and abs(cell) < 2**53)
+    return float if cell is None or is_exact else None
 
 
 def _kind(schema: InputSchema) -> Any:

@@ -41,10 +41,11 @@ class Objects(NamedTuple):
     """One image's."""
 
     boxes: Array  # (objects, 4)
-    labels: Any  # names as they are read, and then an array of places among the classes
+    names: Any  # of their classes
     ignored: Array  # 1 for one that is too hard to count, and 2 for a crowd
     format: str | None = None  # if the file's own format says it
     is_relative: bool = False  # from 0 to 1
+    labels: Any = None  # (objects,): places among the fit's classes, or just past them
 
     def corners(self, size: Sequence[float]) -> Array:
         """From 0 to 1."""

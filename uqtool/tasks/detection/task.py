@@ -119,7 +119,7 @@ class Detection(UnitTask):
         task, raw = super().describe(roles, fitting, test, own)
         schema, tables = roles.targets, naming_tables(fitting, test)
         found = (x for t in tables for x in read_objects(t, task.label_columns(t, [], [])[0]))
-        counts = Counter(schema.label_map.get(name, name) for each in found for name in each.labels)
+        counts = Counter(schema.label_map.get(name, name) for each in found for name in each.names)
         labels = sorted({_key(name): name for name in reversed(counts)}.values(), key=natural_order)
         places, theirs = (
             {_key(name): at for at, name in enumerate(labels)},
@@ -151,7 +151,7 @@ class Detection(UnitTask):
         return [table.require(given[0] if given else usual, "--label-column")]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
-        """A class that the fit did not have is out of its scope, and its objects are left out."""
+        """An object of a class that the fit did not have is missed, as no box can find it."""
         found, settings = read_objects(table, columns[0]), self.schema.settings
         images = table.find(settings["images"]) or next(
             (c for c in table.columns if media_kind(table, c) == "image"), None
@@ -163,33 +163,27 @@ class Detection(UnitTask):
             label_map or self.schema.label_map,
             {_key(x): at for at, x in enumerate(self.labels)},
         )
-        targets, unknown = [], Counter[str]()
+        targets, unknown, beyond = [], Counter[str](), len(self.labels)
         for each in found:
-            labels = np.array(
-                [places.get(_key(renamed.get(x, x)), -1) for x in each.labels], dtype=int
-            )
-            unknown.update(name for name, at in zip(each.labels, labels, strict=True) if at < 0)
-            kept = labels >= 0
-            changes: dict[str, Any] = {
-                "boxes": each.boxes[kept],
-                "labels": labels[kept],
-                "ignored": each.ignored[kept],
-            }
-            targets.append(each._replace(**changes, format=each.format or form))
-        if unknown and not any(len(each.labels) for each in targets):
+            names = [renamed.get(x, x) for x in each.names]
+            labels = np.array([places.get(_key(x), beyond) for x in names], dtype=int)
+            unknown.update(x for x, at in zip(names, labels, strict=True) if at == beyond)
+            targets.append(each._replace(names=names, labels=labels, format=each.format or form))
+        if unknown and not any((each.labels < beyond).any() for each in targets):
             raise InputError(
                 f"{table.name} has only the classes {listing(unknown, 6)}. Match them to "
                 f"{listing(self.labels, 6)} with --label-map."
             )
         if unknown:
             warn(
-                f"{table.name}: {unknown.total():,} objects are left out, as the fit had no "
-                f"{listing(unknown, 4)} (--label-map)."
+                f"{table.name}: {unknown.total():,} objects count as missed, as the fit had "
+                "none of their classes (--label-map).",
+                cells=f"They are {listing(unknown, 4)}.",
             )
         return objects(targets)
 
     def identify(self, targets: Array) -> list[Any]:
-        return [sorted(_key(self.labels[at]) for at in each.labels) for each in targets]
+        return [sorted(map(_key, each.names)) for each in targets]
 
     def selected(self, features: Features) -> Features:
         assert features.units is not None
@@ -281,13 +275,7 @@ class Detection(UnitTask):
         said = ("orange", f"its boxes, from a confidence of {percent(DRAWN_FROM)}")
         if rows.targets is None:
             return [said]
-        return [
-            said,
-            (
-                "green",
-                listing(sorted({self.labels[at] for at in rows.targets[row].labels})) or "none",
-            ),
-        ]
+        return [said, ("green", listing(sorted(set(rows.targets[row].names))) or "none")]
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:
