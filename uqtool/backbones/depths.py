@@ -146,8 +146,7 @@ def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor
         if tap.statistic == "mean":
             yield _folded(mean[:, 0], tap.channels)
         elif tap.statistic == "spread":
-            real = centred if mask is None else centred * (shares.mT > 0)
-            variance = real.norm(dim=1).square() * shares.amax(dim=2)
+            variance = (shares @ centred.square())[:, 0]
             yield _folded((variance + TINY).sqrt(), tap.channels)
         elif tap.statistic == "grid":
             yield _folded(_grid(x), tap.channels).flatten(1)
@@ -157,12 +156,11 @@ def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor
 
 def _token_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
     """Each token counts at length 1, as a language model's first is hundreds of times longer."""
-    weights = (tokens.square().sum(dim=2) + TINY).rsqrt()
-    if mask is None:
-        return (tokens * weights[..., None]).mean(dim=1)
-    real = pad(mask, (0, tokens.shape[1] - mask.shape[1])) > 0  # some models add padding
-    total = (tokens * weights[..., None]).where(real[..., None], 0).sum(dim=1)
-    return total / real.sum(dim=1, keepdim=True)
+    real = torch.ones_like(tokens[:, :, 0]) if mask is None else mask
+    real = pad(real, (0, tokens.shape[1] - real.shape[1])) > 0  # some models add padding
+    tokens = tokens.where(real[..., None], 0)  # whose states may not be finite
+    weights = (torch.linalg.vector_norm(tokens, dim=2).square() + TINY).rsqrt()
+    return (weights[:, None] @ tokens)[:, 0] / real.sum(dim=1, keepdim=True)
 
 
 def _shares_of_sound(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows, 1, positions)
@@ -195,19 +193,25 @@ def _cell_shares(*sides: int) -> Any:  # (positions, GRID²)
 
 def _covariance(centred: Tensor) -> Tensor:
     """Take signed roots, or a few strong channels would be all that counts."""
-    upper = torch.tensor(
-        np.flatnonzero(np.tri(centred.shape[2], dtype=bool).T), device=centred.device
-    )
-    products = (centred.mT @ centred).flatten(1)[:, upper] / centred.shape[1]
+    upper = torch.tensor(_upper_triangle(int(centred.shape[2])), device=centred.device)
+    products = (centred.mT @ centred).flatten(1).index_select(1, upper) / centred.shape[1]
     return products * (products.abs() + TINY).rsqrt()
+
+
+@lru_cache(64)
+def _upper_triangle(side: int) -> Any:
+    return np.flatnonzero(np.tri(side, dtype=bool).T)
 
 
 def _folded(x: Tensor, channels: int) -> Tensor:
     """Add runs of channels with alternating signs, which keeps distances on average."""
     if x.shape[-1] <= channels:
         return x
-    runs = pad(x, (0, -x.shape[-1] % channels)).unflatten(-1, (-1, channels))
-    return runs[..., ::2, :].sum(dim=-2) - runs[..., 1::2, :].sum(dim=-2)
+    short = -x.shape[-1] % channels
+    total, *runs = (pad(x, (0, short)) if short else x).split(channels, dim=-1)
+    for at, run in enumerate(runs):
+        total = total + run if at % 2 else total - run
+    return total
 
 
 def find_early_layer(

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.convolutions import speed_up_convolutions
 from uqtool.backbones.loading.examination import examine, on_small_images
+from uqtool.backbones.loading.linear_layers import speed_up_linear_layers
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import BackboneInfo, BackboneSpec, Runtime
 from uqtool.errors import InputError, private
@@ -44,6 +45,7 @@ def placed(network: Module, runtime: Runtime) -> Module:
     """A quantised model was put on its device as it was read, and can be neither cast nor moved."""
     if any(getattr(part, "is_quantized", False) for part in network.modules()):
         return network
+    speed_up_linear_layers(network)
     return narrow(network, getattr(torch, runtime.dtype)).to(runtime.device)
 
 

@@ -22,11 +22,12 @@ FURTHEST_TARGET = 3.0  # deviations
 
 
 def unit(x: Tensor) -> Tensor:
-    return x * _per_length(x)
+    return x * _per_lengths([x])
 
 
-def _per_length(x: Tensor) -> Tensor:  # (rows, 1)
-    return 1 / x.norm(dim=1, keepdim=True).clamp_min(1e-10)
+def _per_lengths(blocks: Blocks) -> Tensor:  # (rows, blocks)
+    lengths = torch.stack([torch.linalg.vector_norm(each, dim=1) for each in blocks], dim=1)
+    return lengths.clamp_min(1e-10).reciprocal()
 
 
 class BlockScaler(Frozen):
@@ -38,12 +39,12 @@ class BlockScaler(Frozen):
     def __init__(self, *, weights: Tensor, centre: Tensor) -> None:
         super().__init__(weights=weights, centre=centre)
         # An exported graph cannot branch on a tensor.
-        self._gains = {at: each**0.5 for at, each in enumerate(weights.tolist()) if each > 0}
+        self._kept = [at for at, each in enumerate(weights.tolist()) if each > 0]
 
     @classmethod
     def fit(cls, blocks: Blocks, weights: Tensor) -> "BlockScaler":
         kept = (each for each, weight in zip(blocks, weights, strict=True) if weight > 0)
-        centre = torch.cat([_per_length(each)[:, 0] @ each / len(each) for each in kept])
+        centre = torch.cat([_per_lengths([each])[:, 0] @ each / len(each) for each in kept])
         return cls(weights=weights, centre=centre)
 
     @classmethod
@@ -53,15 +54,15 @@ class BlockScaler(Frozen):
     def parts(self, blocks: Blocks) -> list[Tensor]:
         return self.measured(blocks)[0]
 
-    def measured(self, blocks: Blocks) -> tuple[list[Tensor], list[Tensor]]:
+    def measured(self, blocks: Blocks) -> tuple[list[Tensor], Tensor]:
         """Return the scaled blocks, and 1 over each one's length before and after centring."""
-        centres = self.centre.split([blocks[at].shape[1] for at in self._gains])
-        parts, lengths = [], []
-        for (at, gain), centre in zip(self._gains.items(), centres, strict=True):
-            centred = torch.addcmul(-centre, blocks[at], before := _per_length(blocks[at]))
-            parts.append(centred * (gain * (after := _per_length(centred))))
-            lengths += [before, after]
-        return parts, lengths
+        blocks = [blocks[at] for at in self._kept]
+        centres = (-self.centre).split([each.shape[1] for each in blocks])
+        before = _per_lengths(blocks)
+        centred = [*map(torch.addcmul, centres, blocks, before.split(1, dim=1))]
+        after = _per_lengths(centred)
+        scales = (after * self.weights[self._kept].sqrt().to(after)).split(1, dim=1)
+        return [*map(torch.mul, centred, scales)], torch.stack([before, after], dim=2).flatten(1)
 
     def forward(self, blocks: Blocks) -> Tensor:
         return torch.cat(self.parts(blocks), dim=1)

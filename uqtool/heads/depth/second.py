@@ -76,7 +76,7 @@ class Mix(Frozen):
 def measured(scaler: BlockScaler, blocks: Blocks) -> tuple[Tensor, Tensor]:
     """Return the scaled row, and the logarithms of its blocks' lengths."""
     parts, inverse_lengths = scaler.measured(blocks)
-    return torch.cat(parts, dim=1), -torch.cat(inverse_lengths, dim=1).clamp_min(1e-30).log()
+    return torch.cat(parts, dim=1), -inverse_lengths.clamp_min(1e-30).log()
 
 
 class SecondHead(Frozen):
