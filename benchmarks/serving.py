@@ -2,7 +2,7 @@
 
     UQTOOL_DATA=DATA python -m benchmarks.serving [CASE ...] [--requests 50000]
 
-Each request has one row. Every reply is held to `predict`'s answer for it. The clients share the
+Requests have one row, and then 16. Every reply is held to `predict`'s answer. The clients share the
 machine with the server, and speak plain HTTP so as to take little of it.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import base64
 import json
+import math
 import os
 import re
 import statistics
@@ -33,12 +34,14 @@ CASES: dict[str, dict[str, Any]] = {
     "table": {"data": "tables/credit"},
 }
 ROWS, CLIENTS, ROUNDS, OVERLOAD, SECONDS = 256, 16, 5, 10, 5
+MOST_RATE = 1000  # requests a second, which the clients can send beside the server
 
 
 class Load:
-    def __init__(self, port: int, rows: list[dict[str, Any]], expected: list[float]) -> None:
-        self.port, self.expected = port, expected
-        bodies = [json.dumps({"rows": [row]}).encode() for row in rows]
+    def __init__(self, port: int, rows: list[Any], expected: list[float], size: int = 1) -> None:
+        parts = [slice(start, start + size) for start in range(0, len(rows) - size + 1, size)]
+        self.port, self.expected = port, [expected[each] for each in parts]
+        bodies = [json.dumps({"rows": rows[each]}).encode() for each in parts]
         head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
         self.requests = [head % len(body) + body for body in bodies]
         self.outcomes: Counter[str] = Counter()
@@ -50,8 +53,8 @@ class Load:
         head = await reader.readuntil(b"\r\n\r\n")
         body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
         if (outcome := head[9:12].decode()) == "200":
-            found = json.loads(body)["predictions"][0]["confidence"]
-            outcome = "right" if abs(found - self.expected[row]) < 1e-3 else "wrong"
+            pairs = zip(json.loads(body)["predictions"], self.expected[row], strict=True)
+            outcome = "right" if all(abs(x["confidence"] - y) < 1e-3 for x, y in pairs) else "wrong"
         self.outcomes[outcome] += 1
         self.seconds.setdefault(outcome, []).append(time.perf_counter() - start)
 
@@ -130,29 +133,42 @@ def measure(name: str, requests: int) -> None:
             rows = json.loads(frame.to_json(orient="records", double_precision=15))
         expected = model.predict(frame).confidence.tolist()
         with serving(out) as (port, process):
-            load, ratios, extra = Load(port, rows, expected), [], []
+            load, larger = Load(port, rows, expected), Load(port, rows, expected, 16)
             load.closed_loop(CLIENTS, ROWS)
+            rounds, repeats = [], 8 if name == "table" else 1  # a table's pass is too short to time
+            parts = [frame[at : at + CLIENTS] for at in range(0, ROWS, CLIENTS)]
             for _ in range(ROUNDS):
-                served = load.closed_loop(CLIENTS, ROWS)
-                ratios.append(timed(lambda: model.predict(frame)) / served)
-                direct = timed(lambda: [model.predict(frame[at : at + 1]) for at in range(30)])
-                extra.append(1000 * (load.closed_loop(1, 30) - direct) / 30)
-            rate = ROWS / served
-            print(f"{name}: {rate:.0f} rows a second at {CLIENTS} clients")
-            print(f"  over predict's throughput: {statistics.median(ratios):.2f}")
-            print(f"  one row: {statistics.median(extra):+.1f} ms, on {1000 * direct / 30:.1f}")
+                direct = timed(lambda: [model.predict(frame[at : at + 1]) for at in range(30)]) / 30
+                rounds.append(
+                    (
+                        timed(lambda: [model.predict(frame) for _ in range(repeats)]) / repeats,
+                        load.closed_loop(CLIENTS, repeats * ROWS) / repeats,
+                        larger.closed_loop(CLIENTS, repeats * ROWS // 16) / repeats,
+                        timed(lambda: [model.predict(each) for each in parts]),
+                        load.closed_loop(1, 30) / 30 - direct,
+                        direct,
+                    )
+                )
+            medians = map(statistics.median, zip(*rounds, strict=True))
+            whole, ones, sixteens, parted, extra, direct = medians
+            print(f"{name}: predict takes {ROWS / whole:.0f} rows a second. At {CLIENTS} clients:")
+            for size, seconds in ((1, ones), (16, sixteens)):
+                print(f"  {size} a request: {ROWS / seconds:.0f}, or {whole / seconds:.2f}×")
+            print(f"  1 a request, over predict on {CLIENTS} rows at a time: {parted / ones:.2f}×")
+            print(f"  one row: {1000 * extra:+.1f} ms, on {1000 * direct:.1f}", flush=True)
             if requests:
                 sizes = [
                     load.closed_loop(CLIENTS, requests // 5) and megabytes(process)
                     for _ in range(5)
                 ]
                 print(f"  MB after each fifth of {requests:,} requests:", *map(round, sizes))
-            assert load.outcomes.keys() == {"right"}, load.outcomes
-            load = Load(port, rows, expected)
-            lost = asyncio.run(load.open_loop(OVERLOAD * rate)) - load.outcomes.total()
+            assert {*load.outcomes, *larger.outcomes} == {"right"}, load.outcomes + larger.outcomes
+            rate = OVERLOAD * ROWS / min(ones, sixteens)
+            load = Load(port, rows, expected, size := min(ROWS, math.ceil(rate / MOST_RATE)))
+            lost = asyncio.run(load.open_loop(rate / size)) - load.outcomes.total()
             refusal = 1000 * statistics.median(load.seconds.get("503", [0]))
-            print(f"  at {OVERLOAD} times that: {dict(load.outcomes)}, {lost} lost")
-            print(f"  a refusal takes {refusal:.1f} ms", flush=True)
+            print(f"  at {OVERLOAD} times that, {size} a request: {dict(load.outcomes)}")
+            print(f"  {lost} lost, and a refusal takes {refusal:.1f} ms", flush=True)
 
 
 def main() -> None:
