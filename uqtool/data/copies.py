@@ -16,6 +16,7 @@ from torch import Tensor
 from uqtool.data.inputs import Vectors
 from uqtool.data.relations import equal_pairs, linked, relations_of
 from uqtool.data.rows import Rows
+from uqtool.data.table import by_part
 from uqtool.sampling import Positions
 
 COMPARED_ROWS = 2000
@@ -162,9 +163,7 @@ def _are_indicators(x: Tensor) -> Tensor:
 
 def _select(parts: Sequence[Tensor], rows: Positions) -> Tensor:
     """Take rising rows from matrices that follow one another, and may be mapped files."""
-    starts = np.cumsum([0, *map(len, parts)])
-    shares = np.split(rows, rows.searchsorted(starts[1:-1]))
-    return torch.cat([parts[i][each - starts[i]].double() for i, each in enumerate(shares)])
+    return torch.cat([part[each].double() for part, each in by_part(parts, rows)])
 
 
 class Found(NamedTuple):

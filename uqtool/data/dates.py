@@ -89,7 +89,7 @@ def recurring_parts(seconds: Tensor) -> list[DatePart]:
 
 
 def _written(table: Table, column: str) -> list[str]:
-    cells = table.take(np.arange(min(len(table), SAMPLE_CELLS))).column(column).to_pylist()
+    cells = table.head(SAMPLE_CELLS).column(column).to_pylist()
     return [text for cell in cells if (text := cell_text(cell) or "").lower() not in GAPS]
 
 
@@ -115,15 +115,20 @@ def clock_of(table: Table, column: str) -> Clock | None:
     return "zoned" if "zoned" in clocks else "local" if "local" in clocks else None
 
 
-def rows_off_the_clock(table: Table, column: str, clock: Clock) -> list[int]:
-    """Among times, a bare date is midnight, as spreadsheets write it. Alone, it lacks its hour."""
+def check_clock(table: Table, column: str, clock: Clock) -> None:
+    """Refuse the rows whose time of day is written otherwise.
+
+    Among times, a bare date is midnight, as spreadsheets write it. Alone, it lacks its hour.
+    """
     cells = table.column(column)
     distinct = cells.unique()
     clocks = {x: clock_in(str(x).strip()) for x in distinct.to_pylist() if not is_gap(cell_text(x))}
     allowed = (clock, None) if any(clocks.values()) else (clock,)
-    if not (wrong := {cell for cell, each in clocks.items() if each not in allowed}):
-        return []
-    return [at for at, cell in enumerate(cells.to_pylist()) if cell in wrong]
+    if wrong := {cell for cell, each in clocks.items() if each not in allowed}:
+        zone = "+01:00" if clock == "zoned" else ", with no zone"
+        fix = f"write it as the fitting rows did: 2024-01-31 14:00{zone}."
+        is_wrong = [cell in wrong for cell in cells.to_pylist()]
+        table.refuse_where(is_wrong, f"the hour of {column!r} is a feature, so {fix}")
 
 
 def dated_rows(table: Table, column: str) -> NDArray[np.bool_]:
@@ -207,19 +212,16 @@ def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Tim
     unread = {each: np.isnan(times) & ~is_empty for each, times in readings.items()}
     valid = [each for each in readings if not unread[each].any()]
     valid = [each for each in valid if not order and _are_months(readings[each])] or valid
+
+    def refuse(wrong: NDArray[np.bool_], fault: str) -> None:
+        why = f"which {fault}. Write it as 2024-01-31, or with its time as 2024-01-31 14:00."
+        table.refuse_where(wrong[codes], lambda at: f"{column!r} is {texts[codes[at]]!r}, {why}")
+
     if not valid:
-        wrong, fault = min(unread.values(), key=np.sum), "is no date like the others"
-    elif valid[1:] and order not in valid:
+        refuse(min(unread.values(), key=np.sum), "is no date like the others")
+    if valid[1:] and order not in valid:
         first, second = (readings[each] for each in valid)
-        wrong, fault = is_short & (first != second), "could have the day or the month first"
-    else:
-        wrong = np.zeros_like(is_empty)
-    if wrong.any():
-        rows = np.flatnonzero(wrong[codes]).tolist()
-        fix = "Write it as 2024-01-31, or with its time as 2024-01-31 14:00."
-        table.refuse(
-            {at: f"{column!r} is {texts[codes[at]]!r}, which {fault}. {fix}" for at in rows}
-        )
+        refuse(is_short & (first != second), "could have the day or the month first")
     return readings[valid[0]][codes], valid[0] if is_short.any() else None
 
 

@@ -67,8 +67,7 @@ def usually_named(
 ) -> list[str]:
     """Return the columns with a name of the first rank that has any, or else such inner fields."""
     for names in ranks:
-        found = [c for name in names if "." not in name and (c := table.find(name))]
-        if found := [column for column in found if column not in taken]:
+        if found := table.find_all((name for name in names if "." not in name), taken):
             return found
     paths = [x for x, is_whole in table.paths.items() if is_whole and x not in taken]
     paths = [path for path in paths if not names_a_prediction(path)]
@@ -199,10 +198,7 @@ def _is_prose(table: Table, column: str) -> bool:
 
 def _named_inputs(table: Table, modality: Modality, taken: Collection[str]) -> list[str]:
     if modality == "text":
-        pairs = (
-            [c for name in pair if (c := table.find(name)) and c not in taken]
-            for pair in TEXT_PAIRS
-        )
+        pairs = (table.find_all(pair, taken) for pair in TEXT_PAIRS)
         if pair := next((each for each in pairs if len(each) == 2), None):
             return pair
     found = usually_named(table, INPUT_RANKS[modality], taken)
@@ -215,7 +211,7 @@ def _feature_columns(table: Table, free: list[str], categorical: Collection[str]
         kind = table.type(column)
         if is_identifier(column) or pa.types.is_nested(kind):
             return False
-        if table.whole(column).null_count == len(table.arrow) or media_kind(table, column):
+        if table.is_null(column) or media_kind(table, column):
             return False
         if is_numeric(table, column):
             return not _is_serial_number(table, column)
@@ -294,7 +290,7 @@ def guess_label_columns(
 
 def possible_labels(table: Table, taken: Collection[str]) -> list[str]:
     """Return the columns, and the fields inside objects, of numbers or of values that recur."""
-    some = table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))
+    some = table.thinned(SAMPLE_ROWS)
     free = [
         column
         for column in (*table.columns, *table.paths)
@@ -303,7 +299,7 @@ def possible_labels(table: Table, taken: Collection[str]) -> list[str]:
         and media_kind(table, column) is None
         and not is_identifier(column.rpartition(".")[2] if column in table.paths else column)
         and normalise_name(column.rpartition(".")[2]) not in INPUT_NAMES
-        and table.whole(column).null_count < len(table.arrow)
+        and not table.is_null(column)
     ]
     texts = {c: [*map(str, some.column(c).to_pylist())] for c in free}
     free = [c for c in free if sum(map(len, texts[c])) <= LONGEST_LABEL * len(some)]
@@ -322,7 +318,7 @@ def _one_hot_columns(table: Table, candidates: list[str], has_model: bool) -> li
     if not has_model:
         prefixed = [c for c in candidates if normalise_name(c.partition("_")[0]) in LABEL_NAMES]
         candidates = [each for each in prefixed if not each.lower().startswith("category")]
-    some = table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))
+    some = table.thinned(SAMPLE_ROWS)
     # A stray cell is a mistake for the reading to name.
     marks = {c: m for c in candidates if ((m := read_marks(some, c)) > 1).mean() < 1 - MOSTLY}
     if not 1 < len(marks) == len(candidates):

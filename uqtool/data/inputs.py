@@ -197,16 +197,11 @@ def text_items(table: Table, columns: Sequence[str]) -> Items:
 def read_texts(table: Table, column: str) -> list[str]:
     cells = table.column(column).to_pylist()
     cells = [*map(only_item, cells)] if is_list(table.type(column)) else cells
-    problem = (
+    table.refuse_where(
+        [x is None or x != x or isinstance(x, bytes | list | dict) for x in cells],  # NaN too
         f"{column!r} holds no text. Fill the cell, delete the row, or choose another column with "
-        "--input-column."
+        "--input-column.",
     )
-    if problems := {
-        position: problem
-        for position, cell in enumerate(cells)
-        if cell is None or cell != cell or isinstance(cell, bytes | list | dict)  # NaN too
-    }:
-        table.refuse(problems)
     return [str(cell).strip() for cell in cells]
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from uqtool.data.nested import is_bracketed, listed, only_item, parsed
 from uqtool.data.table import SAMPLE_ROWS, Table, is_list, is_text
 
@@ -14,12 +12,8 @@ def read_cells(table: Table, column: str) -> list[Any]:
     if not is_text(table.type(column)) or not holds_nested(table, column):
         return cells
     found = [parsed(cell.strip()) if cell and cell.strip() else None for cell in cells]
-    if problems := {
-        at: f"{column!r} is not a whole list. Write it as JSON, or save the rows as JSON Lines."
-        for at, each in enumerate(found)
-        if each is ...
-    }:
-        table.refuse(problems)
+    fix = "Write it as JSON, or save the rows as JSON Lines."
+    table.refuse_where([each is ... for each in found], f"{column!r} is not a whole list. {fix}")
     return found
 
 
@@ -31,19 +25,19 @@ def holds_nested(table: Table, column: str) -> bool:
 
 
 def holds_lists(table: Table, column: str) -> bool:
-    return is_list(table.type(column)) or (
-        is_text(table.type(column)) and holds_nested(table, column)
-    )
+    kind = table.type(column)
+    return is_list(kind) or (is_text(kind) and holds_nested(table, column))
 
 
 def first_cells(table: Table, column: str) -> list[Any]:
-    some = table.take(np.arange(min(len(table), SAMPLE_ROWS)))
-    return [cell for cell in some.column(column).to_pylist() if cell is not None]
+    return [cell for cell in table.head(SAMPLE_ROWS).column(column).to_pylist() if cell is not None]
 
 
 def one_each(table: Table, column: str) -> list[Any] | None:
     """Return each row's one label, if the column lists labels and no row has more or none."""
-    some = map(listed, first_cells(table, column) if holds_nested(table, column) else [[]])
+    if not holds_nested(table, column):
+        return None
+    some = map(listed, first_cells(table, column))
     if any(isinstance(cell, list) and len(cell) != 1 for cell in some):
         return None
     cells = [only_item(listed(cell)) for cell in table.column(column).to_pylist()]

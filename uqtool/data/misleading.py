@@ -36,7 +36,7 @@ def without_running_numbers(
     if len(table) < FEWEST_ROWS or len(columns) == 1:
         return list(columns)
     is_sorted = classes is not None and _neighbours_agree(numbered(classes), classes=True)
-    kept, first = [], table.take(np.arange(FEWEST_ROWS))
+    kept, first = [], table.head(FEWEST_ROWS)
     for column in columns:
         could_count = numeric_share(first, column) == 1 and numeric_share(table, column) == 1
         could_count = could_count and _runs(read_numbers(first, column))
@@ -62,7 +62,7 @@ def _runs(numbers: NDArray[np.float64]) -> bool:
 def refuse_stacked_runs(table: Table, settled: Sequence[str | None]) -> None:
     """A log may hold each row once for each model or filter. Their pooled figure is no one's."""
     ids = [c for c in table.columns if is_identifier(c) and not table.type(c).num_fields]
-    for column in filter(None, map(table.find, RUN_NAMES)):
+    for column in table.find_all(RUN_NAMES):
         if not is_text(table.type(column)) or column in (table.find(x) for x in settled if x):
             continue
         runs = table.column(column).unique().to_pylist()

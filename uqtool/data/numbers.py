@@ -96,8 +96,7 @@ def read_numbers(table: Table, column: str) -> NDArray[np.float64]:
                 f"{table.name}: column {column!r} holds {cells.type}, not numbers. Choose others "
                 "with --input-column and --label-column."
             ) from error
-    if len(infinite := np.flatnonzero(np.isinf(numbers))):
-        table.refuse(dict.fromkeys(infinite.tolist(), f"{column!r} is infinite. Correct the cell."))
+    table.refuse_where(np.isinf(numbers), f"{column!r} is infinite. Correct the cell.")
     return numbers
 
 

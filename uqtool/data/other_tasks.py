@@ -51,7 +51,9 @@ def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
     """`is_asked` says that the user has called the cells classes."""
     if not is_text(table.type(column)) or one_each(table, column):
         return
-    cells = Counter(filter(None, map(cell_text, _sample(table).column(column).to_pylist())))
+    cells = Counter(
+        filter(None, map(cell_text, table.thinned(SAMPLE_ROWS).column(column).to_pylist()))
+    )
     if (found := _what_else(cells, table.decimal == "comma")) is None:
         return
     kind, example = found
@@ -141,7 +143,7 @@ def check_not_scores(
     table: Table, inputs: Sequence[str], labels: Sequence[str], *, is_asked: bool
 ) -> None:
     """As features, a model's outputs give a report on a new probe, and none on that model."""
-    scores, is_sure = _logged_scores(_sample(table), inputs, labels)
+    scores, is_sure = _logged_scores(table.thinned(SAMPLE_ROWS), inputs, labels)
     what = f"{listing(map(repr, scores))} may hold a model's logged probabilities or logits"
     if scores and is_sure and not is_asked:
         raise InputError(
@@ -201,10 +203,6 @@ def _sums_to_one(shares: np.ndarray) -> bool:  # (rows, classes), perhaps rounde
 
 def _vectors(table: Table, column: str) -> np.ndarray:
     try:
-        return read_vectors(_sample(table), column, None)
+        return read_vectors(table.thinned(SAMPLE_ROWS), column, None)
     except InputError:  # they are no vectors, or reading them in earnest will say why not
         return np.zeros((1, 1))
-
-
-def _sample(table: Table) -> Table:
-    return table.take(np.arange(0, len(table), -(-len(table) // SAMPLE_ROWS)))

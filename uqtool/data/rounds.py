@@ -36,7 +36,7 @@ def own_columns(table: Table) -> list[str]:
     cells = table.whole(column).drop_null()[:SAMPLE_ROWS].to_pylist()
     if 2 * sum(normalise_name(each) in (RANDOM, CHOSEN) for each in cells) <= len(cells):
         return []
-    return [column, *filter(None, [table.find(SUGGESTED)])]
+    return [column, *table.find_all([SUGGESTED])]
 
 
 def are_random(tables: Sequence[Table]) -> NDArray[np.bool_]:
@@ -48,8 +48,7 @@ def are_random(tables: Sequence[Table]) -> NDArray[np.bool_]:
             continue
         marks = [normalise_name(x or CHOSEN) for x in table.column(columns[0]).to_pylist()]
         fix = f"{columns[0]!r} must be {RANDOM} or {CHOSEN}, as `select` wrote it."
-        if problems := {at: fix for at, x in enumerate(marks) if x not in (RANDOM, CHOSEN)}:
-            table.refuse(problems)
+        table.refuse_where([each not in (RANDOM, CHOSEN) for each in marks], fix)
         parts.append(np.array(marks) == RANDOM)
     return np.concatenate(parts)
 

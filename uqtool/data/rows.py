@@ -11,7 +11,7 @@ from uqtool.data.inputs import Inputs, Vectors, join
 from uqtool.data.labels import Labels, cell_text
 from uqtool.data.names import normalise_name
 from uqtool.data.relations import relations_of, with_relations
-from uqtool.data.table import Table
+from uqtool.data.table import Table, by_part
 from uqtool.errors import InputError
 from uqtool.sampling import Positions, Relations, sample
 from uqtool.storage.cache_folder import scratch_array
@@ -69,9 +69,7 @@ class Rows:
 
 def take_tables(tables: Sequence[Table], positions: Positions) -> tuple[Table, ...]:
     """Take rising positions from tables that follow one another."""
-    starts = np.cumsum([0, *map(len, tables)])
-    parts = np.split(positions, positions.searchsorted(starts[1:-1]))
-    return tuple(tables[i].take(part - starts[i]) for i, part in enumerate(parts) if len(part))
+    return tuple(table.take(each) for table, each in by_part(tables, positions))
 
 
 def read_inputs(

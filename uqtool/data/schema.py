@@ -65,8 +65,7 @@ class InputSchema(BaseModel, extra="forbid"):
                 for column in columns
             ]
         elif modality == "vector":
-            first = fitting[0].take(np.arange(min(len(fitting[0]), WIDTH_ROWS)))
-            schema.width = read_vectors(first, columns[0], None).shape[1]
+            schema.width = read_vectors(fitting[0].head(WIDTH_ROWS), columns[0], None).shape[1]
         return schema
 
     @property
@@ -120,9 +119,9 @@ class InputSchema(BaseModel, extra="forbid"):
         """Return the `given` columns, else the stored ones, else their clear stand-ins."""
         columns = [table.require(name, "--input-column") for name in given]
         if not columns:
-            columns = [column for name in self.columns if (column := table.find(name))]
+            columns = table.find_all(self.columns)
             if len(columns) < len(self.columns):
-                taken = [*filter(None, map(table.find, labels)), *own_columns(table)]
+                taken = [*table.find_all(labels), *own_columns(table)]
                 columns = stand_in_columns(table, self.modality, self.columns, taken)
         if len(columns) != len(self.columns):
             raise InputError(
@@ -185,7 +184,7 @@ class TargetSchema(BaseModel, extra="forbid"):
         self, table: Table, inputs: Sequence[str], other_names: Sequence[str] = ()
     ) -> bool:
         """Say whether the rows have no labels at all: no such column, or only empty cells."""
-        columns = [column for name in self.columns if (column := table.find(name))]
+        columns = table.find_all(self.columns)
         if not columns and (
             column := first_named(table, other_names) or self._other_labels(table, inputs)
         ):
@@ -193,7 +192,7 @@ class TargetSchema(BaseModel, extra="forbid"):
         return all(is_blank(table, column) for column in columns)
 
     def _other_labels(self, table: Table, inputs: Sequence[str]) -> str | None:
-        taken = [column for name in inputs if (column := table.find(name))]
+        taken = table.find_all(inputs)
         declared = [column for column in table.class_names if column not in taken]
         found = usually_named(table, LABEL_RANKS, taken) or declared
         return only_one(table, found, "the labels", "--label-column") if found else None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Literal
@@ -66,9 +66,8 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         if self.kind == "probability":
             values = np.log(self._probabilities(table, columns, values).clip(LEAST_PROBABILITY))
         elif self.is_log:
-            if len(above := np.flatnonzero(values > 1e-6)):
-                problem = f"{columns[0]!r} is above 0, and so no log-probability. Correct it."
-                table.refuse(dict.fromkeys(above.tolist(), problem))
+            problem = f"{columns[0]!r} is above 0, and so no log-probability. Correct it."
+            table.refuse_where((values > 1e-6).any(axis=1), problem)
             values = np.log(np.hstack([-np.expm1(values), np.exp(values)]).clip(LEAST_PROBABILITY))
         elif self.kind == "logit":
             values = np.pad(values, ((0, 0), (int(values.shape[1] == 1), 0)))
@@ -88,20 +87,16 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         if in_percent:
             note(f"{table.name}: the probabilities are in percent.")
             values, usual = values / 100, usual / 100
-        if len(outside := np.flatnonzero(((values < -1e-6) | (values > 1 + 1e-6)).any(axis=1))):
-            problem = (
-                f"a probability lies outside 0 to {'100%' if in_percent else 1}. Correct it; "
-                "logits and log-probabilities go in --logit-column."
-            )
-            table.refuse(dict.fromkeys(outside.tolist(), problem))
+        table.refuse_where(
+            ((values < -1e-6) | (values > 1 + 1e-6)).any(axis=1),
+            f"a probability lies outside 0 to {'100%' if in_percent else 1}. Correct it; "
+            "logits and log-probabilities go in --logit-column.",
+        )
         if values.shape[1] == 1:
             return np.hstack([1 - values, values])
-        totals = values.sum(axis=1)
-        if len(wrong := np.flatnonzero(np.abs(totals - 1) > _rounding(usual))):
-            fix = "Name a column for every class, or correct the row."
-            table.refuse(
-                {at: f"the probabilities sum to {totals[at]:.3g}. {fix}" for at in wrong.tolist()}
-            )
+        totals, fix = values.sum(axis=1), "Name a column for every class, or correct the row."
+        is_off = np.abs(totals - 1) > _rounding(usual)
+        table.refuse_where(is_off, lambda at: f"the probabilities sum to {totals[at]:.3g}. {fix}")
         return values
 
     def _is_still_percent(self, table: Table, column: str, usual: Matrix) -> bool:
@@ -155,12 +150,8 @@ def _matrix(table: Table, columns: Sequence[str]) -> Matrix:
     if len(columns) == 1 and (is_list(table.type(columns[0])) or _holds_lists(table, columns[0])):
         return _lists(table, columns[0])
     values = np.column_stack([read_numbers(table, column) for column in columns])
-    empty = np.isnan(values)
-    if len(rows := np.flatnonzero(empty.any(axis=1))):
-        fix = "Fill the cell, or remove the row."
-        table.refuse(
-            {at: f"{columns[empty[at].argmax()]!r} is empty. {fix}" for at in rows.tolist()}
-        )
+    empty, fix = np.isnan(values), "is empty. Fill the cell, or remove the row."
+    table.refuse_where(empty.any(axis=1), lambda at: f"{columns[empty[at].argmax()]!r} {fix}")
     return values
 
 
@@ -174,28 +165,25 @@ def _lists(table: Table, column: str) -> Matrix:
         read_vectors(table, column, None)  # names the rows of another length
         return np.array(table.column(column).to_pylist(), dtype=np.float64)
     rows = [re.findall(r"[^\s,;\[\]]+", cell or "") for cell in table.column(column).to_pylist()]
-    width, problems = int(np.median([len(row) for row in rows])), {}
-    values = np.zeros((len(rows), width))
+    width = int(np.median([len(row) for row in rows]))
+    values = np.full((len(rows), width), np.nan)
     for at, row in enumerate(rows):
-        try:
+        with suppress(ValueError):
             values[at] = np.array(row, dtype=np.float64).reshape(width)
-        except ValueError:
-            values[at] = np.nan
-        if not np.isfinite(values[at]).all():
-            problems[at] = f"{column!r} is not a list of {width} numbers. Correct the row."
-    if problems:
-        table.refuse(problems)
+    problem = f"{column!r} is not a list of {width} numbers. Correct the row."
+    table.refuse_where(~np.isfinite(values).all(axis=1), problem)
     return values
 
 
 def readable_sample(table: Table, columns: Sequence[str]) -> tuple[Table, Matrix]:
     """Return readable rows from the whole file, so that all its splits are read alike."""
-    rows = np.arange(0, len(table.arrow), -(-len(table.arrow) // SAMPLE_ROWS))
+    some = table.all_rows().thinned(SAMPLE_ROWS)
     while True:
         try:
-            return (some := replace(table, rows=rows)), _matrix(some, columns)
+            return some, _matrix(some, columns)
         except UnreadableRowsError as error:
-            if not len(rows := np.delete(rows, list(error.problems))):
+            some = some.take(np.delete(np.arange(len(some)), list(error.problems)))
+            if not len(some):
                 raise
 
 

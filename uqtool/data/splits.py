@@ -263,5 +263,5 @@ def _warn_unless_later(fitting: list[Table], test: Table) -> None:
 def _is_unlabelled(table: Table, columns: Sequence[str]) -> bool:
     if not columns:
         return False
-    found = [*filter(None, map(table.find, columns))] or [first_named(table, LABEL_NAMES) or ""]
+    found = table.find_all(columns) or [first_named(table, LABEL_NAMES) or ""]
     return all(not column or is_blank(table, column) for column in found)

@@ -1,24 +1,27 @@
 """Rows from any source, each of which remembers where it came from."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from uqtool.data.names import normalise_name
 from uqtool.data.nested import follow, opened, paths_in, to_array
 from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import listing
 from uqtool.options.values import Decimal, Modality
-from uqtool.sampling import INDEPENDENT, Relations
+from uqtool.sampling import INDEPENDENT, Positions, Relations
 
 SAMPLE_ROWS = 200
+
+T = TypeVar("T", bound=Sized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +42,7 @@ class Table:
     relations: Relations = INDEPENDENT  # for every row of `arrow`
     file: Path | None = None  # that it was read from
     records: NDArray[np.int64] | None = None  # each row's place in a file that has empty records
-    copied: Sequence[
-        str
-    ] = ()  # columns without which a prediction could not be matched to its file
+    copied: Sequence[str] = ()  # columns that a prediction needs to be matched to its file
     parts: tuple["Table", ...] = ()  # that were joined to make `arrow`
     source: "Table | None" = None  # whose rows were gathered into these
     source_rows: Sequence[NDArray[np.int64]] = ()  # for every row of `arrow`, its positions there
@@ -68,6 +69,17 @@ class Table:
 
     def take(self, positions: Sequence[int] | NDArray[Any]) -> "Table":
         return replace(self, rows=self.rows[positions])
+
+    def head(self, count: int) -> "Table":
+        return replace(self, rows=self.rows[:count])
+
+    def thinned(self, most: int) -> "Table":
+        """Return at most so many rows, evenly spaced."""
+        return replace(self, rows=self.rows[:: math.ceil(len(self) / most)])
+
+    def all_rows(self) -> "Table":
+        """Undo every selection."""
+        return replace(self, rows=np.arange(len(self.arrow)))
 
     def type(self, column: str) -> pa.DataType:
         return self.whole(column).type
@@ -112,12 +124,12 @@ class Table:
         return next((x for x in cells if x.lstrip().replace("\r\n", "\n") == text.lstrip()), text)
 
     def where(self, position: int) -> str:
-        row = int(self.rows[position])
         if self.parts:
             part, position = self.origin(position)
             return part.where(position)
         if self.is_listing:
             return str(self.cell("path", position))
+        row = int(self.rows[position])
         if self.lines is None:
             return f"{self.name}, row {row + 1}"
         return f"{self.name}, line {self.lines[row]}"
@@ -143,6 +155,11 @@ class Table:
         """`problems` says, by position, what is wrong with a row and how to mend it."""
         raise UnreadableRowsError({at: f"{self.where(at)}: {why}" for at, why in problems.items()})
 
+    def refuse_where(self, is_wrong: ArrayLike, why: str | Callable[[int], str]) -> None:
+        """Refuse the marked rows, if any. `why` is one message, or gives each position's."""
+        if positions := np.flatnonzero(is_wrong).tolist():
+            self.refuse({at: why if isinstance(why, str) else why(at) for at in positions})
+
     def find(self, wanted: str) -> str | None:
         """Return the column of that name, whatever its letter case and spaces, or that path."""
         if self.arrow.schema.get_field_index(wanted) >= 0:
@@ -155,9 +172,16 @@ class Table:
                 f"{self.name}: {wanted!r} could mean the columns {listing(map(repr, matches))}. "
                 "Rename one, or spell the name exactly."
             )
-        if matches or "." not in wanted:
-            return matches[0] if matches else None
-        return wanted if self.whole(wanted).null_count < len(self.arrow) else None
+        if matches:
+            return matches[0]
+        return wanted if "." in wanted and not self.is_null(wanted) else None
+
+    def find_all(self, names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+        """Return the columns of those names that it has, except the `taken` ones."""
+        return [column for name in names if (column := self.find(name)) and column not in taken]
+
+    def is_null(self, column: str) -> bool:
+        return self.whole(column).null_count == len(self.arrow)
 
     def require(self, wanted: str, option: str) -> str:
         if (column := self.find(wanted)) is None:
@@ -183,14 +207,19 @@ class Table:
         return self._found[key][1]
 
 
+def by_part(parts: Sequence[T], positions: Positions) -> list[tuple[T, Positions]]:
+    """Locate rising positions in parts that follow one another. Parts with none are left out."""
+    starts = np.cumsum([0, *map(len, parts)])
+    groups = np.split(positions, positions.searchsorted(starts[1:-1]))
+    return [(parts[i], each - starts[i]) for i, each in enumerate(groups) if len(each)]
+
+
 def _take(cells: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
     """Take rows chunk by chunk. Arrow would first copy the whole mapped column into memory."""
     if cells.num_chunks == 1:
         return cells.take(rows)
     order = np.argsort(rows, kind="stable")
-    starts = np.cumsum([0, *map(len, cells.chunks)])
-    groups = np.split(rows[order], np.searchsorted(rows[order], starts[1:-1]))
-    parts = [cells.chunk(i).take(each - starts[i]) for i, each in enumerate(groups) if len(each)]
+    parts = [chunk.take(each) for chunk, each in by_part(cells.chunks, rows[order])]
     taken = pa.chunked_array(parts, cells.type)
     return taken if (np.diff(rows) >= 0).all() else taken.take(np.argsort(order))
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,11 @@ from uqtool.data.dates import (
     DATE_PARTS,
     Clock,
     DatePart,
+    check_clock,
     clock_of,
     holds_dates,
     read_dates,
     recurring_parts,
-    rows_off_the_clock,
 )
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
@@ -85,10 +84,8 @@ class TableColumn(BaseModel, extra="forbid"):
             return self._places(table, column, self.categories)
         if self.date_parts:
             numbers = read_dates(table, column, self.date_order)[0]
-            if self.clock and (rows := rows_off_the_clock(table, column, self.clock)):
-                zone = "+01:00" if self.clock == "zoned" else ", with no zone"
-                fix = f"write it as the fitting rows did: 2024-01-31 14:00{zone}."
-                table.refuse(dict.fromkeys(rows, f"the hour of {column!r} is a feature, so {fix}"))
+            if self.clock:
+                check_clock(table, column, self.clock)
         else:
             numbers = read_numbers(table, column)
         if self.fill is None and (missing := np.isnan(numbers)).any():
@@ -150,7 +147,7 @@ def _features(encoding: Sequence[TableColumn], values: NDArray[Any]) -> NDArray[
 
 def is_numeric(table: Table, column: str) -> bool:
     """A stray word among numbers is a mistake to name, not a reason to call them categories."""
-    table = replace(table, rows=np.arange(len(table.arrow)))  # a rare 3+ may be in other rows
+    table = table.all_rows()  # a rare 3+ may be in other rows
     if column in table.class_names or (share := numeric_share(table, column)) <= 0.5:
         return False
     if share == 1:
@@ -183,7 +180,7 @@ def describe_dates(tables: Sequence[Table], name: str) -> TableColumn | None:
     columns = [(table, table.require(name, "--input-column")) for table in tables]
     if not holds_dates(*columns[0]) or re.search("birth|born|dob", words_of(name)):
         return None
-    whole = replace(tables[0], rows=np.arange(len(tables[0].arrow)))
+    whole = tables[0].all_rows()
     try:  # rows that were split off may settle the order of day and month
         order = read_dates(whole, columns[0][1])[1]
         seconds = np.concatenate([read_dates(*each, order)[0] for each in columns])
@@ -277,15 +274,13 @@ def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.flo
     if not is_list(kind):
         matrix = read_numbers(table, column)[:, None].astype(np.float32)
     else:
-        whole = len(table) == len(table.arrow) and bool((np.diff(table.rows) == 1).all())
-        cells = table.whole(column) if whole else table.column(column)
+        cells = table.column(column)
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         expected = width or int(np.median(lengths[lengths > 0] if lengths.any() else 1))
-        if len(wrong := np.flatnonzero(lengths != expected)):
-            fix = f"where {expected} are needed. Make every embedding with the same model."
-            table.refuse(
-                {at: f"{column!r} has {lengths[at]} numbers, {fix}" for at in wrong.tolist()}
-            )
+        fix = f"where {expected} are needed. Make every embedding with the same model."
+        table.refuse_where(
+            lengths != expected, lambda at: f"{column!r} has {lengths[at]} numbers, {fix}"
+        )
         try:
             flat = pc.list_flatten(cells).cast(pa.float32(), safe=False).to_numpy()
         except pa.ArrowException as error:
@@ -293,6 +288,6 @@ def read_vectors(table: Table, column: str, width: int | None) -> NDArray[np.flo
         matrix = flat.reshape(len(table), expected)
     if width not in (None, matrix.shape[1]):
         raise InputError(f"{table.name}: {column!r} holds one number, where {width} are needed.")
-    if len(broken := np.flatnonzero(~np.isfinite(matrix.sum(axis=1, dtype=np.float64)))):
-        table.refuse(dict.fromkeys(broken.tolist(), f"{column!r} is not finite. Correct the row."))
+    is_finite = np.isfinite(matrix.sum(axis=1, dtype=np.float64))
+    table.refuse_where(~is_finite, f"{column!r} is not finite. Correct the row.")
     return matrix
