@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.data.reading import columns, csv, numbers, refused
+from tests.data.reading import columns, csv, numbers, refused, write
 from uqtool.data.numbers import read_numbers
+from uqtool.data.splits import open_labelled
+from uqtool.options.parse import parse_options
 
 
 def read(*cells, decimal=None):
@@ -75,6 +77,16 @@ def test_the_option_settles_the_decimal_mark():
     assert read("1,234", "1.234", decimal="comma") == [1.234, 1234]
     assert read("1,234", "1.234", decimal="point") == [1234, 1.234]
     assert read("1.234", decimal="comma") == [1234]
+
+
+def test_the_option_settles_the_labels_of_an_array_too():
+    np.save("x.npy", np.eye(2))
+    write("y.tsv", "target\tid\n1,234\ta\n2,345\tb\n")
+    options = parse_options("fit-head", {"data": "x.npy", "labels": "y.tsv", "decimal": "comma"})
+
+    rows = open_labelled(options.data, options).scored_table()
+
+    assert read_numbers(rows, "target").tolist() == [1.234, 2.345]
 
 
 @pytest.mark.parametrize("cell", ["inf", "#DIV/0!", "about 3", "10²", "1,2,3"])

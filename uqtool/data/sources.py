@@ -55,10 +55,7 @@ class Source:
     addresses: tuple[str, ...] = ()  # in place of `address`, where several sources were joined
 
     def changed(self, change: Callable[[Table], Table]) -> "Source":
-        def changed(read: Callable[[], Table]) -> Table:
-            return change(read())
-
-        return replace(self, splits={k: cache(partial(changed, x)) for k, x in self.splits.items()})
+        return replace(self, splits=_cached(self.splits, lambda read: change(read())))
 
     def scored_split(self) -> str:
         """Return the split to score or predict, where none was named."""
@@ -111,14 +108,16 @@ class Reader:
         return Source(name, f"{source.address}:{split}", {key: source.splits[key]})
 
     def _find(self, place: str, split: str | None) -> Source:
-        if (path := find_data(place)) is None:
-            if place == "digits":
-                return Source(place, place, _once(digits_splits()))
-            found = hub_splits(place, split, decimal=self.decimal)
-            return Source(place, place, _once(_by_split(place, found.items())))
-        splits = self._layout(path) or (self._folder(path) if path.is_dir() else self._file(path))
-        path = path.resolve()
-        return Source(path.name if path.is_dir() else path.stem, str(path), _once(splits))
+        name = address = place
+        if (path := find_data(place)) is not None:
+            splits = self._layout(path) or (self._folder if path.is_dir() else self._file)(path)
+            path = path.resolve()
+            name, address = path.name if path.is_dir() else path.stem, str(path)
+        elif place == "digits":
+            splits = digits_splits()
+        else:
+            splits = _by_split(place, hub_splits(place, split).items())
+        return Source(name, address, _cached(splits, partial(_prepared, decimal=self.decimal)))
 
     def _layout(self, path: Path) -> SplitReaders | None:
         """A task reads its own formats with `open_layout`, in a module `files` of its folder."""
@@ -135,7 +134,7 @@ class Reader:
         if path.suffix.lower() != ".xlsx":
             return {WHOLE: partial(self._table, [path])}
         sheets = read_sheets(path)
-        read = partial(table_from_sheet, path, decimal=self.decimal, file=path)
+        read = partial(table_from_sheet, path)
         splits: SplitReaders = _by_split(path, ((t, partial(read, t, sheets[t])) for t in sheets))
         if "train" in splits and len(splits) > 1:
             return splits
@@ -154,13 +153,13 @@ class Reader:
     def _read(self, paths: list[Path]) -> Table:
         path, suffix = paths[0], paths[0].suffix.lower()
         if all(each.suffix.lower() == ".parquet" for each in paths):
-            return read_parquet(paths, decimal=self.decimal)
+            return read_parquet(paths)
         if len(paths) > 1:
             raise InputError(f"{listing(paths)} all look like one split. Pass the right file.")
         if suffix in DELIMITED or suffix == ".txt":
-            return read_delimited(path, self.encoding, decimal=self.decimal)
+            return read_delimited(path, self.encoding)
         if suffix in RECORDS:
-            return read_records(path, self.encoding, decimal=self.decimal)
+            return read_records(path, self.encoding)
         if suffix in ARRAYS:
             return read_arrays(path)
         if suffix == ".xlsx":
@@ -221,8 +220,8 @@ class Reader:
                 f"{folder} is not a whole saved data set ({error}). Save it again."
             ) from error
         splits = saved if isinstance(saved, Mapping) else {WHOLE: saved}
-        read = partial(from_dataset, decimal=self.decimal)
-        return _by_split(folder, ((n, partial(read, f"{folder}:{n}", splits[n])) for n in splits))
+        named = ((n, partial(from_dataset, f"{folder}:{n}", rows)) for n, rows in splits.items())
+        return _by_split(folder, named)
 
     def _in_memory(self, data: Any) -> Source:
         is_splits = isinstance(data, Mapping) and any(str(key) in SPLIT_NAMES for key in data)
@@ -231,7 +230,7 @@ class Reader:
             split_name(name): partial(table_in_memory, f"data[{name}]" if is_splits else "data", p)
             for name, p in parts.items()
         }
-        return Source("data", None, _once(splits))
+        return Source("data", None, _cached(splits, _prepared))
 
 
 def _are_places(data: Any) -> bool:
@@ -261,11 +260,8 @@ def _joined(sources: list[Source], *, fitting: bool) -> Source:
                 parts[name].append(read)
         else:  # new labels join the rows to fit on
             parts["train" if keeps_splits else WHOLE].append(source.scored_table)
-    splits: SplitReaders = {
-        name: partial(lambda reads: joined([read() for read in reads]), reads)
-        for name, reads in parts.items()
-    }
-    return Source("+".join(each.name for each in sources), None, _once(splits), addresses)
+    splits = _cached(parts, lambda reads: _prepared(lambda: joined([read() for read in reads])))
+    return Source("+".join(each.name for each in sources), None, splits, addresses)
 
 
 def _by_split(place: object, named: Iterable[tuple[str, T]]) -> dict[str, T]:
@@ -300,9 +296,13 @@ def _naming_system_errors() -> Iterator[None]:
         ) from error
 
 
-def _once(splits: SplitReaders) -> SplitReaders:
-    @_naming_system_errors()
-    def table(read: Callable[[], Table]) -> Table:
-        return by_sentence(without_apostrophes(read()))
+@_naming_system_errors()
+def _prepared(read: Callable[[], Table], decimal: Decimal | None = None) -> Table:
+    """Read a table, and do what every source needs. `decimal` is the user's, for files."""
+    table = by_sentence(without_apostrophes(read()))
+    return replace(table, decimal=decimal) if decimal else table
 
-    return {name: cache(partial(table, read)) for name, read in splits.items()}
+
+def _cached(splits: Mapping[str, T], read: Callable[[T], Table]) -> SplitReaders:
+    """Each split is read when it is first needed, and only once."""
+    return {name: cache(partial(read, each)) for name, each in splits.items()}

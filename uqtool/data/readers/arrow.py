@@ -30,7 +30,7 @@ def on_disk(schema: pa.Schema, parts: Iterable[pa.RecordBatch | pa.Table]) -> pa
         return pa.ipc.open_stream(pa.py_buffer(np.memmap(scratch, mode="r"))).read_all()
 
 
-def read_parquet(paths: list[Path], **details: Any) -> Table:
+def read_parquet(paths: list[Path]) -> Table:
     name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     try:
         schema = pq.read_schema(paths[0])
@@ -41,7 +41,7 @@ def read_parquet(paths: list[Path], **details: Any) -> Table:
         raise InputError(f"{name} is not whole parquet ({error}). Write it again.") from error
     stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = stored.get("info", {}).get("features", {})
-    return _described(name, arrow, features, folder=paths[0].parent, **details)
+    return _described(name, arrow, features, paths[0].parent)
 
 
 def _batches(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
@@ -57,13 +57,13 @@ def _batches(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
             yield from file.iter_batches(min(max(rows, 1), 2**16), [index], use_threads=False)
 
 
-def from_dataset(name: str, dataset: Any, **details: Any) -> Table:
+def from_dataset(name: str, dataset: Any) -> Table:
     if dataset._indices is not None:  # a shuffled or filtered view
         dataset = dataset.flatten_indices()
-    return _described(name, dataset.data.table, dataset.features.to_dict(), **details)
+    return _described(name, dataset.data.table, dataset.features.to_dict(), Path())
 
 
-def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], **details: Any) -> Table:
+def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], folder: Path) -> Table:
     # The Hub keeps a sentence and its translation in one nested column.
     for column, feature in features.items():
         if isinstance(feature, dict) and feature.get("_type") == "Translation":
@@ -89,11 +89,11 @@ def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], **detail
             for column, each in kinds.items()
             if each.get("_type") in MEDIA_FEATURES
         },
-        **details,
+        folder=folder,
     )
 
 
-def read_arrays(path: Path, **details: Any) -> Table:
+def read_arrays(path: Path) -> Table:
     """Read a .npy, .npz or .safetensors file: each array is a column, a matrix one of vectors."""
     from safetensors import SafetensorError
 
@@ -111,10 +111,10 @@ def read_arrays(path: Path, **details: Any) -> Table:
         raise InputError(
             f"{path} does not hold plain arrays ({error}). Save numbers or strings, not objects."
         ) from error
-    return from_arrays(str(path), arrays, **details)
+    return from_arrays(str(path), arrays)
 
 
-def from_arrays(name: str, arrays: Mapping[str, NDArray[Any]], **details: Any) -> Table:
+def from_arrays(name: str, arrays: Mapping[str, NDArray[Any]]) -> Table:
     shapes = {column: array.shape for column, array in arrays.items()}
     if (
         any(len(s) not in (1, 2) or 0 in s[1:] for s in shapes.values())
@@ -133,7 +133,7 @@ def from_arrays(name: str, arrays: Mapping[str, NDArray[Any]], **details: Any) -
                 f"{name}: {column!r} must hold numbers alone or strings alone ({error}). "
                 "Convert the array, or give a table."
             ) from error
-    return Table.of(name, pa.table(columns), **details)
+    return Table.of(name, pa.table(columns))
 
 
 def _column_of(array: NDArray[Any]) -> pa.Array:

@@ -38,7 +38,7 @@ def is_conll(text: str) -> bool:
     return len(tags) > 0.8 * len(lines) and "O" in tags and bool(re.search(r"\n\s*\n", sample))
 
 
-def read_conll(path: Path, text: str, **details: Any) -> Table:
+def read_conll(path: Path, text: str) -> Table:
     sentences, documents = _sentences(text)
     if not sentences:
         raise InputError(f"{path} has no words. Check that it is the right file.")
@@ -62,7 +62,7 @@ def read_conll(path: Path, text: str, **details: Any) -> Table:
     if documents[0] != documents[-1]:
         columns["doc_id"] = documents
     numbers = np.array([each[0][0] for each in sentences])
-    return Table.of(str(path), pa.table(columns), lines=numbers, **details)
+    return Table.of(str(path), pa.table(columns), lines=numbers)
 
 
 def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:

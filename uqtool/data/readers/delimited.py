@@ -54,15 +54,15 @@ def read_text(
         raise InputError(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from error
 
 
-def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
+def read_delimited(path: Path, encoding: str | None) -> Table:
     csv.field_size_limit(LARGEST_CELL)
     start, suffix = read_text(path, encoding, SAMPLE_CHARACTERS), path.suffix.lower()
     is_conll, declared = suffix in CONLL or conll.is_conll(start), re.match(DECLARED, start)
     start = start[declared.end() if declared else 0 :].removesuffix("\x1a")
     samples = {each: _sample(start, each) for each in (declared[1] if declared else SEPARATORS)}
     separator, sample = max(samples.items(), key=lambda each: _fit(each[1]))
-    layout: dict[str, Any] = details | {"folder": path.parent, "separator": separator}
-    layout["verbatim"] = cache(partial(_verbatim_cells, path, encoding, separator))
+    verbatim = cache(partial(_verbatim_cells, path, encoding, separator))
+    layout: dict[str, Any] = {"folder": path.parent, "separator": separator, "verbatim": verbatim}
     is_plain = suffix in (".csv", ".tsv") and not (encoding or declared or is_conll)
     is_large = path.stat().st_size > SAMPLE_CHARACTERS
     if is_plain and is_large and (table := read_bulk(path, sample, **layout)):
@@ -74,7 +74,7 @@ def read_delimited(path: Path, encoding: str | None, **details: Any) -> Table:
             "--encoding utf-16-le; otherwise save it again as CSV."
         )
     if is_conll:
-        return conll.read_conll(path, text, **details)
+        return conll.read_conll(path, text)
     text = text[declared.end() :] if declared else text
     if suffix == ".txt" and not _is_table(sample, separator):
         return _one_text_a_line(path, text)

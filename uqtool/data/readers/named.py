@@ -28,9 +28,7 @@ PATCHES = 300
 PATCH_SIDE = 64
 
 
-def hub_splits(
-    name: str, only: str | None = None, **details: Any
-) -> dict[str, Callable[[], Table]]:
+def hub_splits(name: str, only: str | None = None) -> dict[str, Callable[[], Table]]:
     """`name` is a short name, `owner/name` or `owner/name/configuration`.
 
     If the split `only` is there, the others are not fetched.
@@ -38,16 +36,13 @@ def hub_splits(
     parts = name.split("/")
     wanted = SHORT_NAMES.get(name) or HubDataset("/".join(parts[:2]), *parts[2:3])
     if wanted.split_file is not None:
-        return {
-            each: partial(_read_file, name, wanted, each, **details) for each in ("train", "test")
-        }
+        return {each: partial(_read_file, name, wanted, each) for each in ("train", "test")}
     with _fetching(name, wanted) as is_online:
         only = only and ("test" if only == wanted.ood_label else split_name(only))
         splits = _load_dataset(wanted, only, is_online)
 
     tables: dict[str, Callable[[], Table]] = {
-        split: partial(from_dataset, f"{name}:{split}", rows, **details)
-        for split, rows in splits.items()
+        split: partial(from_dataset, f"{name}:{split}", rows) for split, rows in splits.items()
     }
     if (label := wanted.ood_label) is None:
         return tables
@@ -94,13 +89,13 @@ def _one_split(wanted: HubDataset, split: str) -> Any:
     return builder.as_dataset()
 
 
-def _read_file(name: str, wanted: HubDataset, split: str, **details: Any) -> Table:
+def _read_file(name: str, wanted: HubDataset, split: str) -> Table:
     from huggingface_hub import hf_hub_download
 
     file = str(wanted.split_file).format(split)
     with _fetching(name, wanted) as is_online:
         path = hf_hub_download(wanted.id, file, repo_type="dataset", local_files_only=not is_online)
-    return replace(read_parquet([Path(path)], **details), name=f"{name}:{split}")
+    return replace(read_parquet([Path(path)]), name=f"{name}:{split}")
 
 
 @contextmanager

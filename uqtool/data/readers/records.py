@@ -17,7 +17,7 @@ from uqtool.errors import InputError
 CELLS_PER_CHARACTER = 10  # beyond this, the table would be far larger than its file
 
 
-def read_records(path: Path, encoding: str | None, **details: Any) -> Table:
+def read_records(path: Path, encoding: str | None) -> Table:
     text = read_text(path, encoding)
     # Only a line feed ends a record: `splitlines` would also split at U+2028 in a string.
     numbered = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
@@ -43,7 +43,7 @@ def read_records(path: Path, encoding: str | None, **details: Any) -> Table:
     columns = _columns(records, list(keys))
     names = [encodable(name.strip()) for name in columns]
     arrow = pa.table([to_array(cells) for cells in columns.values()], names)
-    return Table.of(str(path), arrow, lines=lines, folder=path.parent, **details)
+    return Table.of(str(path), arrow, lines=lines, folder=path.parent)
 
 
 def _is_one_value(text: str, first_lines: list[str]) -> bool:

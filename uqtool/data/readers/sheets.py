@@ -41,9 +41,9 @@ def read_sheets(path: Path) -> dict[str, list[Line]]:
     return sheets
 
 
-def table_from_sheet(path: Path, title: str, lines: list[Line], **details: Any) -> Table:
+def table_from_sheet(path: Path, title: str, lines: list[Line]) -> Table:
     name = f"{path}, sheet {title}"
-    return table_from_grid(name, lines, ragged=True, folder=path.parent, **details)
+    return table_from_grid(name, lines, ragged=True, folder=path.parent, file=path)
 
 
 def _lines(sheet: Any) -> list[Line]:
