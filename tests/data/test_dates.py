@@ -127,6 +127,15 @@ def test_monthly_dates_are_not_days_of_january(form):
     assert pd.to_datetime(read_times([rows], "date"), unit="s").tolist() == months.tolist()
 
 
+def test_a_split_is_described_by_its_own_dates_in_the_order_that_the_whole_file_shows():
+    days = pd.date_range("2012-01-01", "2012-12-31")
+    rows = columns(date=list(days.strftime("%m/%d/%Y")))
+
+    assert describe_dates([rows], "date").date_parts == ["weekday", "month"]
+    first_days = describe_dates([rows.head(12)], "date")
+    assert (first_days.date_parts, first_days.date_order) == (["weekday"], "month first")
+
+
 def test_a_later_date_makes_another_row_though_its_parts_are_the_same():
     days = pd.date_range("2012-01-01", periods=30)
     rows = columns(date=days)

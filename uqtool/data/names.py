@@ -113,6 +113,10 @@ def names_a_time(column: str) -> bool:
     )
 
 
+def names_a_birth_date(column: str) -> bool:
+    return bool(re.search("birth|born|dob", words_of(column)))
+
+
 def names_a_period(column: str) -> bool:
     return bool(
         re.fullmatch(r"(.* )?(t|time|step|day|week|month|quarter|year|period)", words_of(column))

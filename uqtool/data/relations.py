@@ -16,11 +16,11 @@ from uqtool.data.labels import cell_text
 from uqtool.data.lists import one_each
 from uqtool.data.names import (
     is_identifier,
+    names_a_birth_date,
     names_a_group,
     names_a_period,
     names_a_time,
     normalise_name,
-    words_of,
 )
 from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.table import Table, is_text
@@ -134,8 +134,7 @@ def time_columns(table: Table, taken: Collection[str]) -> list[str]:
     """Return the columns that may date the rows."""
 
     def tells_time(column: str) -> bool:
-        words = words_of(column)
-        if table.type(column).num_fields or re.search("birth|born|dob", words):
+        if table.type(column).num_fields or names_a_birth_date(column):
             return False
         if holds_dates(table, column):
             return True

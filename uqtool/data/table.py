@@ -3,7 +3,16 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -47,7 +56,7 @@ class Table:
     source: "Table | None" = None  # whose rows were gathered into these
     source_rows: Sequence[NDArray[np.int64]] = ()  # for every row of `arrow`, its positions there
     verbatim: Callable[[], dict[int, list[str]]] | None = None  # by line: a text file's own cells
-    _found: dict[str, tuple[pa.Table, Any]] = field(default_factory=dict)  # in `arrow`, by path
+    _cache: dict[Hashable, tuple[pa.Table, Any]] = field(default_factory=dict)  # see `cached`
 
     @classmethod
     def of(cls, name: str, arrow: pa.Table, **details: Any) -> "Table":
@@ -88,7 +97,7 @@ class Table:
         """Return the cells of a column or a path in every row of `arrow`."""
         if self.arrow.schema.get_field_index(column) >= 0:
             return self.arrow[column]
-        return self._once(column, lambda: self._at_path(column))
+        return self.cached(("path", column), lambda: self._at_path(column))
 
     @property
     def paths(self) -> dict[str, bool]:
@@ -103,7 +112,7 @@ class Table:
                 if is_written or ("struct" in kind and "binary" not in kind):
                     yield from paths_in([*map(opened, cells.to_pylist())], name)
 
-        return self._once("", lambda: dict(find()))
+        return self.cached("paths", lambda: dict(find()))
 
     def column(self, column: str) -> pa.ChunkedArray:
         cells = self.whole(column)
@@ -192,6 +201,12 @@ class Table:
             )
         return column
 
+    def cached(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Compute something of all the rows once. Every selection of them shares the result."""
+        if key not in self._cache or self._cache[key][0] is not self.arrow:
+            self._cache[key] = self.arrow, compute()
+        return self._cache[key][1]
+
     def _at_path(self, path: str) -> pa.ChunkedArray:
         steps, columns = path.split("."), {normalise_name(each): each for each in self.columns}
         for count in range(len(steps) - 1, 0, -1):
@@ -199,12 +214,6 @@ class Table:
                 cells = [follow(cell, steps[count:]) for cell in self.arrow[column].to_pylist()]
                 return pa.chunked_array([to_array(cells)])
         return pa.chunked_array([pa.nulls(len(self.arrow))])
-
-    def _once(self, key: str, find: Callable[[], Any]) -> Any:
-        """Every selection of the same rows shares the result."""
-        if key not in self._found or self._found[key][0] is not self.arrow:
-            self._found[key] = self.arrow, find()
-        return self._found[key][1]
 
 
 def by_part(parts: Sequence[T], positions: Positions) -> list[tuple[T, Positions]]:

@@ -26,7 +26,7 @@ from uqtool.data.dates import (
 )
 from uqtool.data.inputs import Vectors
 from uqtool.data.labels import cell_text, label_key, natural_order
-from uqtool.data.names import words_of
+from uqtool.data.names import names_a_birth_date
 from uqtool.data.numbers import is_number, numeric_share, read_numbers, some_values
 from uqtool.data.relations import relations_of
 from uqtool.data.table import Table, is_list
@@ -177,19 +177,18 @@ def has_many_categories(table: Table, column: str) -> bool:
 
 def describe_dates(tables: Sequence[Table], name: str) -> TableColumn | None:
     """Return a column of dates, if they are beyond doubt and show most of some cycle."""
-    columns = [(table, table.require(name, "--input-column")) for table in tables]
-    if not holds_dates(*columns[0]) or re.search("birth|born|dob", words_of(name)):
+    (table, column), *others = [(each, each.require(name, "--input-column")) for each in tables]
+    if not holds_dates(table, column) or names_a_birth_date(name):
         return None
-    whole = tables[0].all_rows()
     try:  # rows that were split off may settle the order of day and month
-        order = read_dates(whole, columns[0][1])[1]
-        seconds = np.concatenate([read_dates(*each, order)[0] for each in columns])
+        every, order = table.cached(("dates", column), lambda: read_dates(table.all_rows(), column))
+        seconds = np.concatenate([every[table.rows], *(read_dates(*x, order)[0] for x in others)])
     except InputError:
         return None
     known = torch.from_numpy(seconds[~np.isnan(seconds)])
     if not (parts := recurring_parts(known) if len(known) else []):
         return None
-    clock = clock_of(*columns[0]) if "hour" in parts else None
+    clock = clock_of(table, column) if "hour" in parts else None
     fill = None if len(known) == len(seconds) else 0.0
     return TableColumn(name=name, date_parts=parts, date_order=order, clock=clock, fill=fill)
 
