@@ -9,6 +9,9 @@ from uqtool.data.relations import (
     time_columns,
     with_guessed_groups,
 )
+from uqtool.data.sources import Reader
+from uqtool.data.splits import divide
+from uqtool.options.parse import parse_options
 
 PAIRS = np.arange(40) // 2
 
@@ -36,6 +39,18 @@ def test_other_columns_are_not_used(said, cells):
 def test_an_identifier_with_too_few_values_leaves_the_split_undecided():
     grouping = with_guessed_groups(Grouping(), columns(store_id=PAIRS // 5), [], None)
     assert grouping.split_by == [] and "only 4 groups" in grouping.undecided
+
+
+def test_three_named_groups_need_folds_as_one_test_group_shows_no_spread():
+    def divided(groups, folds=None):
+        source = Reader().open({"site": np.arange(24) % groups})
+        options, grouping = parse_options("fit-head", {"data": "x"}), Grouping(split_by=["site"])
+        return divide(source, None, options, [], lambda x: [0] * len(x), grouping, folds=folds)
+
+    assert len(divided(4).test[0].column("site").unique()) == 2
+    assert len(divided(3, folds=3).fitting[0]) == 24
+    with refused("leaves 3 groups.*Pass --folds 3"):
+        divided(3)
 
 
 def test_cells_match_however_they_are_typed_and_empty_ones_match_nothing():

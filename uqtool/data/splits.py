@@ -25,7 +25,8 @@ from uqtool.sampling import sample, split
 TEST_SHARE = 0.2
 MOST_TEST_ROWS = 50_000  # of a split that uqtool makes
 FEWEST_ROWS = 10  # to split
-FEWEST_NAMED_GROUPS, FEWEST_FOLDED_GROUPS = 4, 3  # two to test on, and two to fit and validate
+FEWEST_NAMED_GROUPS = 4  # two to test on, and two to fit and validate
+FEWEST_FOLDED_GROUPS = 3  # under --folds, which tests on every group
 
 Strata = Callable[[Table], Any]
 
@@ -162,7 +163,7 @@ def divide(
         if grouping.undecided:
             raise InputError(grouping.undecided)
         fitting = relate(fitting, grouping)
-        _refuse_too_few(source.name, fitting, FEWEST_FOLDED_GROUPS)
+        _refuse_too_few(source.name, fitting, folds)
         words = f"{' and '.join(names).replace(WHOLE, 'all rows')}, in {folds} folds"
         splits = Splits(fitting=fitting, test=[], origin=origin, words=words, outliers=outliers)
         if not folds:
@@ -232,15 +233,14 @@ def note_absent_classes(targets: NDArray[np.int64], classes: list[str], role: st
         )
 
 
-def _refuse_too_few(
-    name: str, tables: list[Table], fewest_groups: int = FEWEST_NAMED_GROUPS
-) -> None:
+def _refuse_too_few(name: str, tables: list[Table], folds: int | None) -> None:
     rows, relations = sum(map(len, tables)), relations_of(tables)
     if rows < FEWEST_ROWS:
         raise InputError(
             f"{name} has {rows} rows, too few to both fit and test on. Give at least "
             f"{FEWEST_ROWS}; a few hundred are needed for figures that mean much."
         )
+    fewest_groups = FEWEST_FOLDED_GROUPS if folds else FEWEST_NAMED_GROUPS
     if relations.groups is not None and (count := relations.groups.max() + 1) < fewest_groups:
         fix = "Pass --folds 3, or name" if count == FEWEST_FOLDED_GROUPS else "Name"
         raise InputError(
