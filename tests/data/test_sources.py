@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +128,26 @@ def test_a_translation_column_becomes_one_column_a_language():
     features = datasets.Features(translation=datasets.Translation(["de", "en"]))
     rows = datasets.Dataset.from_dict({"translation": [{"de": "ja", "en": "yes"}]}, features)
     assert table(rows).arrow.to_pydict() == {"de": ["ja"], "en": ["yes"]}
+
+
+VALUE = {"_type": "Value", "dtype": "int64"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "feature"),
+    [
+        ([[1]], [[VALUE]]),  # as `datasets` wrote lists before version 4
+        ([[1]], {"_type": "Sequence", "feature": [VALUE]}),
+        ({"names": 1}, {"names": VALUE}),
+    ],
+)
+def test_nested_columns_from_the_hub_declare_no_classes(cell, feature):
+    metadata = {"huggingface": json.dumps({"info": {"features": {"x": feature}}})}
+    pq.write_table(pa.table({"x": [cell]}, metadata=metadata), "x.parquet")
+
+    rows = table("x.parquet")
+
+    assert rows.cell("x", 0) == cell and rows.class_names == rows.item_names == {}
 
 
 def test_digits_are_built_in():

@@ -72,18 +72,16 @@ def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], folder: 
             for part in parts.column_names:
                 arrow = arrow.append_column(part.removeprefix(f"{column}."), parts[part])
     kinds = {column: each for column, each in features.items() if isinstance(each, dict)}
-    # By its version, `datasets` writes a list's feature in either of two ways.
-    items = {c: x[0] if isinstance(x, list) else x.get("feature", {}) for c, x in features.items()}
+    items = {column: _item_feature(each) for column, each in features.items()}
     for column in features:  # and the fields of an object, or of a list of them
-        for field, x in (items[column] or kinds.get(column, {})).items():
-            inner = x[0] if isinstance(x, list) and x else x
-            if isinstance(inner, dict):
-                items[f"{column}.{field}"] = inner.get("feature", inner)
+        for field, each in (items[column] or kinds.get(column, {})).items():
+            if isinstance(inner := _item_feature(each) or each, dict):
+                items[f"{column}.{field}"] = inner
     return Table.of(
         name,
         arrow.drop_columns([c for c in arrow.column_names if c.startswith("__index_level_")]),
-        class_names={c: each["names"] for c, each in kinds.items() if "names" in each},
-        item_names={c: x["names"] for c, x in items.items() if x.get("_type") == "ClassLabel"},
+        class_names=_class_names(kinds),
+        item_names=_class_names(items),
         media={
             column: MEDIA_FEATURES[each["_type"]]
             for column, each in kinds.items()
@@ -91,6 +89,18 @@ def _described(name: str, arrow: pa.Table, features: Mapping[str, Any], folder: 
         },
         folder=folder,
     )
+
+
+def _item_feature(feature: Any) -> dict[str, Any]:
+    """Return what a list holds, if anything. By its version, `datasets` writes that in two ways."""
+    match feature:
+        case [dict(item)] | {"feature": dict(item)}:
+            return item
+    return {}
+
+
+def _class_names(features: Mapping[str, dict[str, Any]]) -> dict[str, list[str]]:
+    return {name: x["names"] for name, x in features.items() if x.get("_type") == "ClassLabel"}
 
 
 def read_arrays(path: Path) -> Table:
