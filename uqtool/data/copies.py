@@ -178,13 +178,10 @@ def find_groups(
 ) -> Found:
     """`features` holds a matrix for each part, or none if the model has no features."""
     fingerprints = np.concatenate([part.fingerprints() for part in parts])
-    twins, known = (
-        equal_pairs(fingerprints),
-        relations_of([t for p in parts for t in p.tables]).groups,
-    )
+    known = relations_of([table for part in parts for table in part.tables]).groups
     if isinstance(parts[0].inputs, Vectors) and parts[0].inputs.are_scores:
         return Found(known)
-    pairs = [] if known is None else [equal_pairs(known)]
+    twins = equal_pairs(fingerprints)
     distinct = np.flatnonzero(twins[0] == twins[1])
     labels = np.concatenate([part.strata() for part in parts]) if classes else None
     share, near = (
@@ -193,8 +190,8 @@ def find_groups(
     copies = len(fingerprints) - len(distinct)
     if copies and near is None and repeats_by_chance(parts[0]):
         copies = 0
-    pairs += [twins] * bool(copies) + ([] if near is None else [near])
-    groups = linked(len(fingerprints), pairs)
+    pairs = (None if known is None else equal_pairs(known), twins if copies else None, near)
+    groups = linked(len(fingerprints), [each for each in pairs if each is not None])
     are_related = groups.max() + 1 < len(groups)
     return Found(groups if are_related else None, copies, share, near is not None or not share)
 
@@ -213,9 +210,8 @@ def repeats_by_chance(rows: Rows) -> bool:
     cells = rows.inputs.matrix[first]
     changes = np.zeros((min(len(cells), FIRST_ROWS), len(cells)), dtype=np.int32)
     for column in cells.T:
-        changes += (column[: len(changes), None] != column) * (
-            1 + ONE_CHANGE * _is_measured(column)
-        )
+        weight = 1 + ONE_CHANGE * _is_measured(column)
+        changes += (column[: len(changes), None] != column) * weight
         if np.count_nonzero(changes <= ONE_CHANGE) == len(changes):  # each row, with itself
             return False
     near_misses = ((changes > 0) & (changes <= ONE_CHANGE)).any(axis=1).mean()

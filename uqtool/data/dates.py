@@ -14,7 +14,7 @@ from torch import Tensor
 
 from uqtool.data.labels import cell_text
 from uqtool.data.names import names_a_time
-from uqtool.data.numbers import GAPS, is_gap, numeric_share, read_numbers
+from uqtool.data.numbers import is_gap, numeric_share, read_numbers
 from uqtool.data.table import Table, is_text
 from uqtool.errors import InputError
 from uqtool.messages import note
@@ -89,8 +89,8 @@ def recurring_parts(seconds: Tensor) -> list[DatePart]:
 
 
 def _written(table: Table, column: str) -> list[str]:
-    cells = table.head(SAMPLE_CELLS).column(column).to_pylist()
-    return [text for cell in cells if (text := cell_text(cell) or "").lower() not in GAPS]
+    texts = map(cell_text, table.head(SAMPLE_CELLS).column(column).to_pylist())
+    return [text for text in texts if text and not is_gap(text)]
 
 
 def holds_dates(table: Table, column: str) -> bool:
@@ -121,8 +121,8 @@ def check_clock(table: Table, column: str, clock: Clock) -> None:
     Among times, a bare date is midnight, as spreadsheets write it. Alone, it lacks its hour.
     """
     cells = table.column(column)
-    distinct = cells.unique()
-    clocks = {x: clock_in(str(x).strip()) for x in distinct.to_pylist() if not is_gap(cell_text(x))}
+    distinct = cells.unique().to_pylist()
+    clocks = {x: clock_in(str(x).strip()) for x in distinct if not is_gap(cell_text(x))}
     allowed = (clock, None) if any(clocks.values()) else (clock,)
     if wrong := {cell for cell, each in clocks.items() if each not in allowed}:
         zone = "+01:00" if clock == "zoned" else ", with no zone"
@@ -158,9 +158,8 @@ def read_times(tables: Sequence[Table], name: str) -> Times:
         return np.concatenate([read_numbers(*each) for each in columns])
 
     doubtful = next((index for index, text in enumerate(texts) if _SHORT.match(text)), None)
-    readings = {
-        order: _read(texts, order) for order in (ORDERS if doubtful is not None else ORDERS[:1])
-    }
+    orders = ORDERS[:1] if doubtful is None else ORDERS
+    readings = {order: _read(texts, order) for order in orders}
     valid = {order: times for order, times in readings.items() if not np.isnan(times).any()}
     if not valid:
         best = min(readings, key=lambda order: np.isnan(readings[order]).sum())
@@ -171,20 +170,14 @@ def read_times(tables: Sequence[Table], name: str) -> Times:
         )
     # A day taken for a year scatters the rows over decades.
     if "year first" in valid and len(valid) > 1:
-        is_short = (
-            np.ptp(valid["year first"])
-            < min(np.ptp(valid[o]) for o in valid if o != "year first") / 3
-        )
-        valid = {
-            order: times for order, times in valid.items() if (order == "year first") == is_short
-        }
+        year_first = valid.pop("year first")
+        if np.ptp(year_first) < min(map(np.ptp, valid.values())) / 3:
+            valid = {"year first": year_first}
     valid = {order: times for order, times in valid.items() if _are_months(times)} or valid
     (order, times), *others = valid.items()
     for other, rival in others:
-        if (
-            differs := np.unique(times, return_inverse=True)[1]
-            != np.unique(rival, return_inverse=True)[1]
-        ).any():
+        ranks, rival_ranks = (np.unique(x, return_inverse=True)[1] for x in (times, rival))
+        if (differs := ranks != rival_ranks).any():
             text = distinct[next(iter(np.flatnonzero(differs & (times != rival))), doubtful)]
             raise InputError(
                 f"{where(text)}: {name!r} is {text!r}, which could have the {order} or the "
@@ -204,7 +197,7 @@ def read_dates(table: Table, column: str, order: str | None = None) -> tuple[Tim
     cells = table.column(column)
     distinct = cells.unique()
     codes, texts = pc.index_in(cells, distinct).to_numpy(), [*map(cell_text, distinct.to_pylist())]
-    texts = [None if (text or "").lower() in GAPS else text for text in texts]
+    texts = [None if is_gap(text) else text for text in texts]
     is_empty, spelt = np.array([x is None for x in texts]), _spelt_out([x or "" for x in texts])
     is_short = np.array([bool(_SHORT.match(text)) for text in spelt])
     orders = [order, *(x for x in ORDERS[:2] if x != order)] if order else ORDERS[:2]

@@ -149,8 +149,7 @@ def _possible_inputs(table: Table, modality: Modality, free: list[str]) -> list[
         return [c for c in free if _is_prose(table, c) and normalise_name(c) not in LABEL_NAMES]
     if modality == "vector":
         return [column for column in free if is_list(table.type(column))]
-    found = [column for column in free if media_kind(table, column) == modality]
-    if found:
+    if found := [column for column in free if media_kind(table, column) == modality]:
         return found
     first = table.parts[0] if table.parts else table
     named = filter(NamedFiles(first, modality).named_by, free)
@@ -262,12 +261,10 @@ def guess_label_columns(
     declared = [column for column in table.class_names if column not in taken]
     if named and not any(pa.types.is_nested(table.type(each)) for each in named):
         answer = first_named(table, ["answer"], taken)
-        is_verdict = answer and {"accept", "reject"} <= {
-            *map(str, table.column(answer).to_pylist())
-        }
         # Prodigy asks yes or no of one label, which every row then has.
-        if answer and is_verdict and len(table.column(named[0]).unique()) == 1:
-            named = [answer]
+        if answer and len(table.column(named[0]).unique()) == 1:
+            is_verdict = {"accept", "reject"} <= {*map(str, table.column(answer).to_pylist())}
+            named = [answer] if is_verdict else named
     if not (candidates := named or declared or likely):
         refuse_label_lists(table, listed_label_columns(table))
         candidates = possible_labels(table, taken)
@@ -383,11 +380,8 @@ def _task_of_whole_numbers(column: str, values: np.ndarray, rows: int) -> Proble
     are_few = recur and len(values) <= MOST_UNNAMED_CLASSES
     could_be_ids = -1 <= least <= 2 and 2 * len(values) > most
     is_class = name in CLASS_NAMES or name in TRUTH_NAMES or is_identifier(column)
-    if (
-        recur
-        and (could_be_ids or len(values) <= 10)
-        and (is_class or (are_few and name in LABEL_NAMES))
-    ):
+    is_named = is_class or (are_few and name in LABEL_NAMES)
+    if is_named and recur and (could_be_ids or len(values) <= 10):
         return "classification"
     if are_few and least in (0, 1) and most - least + 1 == len(values) and not is_amount:
         return "classification"

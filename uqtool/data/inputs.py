@@ -155,10 +155,9 @@ Inputs = Items | Vectors
 def join(parts: Sequence[Inputs]) -> Inputs:
     if len(parts) == 1:
         return parts[0]
-    items = [part for part in parts if isinstance(part, Items)]
-    if not items:
-        vectors = [part for part in parts if isinstance(part, Vectors)]
+    if vectors := [part for part in parts if isinstance(part, Vectors)]:
         return replace(vectors[0], values=np.concatenate([part.values for part in vectors]))
+    items = [part for part in parts if isinstance(part, Items)]
     owners = [(part, position) for part in items for position in range(len(part))]
     return Items(
         items[0].modality,

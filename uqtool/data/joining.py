@@ -29,22 +29,15 @@ def joined(tables: Sequence[Table]) -> Table:
     for name in [*first.columns, *marks[:1]]:
         found = [(table, column) for table in tables if (column := table.find(name))]
         names = [table.class_names.get(column) for table, column in found]
-        if share_names := all(each == names[0] for each in names):
-            class_names |= {name: names[0]} if names[0] else {}
+        share_names = all(each == names[0] for each in names)
+        if share_names and names[0]:
+            class_names[name] = names[0]
         cells = _alike(name, found, by_name=not share_names)
-        remaining = iter(cells)
-        columns[name] = pa.chunked_array(
-            [
-                chunk
-                for table in tables
-                for chunk in (
-                    next(remaining).chunks
-                    if table.find(name)
-                    else [pa.nulls(len(table), cells[0].type)]
-                )
-            ],
-            cells[0].type,
-        )
+        kind = cells[0].type
+        for at, table in enumerate(tables):
+            if not table.find(name):
+                cells.insert(at, pa.chunked_array([pa.nulls(len(table), kind)]))
+        columns[name] = pa.chunked_array([chunk for each in cells for chunk in each.chunks], kind)
     return Table.of(
         " + ".join(table.name for table in tables),
         pa.table(columns),

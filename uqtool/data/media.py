@@ -168,11 +168,7 @@ class NamedFiles:
     def _candidates(self, cell: str) -> Sequence[Path]:
         *folders, name = cell.strip().replace("\\", "/").split("/")
         found = self._index.get(name) or self._index.get(_unpadded(name)) or []
-        return [
-            file
-            for file in found
-            if not folders or [*file.parts[-len(folders) - 1 : -1]] == folders
-        ]
+        return [file for file in found if [*file.parts[-len(folders) - 1 : -1]] == folders]
 
     @cached_property
     def _index(self) -> dict[str, list[Path]]:

@@ -13,6 +13,7 @@ from uqtool.data.numbers import numeric_share, read_numbers
 from uqtool.data.rows import VECTORS_AT_ONCE, Rows
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table, is_text
+from uqtool.data.tabular import TableColumn
 from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, note, warn
 from uqtool.sampling import Strata, numbered
@@ -27,6 +28,8 @@ RUN_NAMES, MOST_RUNS = ("filter", "model", "model name", "run", "wflow id"), 20
 HUGE = 1e15
 DROWNING = 1e9  # times the spread of the column's other values
 APART = 10  # times their whole range
+
+Floats = NDArray[np.floating]
 
 
 def without_running_numbers(
@@ -104,20 +107,18 @@ def warn_of_giveaways(rows: Rows, schema: InputSchema, *, classes: bool) -> None
         chosen = chosen[np.sort(np.unique(groups[chosen], return_index=True)[1])]
     if len(chosen := chosen[:MOST_ROWS]) < FEWEST_ROWS:
         return
-    for name, values in _by_column(rows.inputs.matrix[chosen], schema):
+    for column, values in _by_column(rows.inputs.matrix[chosen], schema):
         targets = rows.targets[chosen[np.lexsort(values.T)]].reshape(len(chosen), -1)
         if any(_neighbours_agree(each, classes=classes) for each in targets.T):
             warn(
-                f"{name!r} alone all but gives the label away. If it will not be known when you "
-                "predict, the figures are optimistic: leave it out with --ignore-column."
+                f"{column.name!r} alone all but gives the label away. If it will not be known when "
+                "you predict, the figures are optimistic: leave it out with --ignore-column."
             )
 
 
-def _by_column(
-    matrix: NDArray[np.floating], schema: InputSchema
-) -> Iterator[tuple[str, NDArray[np.floating]]]:
+def _by_column(matrix: Floats, schema: InputSchema) -> Iterator[tuple[TableColumn, Floats]]:
     ends = np.cumsum([column.width for column in schema.encoding])
-    return zip(schema.columns, np.split(matrix, ends[:-1], axis=1), strict=True)
+    return zip(schema.encoding, np.split(matrix, ends[:-1], axis=1), strict=True)
 
 
 def _neighbours_agree(targets: NDArray[np.number], *, classes: bool) -> bool:
@@ -125,10 +126,9 @@ def _neighbours_agree(targets: NDArray[np.number], *, classes: bool) -> bool:
         return bool(np.square(np.diff(targets)).mean() < UNEXPLAINED_VARIANCE * 2 * targets.var())
     counts = np.unique(targets, return_counts=True)[1]
     # Even in a perfect order, the class changes once for each class after the first.
-    needless = np.count_nonzero(np.diff(targets)) - (len(counts) - 1)
-    by_chance = (len(targets) - 1) * (1 - np.square(counts / len(targets)).sum()) - (
-        len(counts) - 1
-    )
+    needed = len(counts) - 1
+    needless = np.count_nonzero(np.diff(targets)) - needed
+    by_chance = (len(targets) - 1) * (1 - np.square(counts / len(targets)).sum()) - needed
     return bool(by_chance >= 10 and needless <= UNEXPLAINED_CLASSES * by_chance)
 
 
@@ -154,19 +154,16 @@ def check_sentinels(rows: Rows, schema: InputSchema, targets: list[str]) -> None
                 )
 
 
-def _columns(
-    rows: Rows, schema: InputSchema, targets: list[str]
-) -> Iterator[tuple[str, NDArray[np.floating]]]:
+def _columns(rows: Rows, schema: InputSchema, targets: list[str]) -> Iterator[tuple[str, Floats]]:
     if rows.targets is not None and rows.targets.ndim == 2 and rows.targets.dtype != bool:
         yield from zip(targets, rows.targets.T, strict=True)
     if not isinstance(rows.inputs, Vectors):
         return
-    matrix, start = rows.inputs.matrix, 0
+    matrix = rows.inputs.matrix
     if schema.modality == "vector":
         parts = (matrix[at : at + VECTORS_AT_ONCE] for at in range(0, len(matrix), VECTORS_AT_ONCE))
         largest = np.concatenate([np.abs(each).max(axis=1) for each in parts])
-        yield from [(schema.columns[0], largest.astype(np.float64))] * int(largest.max() >= HUGE)
-    for column in schema.encoding:
-        if column.is_measurement:
-            yield column.name, matrix[:, start]
-        start += column.width
+        if largest.max() >= HUGE:
+            yield schema.columns[0], largest.astype(np.float64)
+    elif schema.encoding:
+        yield from ((c.name, x[:, 0]) for c, x in _by_column(matrix, schema) if c.is_measurement)

@@ -16,17 +16,11 @@ CLASS_NAMES = (
     "category",
     "sentiment",
 )
+_LABEL_STUDIO_PATH = "annotations.0.result.0.value.choices"
 # In ranks: a name counts only if no column has one of an earlier rank. Those of the last are also
-# usual for a table's features. The path is Label Studio's, `cats` spaCy's and `accept` Prodigy's.
+# usual for a table's features. `cats` is spaCy's and `accept` Prodigy's.
 LABEL_RANKS = (
-    (
-        "label",
-        "labels",
-        "target",
-        "fine label",
-        *TRUTH_NAMES,
-        "annotations.0.result.0.value.choices",
-    ),
+    ("label", "labels", "target", "fine label", *TRUTH_NAMES, _LABEL_STUDIO_PATH),
     ("class", "classes", "y"),
     ("intent", "category", "sentiment", "cats", "accept"),
 )

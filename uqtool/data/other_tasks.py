@@ -51,9 +51,8 @@ def check_single_labels(table: Table, column: str, *, is_asked: bool) -> None:
     """`is_asked` says that the user has called the cells classes."""
     if not is_text(table.type(column)) or one_each(table, column):
         return
-    cells = Counter(
-        filter(None, map(cell_text, table.thinned(SAMPLE_ROWS).column(column).to_pylist()))
-    )
+    some = table.thinned(SAMPLE_ROWS).column(column)
+    cells = Counter(filter(None, map(cell_text, some.to_pylist())))
     if (found := _what_else(cells, table.decimal == "comma")) is None:
         return
     kind, example = found
@@ -73,9 +72,8 @@ def _what_else(cells: Counter[str], has_decimal_commas: bool) -> tuple[str, str]
     if long := [cell for cell, parts in lists.items() if len(parts) > 1]:
         if all(is_entity_tag(part) for cell in long for part in lists[cell]):
             return TAG_SEQUENCES, long[0]
-        if all(re.fullmatch(r"\[.*\]|\{.*\}", cell) for cell in cells) and any(
-            "," in c for c in long
-        ):
+        are_bracketed = all(re.fullmatch(r"\[.*\]|\{.*\}", cell) for cell in cells)
+        if are_bracketed and any("," in cell for cell in long):
             return SEVERAL_LABELS, long[0]
     for separator in ";|# " if has_decimal_commas else ";|#, ":
         if example := joined_labels(cells, separator):
@@ -109,11 +107,8 @@ def _are_ids(pairs: dict[str, list[str]], cells: Counter[str]) -> bool:
     parts = list(pairs.values())
     if not all(re.fullmatch(r"0|[1-9]\d*", part) for each in parts for part in each):
         return False
-    if any(len(set(each)) < len(each) for each in parts) or {p[-1] for p in parts} <= {
-        "5",
-        "25",
-        "75",
-    }:
+    are_quarters = {each[-1] for each in parts} <= {"5", "25", "75"}
+    if are_quarters or any(len(set(each)) < len(each) for each in parts):
         return False
     in_order = len(parts) >= 5 and all(each == sorted(each, key=int) for each in parts)
     return in_order or sum(cells[cell] for cell in pairs) < 0.7 * cells.total()
@@ -159,39 +154,32 @@ def _logged_scores(
     table: Table, inputs: Sequence[str], labels: Sequence[str]
 ) -> tuple[list[str], bool]:
     """Return such columns, and whether they could hardly be anything else."""
-    if is_list(table.type(inputs[0])):
-        name, vectors = normalise_name(inputs[0]), _vectors(table, inputs[0])
-        is_named = bool(SCORE_NAME.fullmatch(name)) or name == "scores"
+    names = {column: normalise_name(column) for column in inputs}
+    if is_list(table.type(first := inputs[0])):
+        vectors = _vectors(table, first)
+        is_named = SCORE_NAME.fullmatch(names[first]) or names[first] == "scores"
         fits = _sums_to_one(vectors) and vectors.shape[1] == len(table.column(labels[0]).unique())
-        return list(inputs[:1]) * (is_named or fits), True
+        return [first] if is_named or fits else [], True
     numbers = {c: read_numbers(table, c) for c in inputs if numeric_share(table, c) == 1}
+
+    def are_shares(group: list[str]) -> bool:
+        return len(group) > 1 and _sums_to_one(np.column_stack([numbers[c] for c in group]))
+
     fine = [c for c, x in numbers.items() if len(np.unique(x[~np.isnan(x)])) > 2]
     unit = [c for c in fine if np.nanmin(numbers[c]) >= 0 and np.nanmax(numbers[c]) <= 1]
-    named = [
-        c
-        for c in fine
-        if SCORE_NAME.fullmatch(normalise_name(c))
-        and (c in unit or "logit" in normalise_name(c) or "prob" in normalise_name(c))
-    ]
-    hinted = [c for c in unit if c in named or WEAK_SCORE_NAME.fullmatch(normalise_name(c))]
-    classes = {
-        normalise_name(cell_text(each) or "")
-        for each in table.column(labels[0]).unique().to_pylist()
-    }
-    by_class = [
-        c for c in fine if {normalise_name(c), normalise_name(c).rpartition(" ")[2]} & classes
-    ]
-    for group in (named, hinted, by_class):
-        if len(group) > 1 and _sums_to_one(np.column_stack([numbers[c] for c in group])):
-            return group, True
+    named = [c for c in fine if SCORE_NAME.fullmatch(names[c])]
+    named = [c for c in named if c in unit or "logit" in names[c] or "prob" in names[c]]
+    hinted = [c for c in unit if c in named or WEAK_SCORE_NAME.fullmatch(names[c])]
+    cells = table.column(labels[0]).unique().to_pylist()
+    classes = {normalise_name(cell_text(cell) or "") for cell in cells}
+    by_class = [c for c in fine if {names[c], names[c].rpartition(" ")[2]} & classes]
+    if group := next(filter(are_shares, (named, hinted, by_class)), None):
+        return group, True
     guesses = (*LABEL_NAMES, "pred", "prediction", "predicted", "y pred", "predicted label")
-    others = [c for c in inputs if c not in {*named, *hinted} and normalise_name(c) not in guesses]
-    if not others:
+    if all(c in named or c in hinted or names[c] in guesses for c in inputs):
         return list(dict.fromkeys([*named, *hinted])), True
-    is_whole = len(unit) == len(classes) > 1 and _sums_to_one(
-        np.column_stack([numbers[c] for c in unit])
-    )
-    return named or unit * is_whole, sum("logit" in normalise_name(c) for c in named) > 1
+    is_whole = len(unit) == len(classes) and are_shares(unit)
+    return named or (unit if is_whole else []), sum("logit" in names[c] for c in named) > 1
 
 
 def _sums_to_one(shares: np.ndarray) -> bool:  # (rows, classes), perhaps rounded or in percent

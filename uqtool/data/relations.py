@@ -107,9 +107,8 @@ def with_documents(grouping: Grouping, table: Table) -> Grouping:
     """Take ids such as 12-3 for a document's and its sentence's, if nothing else names one."""
     if grouping.split_by or grouping.is_named:
         return grouping
-    for name in (
-        PREFIX_OF + c for c in table.columns if is_identifier(c) and is_text(table.type(c))
-    ):
+    ids = [c for c in table.columns if is_identifier(c) and is_text(table.type(c))]
+    for name in (PREFIX_OF + column for column in ids):
         groups = named_groups([table], [name])
         if groups.max() < len(table) / 2 and not why_not_split_by(groups):
             note(f"Rows that share {name} stay together (--split-by, or --split-by none).")

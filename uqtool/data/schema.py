@@ -15,7 +15,7 @@ from uqtool.data.names import LABEL_NAMES, LABEL_RANKS, normalise_name
 from uqtool.data.numbers import read_numbers
 from uqtool.data.readers.arrow import from_arrays
 from uqtool.data.rounds import own_columns
-from uqtool.data.scores import LoggedScores, outputs_of
+from uqtool.data.scores import LoggedScores, readable_sample
 from uqtool.data.table import Table, is_list
 from uqtool.data.tabular import TableColumn, describe_column, read_columns, read_vectors
 from uqtool.errors import InputError, UndecidedError
@@ -47,9 +47,8 @@ class InputSchema(BaseModel, extra="forbid"):
         if modality not in MODALITIES:
             return cls(modality=modality, columns=columns, prompting=prompting)
         if scores is not None:
-            outputs = outputs_of(
-                fitting[0], [fitting[0].require(c, scores.option) for c in columns]
-            )
+            found = [fitting[0].require(column, scores.option) for column in columns]
+            outputs = readable_sample(fitting[0], found)[1].shape[1]
             outputs = outputs if scores.kind == "prediction" else max(2, outputs)
             return cls(modality=modality, columns=columns, scores=scores, outputs=outputs)
         most = {"text": 2, "table": len(columns)}.get(modality, 1)
@@ -92,14 +91,10 @@ class InputSchema(BaseModel, extra="forbid"):
     def gap_weights(self) -> list[float]:
         """Weigh a table's features so that a row sums to 1 if it lacks most of its measurements."""
         too_many = max(self.measurements // 2 + 1, len(self.encoding) / 3) - 1e-6
-        return [
-            weight
-            for column in self.encoding
-            for weight in (
-                *[0.0] * (column.width - 1),
-                0.0 if column.fill is None else 1 / too_many,
-            )
-        ]
+        weights: list[float] = []
+        for column in self.encoding:  # whose last feature marks a gap
+            weights += [0.0] * (column.width - 1) + [0.0 if column.fill is None else 1 / too_many]
+        return weights
 
     def read(self, table: Table, given: Sequence[str] = (), labels: Sequence[str] = ()) -> Inputs:
         if self.modality == "table":
@@ -185,10 +180,9 @@ class TargetSchema(BaseModel, extra="forbid"):
     ) -> bool:
         """Say whether the rows have no labels at all: no such column, or only empty cells."""
         columns = table.find_all(self.columns)
-        if not columns and (
-            column := first_named(table, other_names) or self._other_labels(table, inputs)
-        ):
-            columns = [column]
+        if not columns:
+            other = first_named(table, other_names) or self._other_labels(table, inputs)
+            columns = [other] if other else []
         return all(is_blank(table, column) for column in columns)
 
     def _other_labels(self, table: Table, inputs: Sequence[str]) -> str | None:

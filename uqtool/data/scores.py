@@ -55,7 +55,7 @@ class LoggedScores(BaseModel, extra="forbid", frozen=True):
         is_single = kind == "probability" and values.shape[1] == 1
         return cls(
             kind=kind,
-            in_percent=is_single and _exceed_one(values),
+            in_percent=is_single and bool((values > 1.001).mean() >= ABOVE_ONE_IN_PERCENT),
             is_list=values.shape[1] > len(columns),
             is_log=kind == "logit" and values.shape[1] == 1 and _is_log(table, columns[0], values),
         )
@@ -118,18 +118,13 @@ def score_columns(table: Table, given: Sequence[str], option: str) -> list[str]:
     """Each of `given` is a column's name, or a pattern such as p_*."""
     columns: list[str] = []
     for name in given:
+        found = []
         if table.find(name) is None and re.search(r"[*?]", name):
             pattern = name.casefold().replace("[", "[[]")
             found = [each for each in table.columns if fnmatchcase(each.casefold(), pattern)]
-            numbers = [c for c in found if numeric_share(table, c) > 0.5 or holds_lists(table, c)]
-            columns += numbers or found or [table.require(name, option)]
-        else:
-            columns.append(table.require(name, option))
+        numbers = [c for c in found if numeric_share(table, c) > 0.5 or holds_lists(table, c)]
+        columns += numbers or found or [table.require(name, option)]
     return list(dict.fromkeys(columns))
-
-
-def outputs_of(table: Table, columns: Sequence[str]) -> int:
-    return readable_sample(table, columns)[1].shape[1]
 
 
 def distinguishing_parts(columns: Sequence[str]) -> list[str]:
@@ -191,10 +186,8 @@ def _is_log(table: Table, column: str, values: Matrix) -> bool:
     """Log-probabilities crowd up to 0 and stop there. Far below it, a logit means the same."""
     if values.max() > 1e-6 or "logit" in column.lower():
         return False
-    if (
-        re.search(r"(?i)log.?(p\b|p_|prob)", column)
-        or (values > NEAR_ZERO).sum() >= FEWEST_AT_THE_TOP
-    ):
+    is_named = re.search(r"(?i)log.?(p\b|p_|prob)", column)
+    if is_named or (values > NEAR_ZERO).sum() >= FEWEST_AT_THE_TOP:
         return True
     if values.max() > FAR_BELOW_ZERO and len(values) >= TELLING_ROWS:
         raise InputError(
@@ -202,10 +195,6 @@ def _is_log(table: Table, column: str, values: Matrix) -> bool:
             "log-probabilities. Put logit or logprob in the column's name."
         )
     return False
-
-
-def _exceed_one(values: Matrix) -> bool:
-    return bool((values > 1.001).mean() >= ABOVE_ONE_IN_PERCENT)
 
 
 def _rounding(values: Matrix) -> float:

@@ -141,17 +141,15 @@ def divide(
     fitting = [source.splits[name]() for name in names]
 
     outliers, unfitted = {}, []
-    if options.ood_label is not None:
-        parts = [
-            set_aside(table, label_columns, options.ood_label)
-            for table in (*fitting, test)
-            if table
-        ]
-        *fitting, test = [known for known, _ in parts] + ([None] if test is None else [])  # type: ignore[assignment]
-        outliers = {options.ood_label: parts[-1][1]} if len(parts[-1][1]) else {}
-        unfitted = [each for _, each in parts[: len(fitting)] if len(each)]
-        if not any(len(each) for _, each in parts):
-            raise InputError(f"No row of {source.name} has the --ood-label {options.ood_label!r}.")
+    if (label := options.ood_label) is not None:
+        parts = [set_aside(table, label_columns, label) for table in fitting]
+        fitting, unfitted = [known for known, _ in parts], [x for _, x in parts if len(x)]
+        marked = parts[-1][1]
+        if test is not None:
+            test, marked = set_aside(test, label_columns, label)
+        outliers = {label: marked} if len(marked) else {}
+        if not (unfitted or outliers):
+            raise InputError(f"No row of {source.name} has the --ood-label {label!r}.")
 
     if test is not None:
         *fitting, test = relate([*fitting, test], grouping)
@@ -174,14 +172,12 @@ def divide(
         return splits
 
     def sampled(table: Table, *, every_class: bool) -> Table:
-        return table.take(
-            sample(strata(table), options.max_rows, options.seed, every_class=every_class)
-        )
+        rows = sample(strata(table), options.max_rows, options.seed, every_class=every_class)
+        return table.take(rows)
 
     fitting = [sampled(table, every_class=not folds) for table in splits.fitting]
-    return replace(
-        splits, fitting=fitting, test=[sampled(t, every_class=False) for t in splits.test]
-    )
+    tested = [sampled(table, every_class=False) for table in splits.test]
+    return replace(splits, fitting=fitting, test=tested)
 
 
 def split_table(splits: Splits, table: Table, strata: Strata, held_out: int, seed: int) -> Splits:
@@ -215,15 +211,14 @@ def undivided(
 def set_aside(table: Table, columns: Sequence[str], label: str) -> tuple[Table, Table]:
     """Return the rows without this label, and those with it."""
     labels = Labels.of(table, [table.require(name, "--label-column") for name in columns], {})
-    names = labels.values
     wanted = normalise_name(cell_text(label) or "")
     ids = map(cell_text, labels.table.column(labels.column).to_pylist())
     marked = np.array(
-        [wanted in (normalise_name(n or ""), i) for n, i in zip(names, ids, strict=True)]
+        [wanted in (normalise_name(n or ""), i) for n, i in zip(labels.values, ids, strict=True)]
     )
     if marked.all():
         raise InputError(f"Every row of {table.name} has the --ood-label {label!r}. Use --ood.")
-    return table.take(np.flatnonzero(~marked)), table.take(np.flatnonzero(marked))
+    return table.take(~marked), table.take(marked)
 
 
 def note_absent_classes(targets: NDArray[np.int64], classes: list[str], role: str) -> None:

@@ -171,8 +171,7 @@ def is_categorical(table: Table, column: str) -> bool:
 def has_many_categories(table: Table, column: str) -> bool:
     """Say whether most rows share their value with several others, as postcodes or products do."""
     counts = pc.value_counts(table.column(column).drop_null()).field("counts").to_numpy()
-    is_shared = 2 * counts[counts >= FEWEST_SHARING_ROWS].sum() > len(table)
-    return bool(is_shared)
+    return bool(2 * counts[counts >= FEWEST_SHARING_ROWS].sum() > len(table))
 
 
 def describe_dates(tables: Sequence[Table], name: str) -> TableColumn | None:
@@ -231,11 +230,8 @@ def _describe_categories(columns: list[tuple[Table, str]], name: str) -> TableCo
             f"{FEWEST_SHARING_ROWS} rows. Leave it out with --ignore-column or, for free text, "
             "give a MODEL to read it."
         )
-    categories, is_wide = (
-        sorted(sorted(shared.index), key=natural_order),
-        len(shared) > MOST_INDICATORS,
-    )
-    if is_wide:
+    categories = sorted(sorted(shared.index), key=natural_order)
+    if is_wide := len(shared) > MOST_INDICATORS:
         categories = sorted(categories, key=(-shared).to_dict().get)[:MOST_CATEGORIES]
     places = {category: place for place, category in enumerate(categories)}
     written = {text for each in columns for text in _spelt(*each).values()} - places.keys()

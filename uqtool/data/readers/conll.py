@@ -51,13 +51,13 @@ def read_conll(path: Path, text: str) -> Table:
                 f"{path}, line {number}: there are {len(fields)} fields, and most lines have "
                 f"{width}. Give each word its tag, and part the fields by tabs if it has spaces."
             )
-    columns: dict[str, Any] = {"tokens": [[f[word] for _, f in each] for each in sentences]}
     # Fields are named by their number, from 1, and one is `tags` too if nothing else could be.
     named = {str(at + 1): at for at in range(word + 1, width)} if width > word + 2 else {}
     if len(likely := _tag_fields(lines, word + 1, is_universal=is_numbered and width == 10)) == 1:
         named["tags"] = likely[0]
-    columns |= {
-        name: [[f[at] for _, f in each] for each in sentences] for name, at in named.items()
+    columns: dict[str, Any] = {
+        name: [[fields[at] for _, fields in each] for each in sentences]
+        for name, at in {"tokens": word, **named}.items()
     }
     if documents[0] != documents[-1]:
         columns["doc_id"] = documents
@@ -66,15 +66,14 @@ def read_conll(path: Path, text: str) -> Table:
 
 
 def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:
-    sentences, documents, document = [], [], 0
     numbered = [*enumerate(map(str.strip, text.split("\n")), start=1)]
     filled = [(number, line.split()) for number, line in numbered if line]
     if all(is_entity_tag(x.rpartition("|")[2]) and "|" in x for _, words in filled for x in words):
         # spaCy's .iob has a sentence on each line, as word|TAG or word|POS|TAG.
         count = min((x.count("|") for _, words in filled for x in words), default=1)
-        return [[(n, x.rsplit("|", count)) for x in words] for n, words in filled], [0] * len(
-            filled
-        )
+        sentences = [[(n, x.rsplit("|", count)) for x in words] for n, words in filled]
+        return sentences, [0] * len(sentences)
+    sentences, documents, document = [], [], 0
     for is_filled, block in groupby(numbered, key=lambda line: bool(line[1])):
         sentence: list[Line] = []
         lines = [*block] if is_filled else []
@@ -84,12 +83,12 @@ def _sentences(text: str) -> tuple[list[list[Line]], list[int]]:
             is_unlike = len(fields) != len(last) or (last[0].isdigit() and len(last) > 2)
             is_unlike = is_unlike or ("\t" in line) != ("\t" in lines[-1][1])
             is_comment = line.startswith("#" if is_unlike else "# ") and not sentence
-            is_comment = is_comment and not is_entity_tag(fields[-1])
             is_header = number == 1 and fields[0].lower() in ("word", "words", "token", "tokens")
+            is_prose = (is_comment or is_header) and not is_entity_tag(fields[-1])
             is_range = len(fields) == 10 and re.fullmatch(r"\d+[-.]\d+", fields[0])
             if line.startswith(_NEW_DOCUMENT):
                 document += 1
-            elif not (is_comment or is_range or (is_header and not is_entity_tag(fields[-1]))):
+            elif not (is_prose or is_range):
                 sentence.append((number, fields))
         if sentence:
             sentences.append(sentence)

@@ -19,14 +19,13 @@ from uqtool.data.numbers import is_number
 from uqtool.data.readers import conll
 from uqtool.data.readers.arrow import on_disk
 from uqtool.data.readers.grid import (
-    SAMPLE_ROWS,
     Line,
     could_be_summary,
     find_header,
     read_header,
     table_from_grid,
 )
-from uqtool.data.table import Table
+from uqtool.data.table import SAMPLE_ROWS, Table
 from uqtool.errors import InputError
 from uqtool.messages import note
 from uqtool.storage.places import CONLL
@@ -85,9 +84,9 @@ def read_delimited(path: Path, encoding: str | None) -> Table:
 def _verbatim_cells(path: Path, encoding: str | None, separator: str) -> dict[int, list[str]]:
     """Return each record's cells by its first line, with their own line ends and spaces."""
     text = io.StringIO(read_text(path, encoding, newline=""), newline="")
-    reader, records = csv.reader(text, delimiter=separator), {}
-    while (line := reader.line_num + 1) and (cells := next(reader, None)) is not None:
-        records[line] = cells
+    reader, records, line = csv.reader(text, delimiter=separator), {}, 1
+    for cells in reader:
+        records[line], line = cells, reader.line_num + 1
     return records
 
 

@@ -85,7 +85,7 @@ def _described(
         return None
     items = media_items(table, column, modality)
     paths = [str(items.raw(row)) for row in range(len(table))]
-    folders = dict(zip(files.arrow["path"].to_pylist(), _labels_of(files), strict=True))
+    folders = {row["path"]: row.get("label") for row in files.arrow.to_pylist()}
     if unlisted := sorted(folders.keys() - set(paths)):
         warn(
             f"{len(unlisted)} files are left out, as {file} does not list them.",
@@ -104,10 +104,6 @@ def _described(
         is_listing=True,
         records=None,
     )
-
-
-def _labels_of(files: Table) -> list[str | None]:
-    return files.arrow["label"].to_pylist() if "label" in files.columns else [None] * len(files)
 
 
 def _read_annotations(file: Path) -> Table:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +10,12 @@ import pyarrow as pa
 from uqtool.data.media import modality_of
 from uqtool.data.names import is_usual_name, normalise_name
 from uqtool.data.numbers import is_number, parse
-from uqtool.data.table import Table
+from uqtool.data.table import SAMPLE_ROWS, Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.values import Decimal
 
 TITLE_SEARCH_ROWS = 30
-SAMPLE_ROWS = 200
 LONGEST_NAME = 40  # characters
 
 TOTALS = {"total", "totals", "grand total", "subtotal"}
@@ -218,10 +217,8 @@ def _check_widths(name: str, header: Line, body: list[Line], width: int, ragged:
 def could_be_summary(last: Line, first_rows: list[Line]) -> bool:
     """The first rows rule out nearly every table, and spare parsing the rest."""
     word = normalise_name(next(cell for cell in last.cells if cell.strip())).rstrip(":")
-    marks: tuple[Decimal, ...] = ("point", "comma")
-    return word in TOTALS | STATISTICS or any(
-        len(_large_cells(last, first_rows, x)) > 1 for x in marks
-    )
+    has_sums = (len(_large_cells(last, first_rows, decimal)) > 1 for decimal in get_args(Decimal))
+    return word in TOTALS | STATISTICS or any(has_sums)
 
 
 def _check_not_summary(name: str, body: list[Line]) -> None:
@@ -240,7 +237,7 @@ def _check_not_summary(name: str, body: list[Line]) -> None:
 def _is_sum(last: Line, rows: list[Line]) -> bool:
     if len(rows) < FEWEST_SUMMED_ROWS:
         return False
-    for decimal in ("point", "comma"):
+    for decimal in get_args(Decimal):
         large = _large_cells(last, rows, decimal)
         sums = (
             math.isclose(sum(_values(rows, i, decimal)), x, rel_tol=1e-6) for i, x in large.items()

@@ -64,8 +64,7 @@ def _from_columns(name: str, columns: list[tuple[Any, Any]]) -> Table:
 
 def _column(name: str, column: str, values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pd.Series):
-        is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
-        if is_plain:
+        if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
             return pa.array(values, from_pandas=True)
         values = values.astype(object).where(values.notna(), None).tolist()
     if isinstance(values, list | tuple):
