@@ -1,4 +1,4 @@
-"""Damaged copies of fitting rows, from which a second head learns to read strange inputs.
+"""Damaged copies of fitting rows, from which a second head learns to read corrupted inputs.
 
 No kind here may be one of `corruptions.py`, which reports score.
 """
@@ -21,7 +21,7 @@ KINDS_A_COPY = 2
 LARGEST_SIDE = 448  # the shorter; a model would shrink finer damage away, and it is slow to make
 MOST_WORDS_CHANGED = 0.3
 
-Damage = Callable[[Any, float, random.Random], Any]  # an input, a strength and a source of chance
+Damage = Callable[[Any, float, random.Random], Any]  # an input, a strength and a random generator
 Sound = tuple[Any, int]
 
 
@@ -30,8 +30,8 @@ class Copies(NamedTuple):
     kinds: list[list[int]]  # of damage in each, by number
 
 
-def _numbers(chance: random.Random) -> np.random.Generator:
-    return np.random.default_rng(chance.getrandbits(32))
+def _numpy_rng(rng: random.Random) -> np.random.Generator:
+    return np.random.default_rng(rng.getrandbits(32))
 
 
 def _from_pixels(pixels: np.ndarray) -> Image.Image:
@@ -43,101 +43,101 @@ def _coarse_size(image: Image.Image, strength: float) -> tuple[int, int]:
     return max(1, round(image.width * share)), max(1, round(image.height * share))
 
 
-def _pixelate(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _pixelate(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     coarse = image.resize(_coarse_size(image, strength), Image.Resampling.BOX)
     return coarse.resize(image.size, Image.Resampling.NEAREST)
 
 
-def _resample(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _resample(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     coarse = image.resize(_coarse_size(image, strength), Image.Resampling.BILINEAR)
     return coarse.resize(image.size, Image.Resampling.BILINEAR)
 
 
-def _speckle(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _speckle(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     pixels = np.asarray(image)
-    gains = 1 + strength * (_numbers(chance).random(pixels.shape, np.float32) - 0.5)
+    gains = 1 + strength * (_numpy_rng(rng).random(pixels.shape, np.float32) - 0.5)
     return _from_pixels(pixels * gains)
 
 
-def _dither(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _dither(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     palette = image.quantize(round(2 ** (6 - 4 * strength)), Image.Quantize.FASTOCTREE)
     return image.quantize(palette=palette, dither=Image.Dither.FLOYDSTEINBERG).convert("RGB")
 
 
-def _brightness(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    return ImageEnhance.Brightness(image).enhance(4 ** (strength * chance.choice((-1, 1))))
+def _brightness(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    return ImageEnhance.Brightness(image).enhance(4 ** (strength * rng.choice((-1, 1))))
 
 
-def _haze(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    grey = chance.randint(20, 235)
-    colour = tuple(grey + chance.randint(-20, 20) for _ in range(3))
+def _haze(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    grey = rng.randint(20, 235)
+    colour = tuple(grey + rng.randint(-20, 20) for _ in range(3))
     return Image.blend(image, Image.new("RGB", image.size, colour), 0.85 * strength)
 
 
-def _posterise(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _posterise(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     return ImageOps.posterize(image, round(6 - 5 * strength))
 
 
-def _cover(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _cover(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     side, covered = round(0.6 * strength * min(image.size)), image.copy()
-    left, top = (chance.randint(0, each - side) for each in image.size)
-    covered.paste(tuple(chance.choices(range(256), k=3)), (left, top, left + side, top + side))
+    left, top = (rng.randint(0, each - side) for each in image.size)
+    covered.paste(tuple(rng.choices(range(256), k=3)), (left, top, left + side, top + side))
     return covered
 
 
-def _rotate(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    return image.rotate(40 * strength * chance.choice((-1, 1)), Image.Resampling.BILINEAR)
+def _rotate(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    return image.rotate(40 * strength * rng.choice((-1, 1)), Image.Resampling.BILINEAR)
 
 
-def _zoom(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _zoom(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     width, height = ((1 - 0.4 * strength) * side for side in image.size)
-    left, top = chance.uniform(0, image.width - width), chance.uniform(0, image.height - height)
+    left, top = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
     box = left, top, min(left + width, image.width), min(top + height, image.height)
     return image.resize(image.size, Image.Resampling.BILINEAR, box)
 
 
-def _colour_cast(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    gains = np.array([3 ** (strength * chance.uniform(-1, 1)) for _ in range(3)], np.float32)
+def _colour_cast(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    gains = np.array([3 ** (strength * rng.uniform(-1, 1)) for _ in range(3)], np.float32)
     return _from_pixels(np.asarray(image) * gains)
 
 
-def _saturate(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
-    return ImageEnhance.Color(image).enhance(1 + strength * chance.choice((-1, 3)))
+def _saturate(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    return ImageEnhance.Color(image).enhance(1 + strength * rng.choice((-1, 3)))
 
 
-def _sharpen(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _sharpen(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     return ImageEnhance.Sharpness(image).enhance(1 + 8 * strength)
 
 
-def _stripes(image: Image.Image, strength: float, chance: random.Random) -> Image.Image:
+def _stripes(image: Image.Image, strength: float, rng: random.Random) -> Image.Image:
     down, across = np.indices((image.height, image.width), np.float32) / min(image.size)
-    angle, cycles = chance.uniform(0, np.pi), chance.uniform(2, 16)
+    angle, cycles = rng.uniform(0, np.pi), rng.uniform(2, 16)
     wave = np.sin(2 * np.pi * (cycles * (down * np.sin(angle) + across * np.cos(angle)) + angle))
-    heights = 40 * strength * _numbers(chance).uniform(0.3, 1, 3)
+    heights = 40 * strength * _numpy_rng(rng).uniform(0.3, 1, 3)
     return _from_pixels(np.asarray(image) + wave[..., None] * heights)
 
 
-def _hiss(sound: Sound, strength: float, chance: random.Random) -> Sound:
+def _hiss(sound: Sound, strength: float, rng: random.Random) -> Sound:
     samples, rate = sound
-    noise = _numbers(chance).standard_normal(len(samples), np.float32)
+    noise = _numpy_rng(rng).standard_normal(len(samples), np.float32)
     return samples + noise * samples.std() * 100 ** (strength - 1), rate
 
 
-def _clip(sound: Sound, strength: float, chance: random.Random) -> Sound:
+def _clip(sound: Sound, strength: float, rng: random.Random) -> Sound:
     samples, rate = sound
     limit = np.abs(samples).max() * 50**-strength
     return samples.clip(-limit, limit), rate
 
 
-def _silence(sound: Sound, strength: float, chance: random.Random) -> Sound:
+def _silence(sound: Sound, strength: float, rng: random.Random) -> Sound:
     samples, length = sound[0].copy(), int(0.5 * strength * len(sound[0]))
-    start = chance.randint(0, len(samples) - length)
+    start = rng.randint(0, len(samples) - length)
     samples[start : start + length] = 0
     return samples, sound[1]
 
 
 def _words(text: str) -> tuple[list[str], str]:
-    """Return the words and what joins them. In a script without spaces, they are characters."""
+    """Return the words and their separator. In a script without spaces, they are characters."""
     words = text.split()
     return (words, " ") if text.isascii() or len(words) > len(text) / 12 else (list(text), "")
 
@@ -150,20 +150,20 @@ def _text_kinds(known: Iterable[str]) -> dict[str, Damage]:
         for count in range(total)
     ) or [(0, "")]
 
-    def stranger(chance: random.Random) -> str:
-        return ring[bisect(ring, (chance.getrandbits(32), "")) % len(ring)][1]
+    def random_word(rng: random.Random) -> str:
+        return ring[bisect(ring, (rng.getrandbits(32), "")) % len(ring)][1]
 
-    def split(word: str, chance: random.Random) -> str:
-        at = chance.randint(1, max(len(word) - 1, 1))
+    def split(word: str, rng: random.Random) -> str:
+        at = rng.randint(1, max(len(word) - 1, 1))
         return f"{word[:at]} {word[at:]}".rstrip()
 
     def kind(edit: Callable[[str, str, random.Random], str]) -> Damage:
-        def one(text: str, strength: float, chance: random.Random) -> str:
-            words, joint = _words(text)
+        def one(text: str, strength: float, rng: random.Random) -> str:
+            words, space = _words(text)
             edited = (
-                edit(joint, word, chance)
-                if chance.random() < MOST_WORDS_CHANGED * strength
-                else joint + word
+                edit(space, word, rng)
+                if rng.random() < MOST_WORDS_CHANGED * strength
+                else space + word
                 for word in words
             )
             return "".join(edited).strip() or text
@@ -171,13 +171,13 @@ def _text_kinds(known: Iterable[str]) -> dict[str, Damage]:
         return lambda texts, *how: tuple(one(text, *how) for text in texts)
 
     return {
-        "drop": kind(lambda joint, word, chance: ""),
-        "replace": kind(lambda joint, word, chance: joint + stranger(chance)),
-        "insert": kind(lambda joint, word, chance: joint + word + joint + stranger(chance)),
-        "split": kind(lambda joint, word, chance: joint + split(word, chance)),
-        "join": kind(lambda joint, word, chance: word),
+        "drop": kind(lambda space, word, rng: ""),
+        "replace": kind(lambda space, word, rng: space + random_word(rng)),
+        "insert": kind(lambda space, word, rng: space + word + space + random_word(rng)),
+        "split": kind(lambda space, word, rng: space + split(word, rng)),
+        "join": kind(lambda space, word, rng: word),
         "cut": kind(
-            lambda joint, word, chance: joint + word[: round(chance.uniform(0.5, 0.8) * len(word))]
+            lambda space, word, rng: space + word[: round(rng.uniform(0.5, 0.8) * len(word))]
         ),
     }
 
@@ -206,16 +206,16 @@ def damaged(items: Items, rows: Sequence[int], without: Collection[str] = ()) ->
         kinds = {each.__name__[1:]: each for each in _KINDS[items.modality]}
 
     def plan(key: bytes) -> tuple[list[str], random.Random]:
-        chance = random.Random(key)
-        order = chance.sample([*kinds], len(kinds))
-        return [name for name in order if name not in without][:KINDS_A_COPY], chance
+        rng = random.Random(key)
+        order = rng.sample([*kinds], len(kinds))
+        return [name for name in order if name not in without][:KINDS_A_COPY], rng
 
     def raw(position: int) -> Any:
-        (names, chance), copy = plan(keys[position]), items[rows[position]]
+        (names, rng), copy = plan(keys[position]), items[rows[position]]
         if items.modality == "image" and min(copy.size) > LARGEST_SIDE:
             copy = ImageOps.cover(copy, (LARGEST_SIDE, LARGEST_SIDE))
         for name in names:
-            copy = kinds[name](copy, chance.choice(STRENGTHS), chance)
+            copy = kinds[name](copy, rng.choice(STRENGTHS), rng)
         return copy
 
     copies = Items(items.modality, len(rows), raw, lambda position: items.where(rows[position]))

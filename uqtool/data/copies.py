@@ -26,7 +26,7 @@ ONE_CHANGE = 2  # features: changing a category clears one and sets another
 
 class Gap(NamedTuple):
     ratio: float  # the most that a cluster's last distance may be of the next
-    chance: float  # the most that such a gap may have among independent rows
+    p_value: float  # the highest probability that such a gap may have among independent rows
 
 
 # Real sets hold some paraphrases and look-alikes, so it takes a few close copies or many loose.
@@ -114,7 +114,7 @@ class _Neighbours:
     def _sizes(self, gap: Gap) -> Tensor:
         """Count each query's neighbours before its least likely gap, if it has a clear one."""
         surprise = self.log_gaps * self.ranks * self.dimension
-        is_clear = (self.log_gaps > -math.log(gap.ratio)) & (surprise > -math.log(gap.chance))
+        is_clear = (self.log_gaps > -math.log(gap.ratio)) & (surprise > -math.log(gap.p_value))
         return self.ranks[(surprise * is_clear).argmax(dim=1)] * is_clear.any(dim=1)
 
 
@@ -181,8 +181,8 @@ def find_groups(
     known = relations_of([table for part in parts for table in part.tables]).groups
     if isinstance(parts[0].inputs, Vectors) and parts[0].inputs.are_scores:
         return Found(known)
-    twins = equal_pairs(fingerprints)
-    distinct = np.flatnonzero(twins[0] == twins[1])
+    duplicates = equal_pairs(fingerprints)
+    distinct = np.flatnonzero(duplicates[0] == duplicates[1])
     labels = np.concatenate([part.strata() for part in parts]) if classes else None
     share, near = (
         near_copies(features, distinct, labels, tabular=tabular) if features else (0.0, None)
@@ -190,7 +190,7 @@ def find_groups(
     copies = len(fingerprints) - len(distinct)
     if copies and near is None and repeats_by_chance(parts[0]):
         copies = 0
-    pairs = (None if known is None else equal_pairs(known), twins if copies else None, near)
+    pairs = (None if known is None else equal_pairs(known), duplicates if copies else None, near)
     groups = linked(len(fingerprints), [each for each in pairs if each is not None])
     are_related = groups.max() + 1 < len(groups)
     return Found(groups if are_related else None, copies, share, near is not None or not share)

@@ -167,7 +167,7 @@ class Labels:
         """
         values = self.complete()
         find, counts = ClassFinder(classes, aliases), Counter(values)
-        self._refuse_twins(values, classes)
+        self._refuse_shared_names(values, classes)
         found = {value: find(value) for value in counts}
         unknown = Counter({value: counts[value] for value in counts if found[value] is None})
         for value, count in unknown.most_common(1):
@@ -186,7 +186,7 @@ class Labels:
         places = {x: len(classes) if at is None else at for x, at in found.items()}
         return np.array([places[value] for value in values], dtype=np.int64)
 
-    def _refuse_twins(self, values: list[str], classes: Sequence[str]) -> None:
+    def _refuse_shared_names(self, values: list[str], classes: Sequence[str]) -> None:
         if self.declared is not None:  # these came as ids
             return
         written = set(values)
@@ -247,7 +247,7 @@ class ClassFinder:
             label_key(n): index for n, index in self.exact.items() if counts[label_key(n)] == 1
         }
         numbered = {label_key(f"{name} ({index})"): index for name, index in self.exact.items()}
-        self.loose = {**numbered, **aliases, **unique}  # as `distinct_names` tells twins apart
+        self.loose = {**numbered, **aliases, **unique}  # as `distinct_names` tells two apart
 
     def __call__(self, label: str) -> int | None:
         return self.exact.get(label, self.loose.get(label_key(label)))

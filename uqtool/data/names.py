@@ -47,8 +47,8 @@ SPLIT_NAMES = {
 SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 _OTHER_NAMES = ("id", "path", "file", "filename", "file name", "image", "message", "comment")
 # These are as often a cell as a name.
-_UNTELLING = {"y", "cats", "accept"}
-_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, WORD_NAMES, _OTHER_NAMES) - _UNTELLING
+_AMBIGUOUS = {"y", "cats", "accept"}
+_USUAL = INPUT_NAMES.union(LABEL_NAMES, REFERENCE_NAMES, WORD_NAMES, _OTHER_NAMES) - _AMBIGUOUS
 PREDICTED = re.compile(r"(.*[ .])?(pred|predicted|predictions?|yhat|y hat)([ .].*)?")
 # The marks of BIO, IOB1, BIOES, BILOU, BMES and BMEWO, before an entity's type or after it.
 MARKED_TAG = regex.compile(

@@ -46,7 +46,7 @@ class FittedRowHashes:
     # Of each row with its position and the top of its file, which nobody can guess. Where inputs
     # repeat by chance, an equal input proves nothing, and this does.
     row_keys: Positions = field(default_factory=_none)
-    repeats: Positions = field(default_factory=_none)  # how many rows have a twin, and of how many
+    repeats: Positions = field(default_factory=_none)  # how many rows recur, and of how many
 
     @classmethod
     def of(cls, parts: Sequence[Rows], grouping: Grouping) -> "FittedRowHashes":
@@ -88,10 +88,10 @@ class FittedRowHashes:
             return self.including(new)
         before = self.repeats if len(self.repeats) else np.array([0, len(self.fingerprints)])
         # The more rows there are, the more often a new one repeats one by chance.
-        twins = 2 * self.repeats_of(rows).sum() + (new.repeats[0] if len(new.repeats) else 0)
-        twins, total = before + np.array([twins, len(rows)])
+        duplicates = 2 * self.repeats_of(rows).sum() + (new.repeats[0] if len(new.repeats) else 0)
+        duplicates, total = before + np.array([duplicates, len(rows)])
         new = replace(new, row_keys=_row_keys(rows))
-        return replace(self.including(new), repeats=np.array([min(twins, total), total]))
+        return replace(self.including(new), repeats=np.array([min(duplicates, total), total]))
 
     def repeats_of(self, rows: Rows) -> NDArray[np.bool_]:
         """Mark the rows whose input is one of these, be it by chance."""
@@ -142,10 +142,11 @@ class FittedRowHashes:
 
     def _exceed_chance(self, equal: NDArray[np.bool_]) -> bool:
         """A new row repeats one about as often as a fitting row repeats another (Good-Turing)."""
-        (twins, fitted), rows = self.repeats.tolist(), max(len(equal), 1)
-        pooled = (equal.sum() + twins) / (rows + fitted)
-        error = math.sqrt(pooled * (1 - pooled) * (1 / rows + 2 / fitted))  # twins come in pairs
-        return bool(equal.sum() / rows - twins / fitted > CLEAR_EXCESS * error)
+        (duplicates, fitted), rows = self.repeats.tolist(), max(len(equal), 1)
+        pooled = (equal.sum() + duplicates) / (rows + fitted)
+        # The fitting rows count half, as their duplicates come in pairs.
+        error = math.sqrt(pooled * (1 - pooled) * (1 / rows + 2 / fitted))
+        return bool(equal.sum() / rows - duplicates / fitted > CLEAR_EXCESS * error)
 
 
 def _fingerprints(rows: Rows) -> Positions:
