@@ -58,6 +58,8 @@ def is_gap(cell: str | None) -> bool:
 
 
 def is_number(cell: str) -> bool:
+    if _PATTERNS["point"].fullmatch(cell):  # as most are, and a wide table asks of millions
+        return True
     return parse(cell, "point") is not None or parse(cell, "comma") is not None
 
 
