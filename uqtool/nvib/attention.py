@@ -42,12 +42,6 @@ class Call:
     sinks: Tensor | None = None  # (heads,) the scores of a key that has no value
     is_self_causal: bool = False  # each query's own token is among the last keys
 
-    @property
-    def is_dense(self) -> bool:
-        """Whether no fused kernel could serve it."""
-        is_special = any(each is not None for each in (self.scores, self.cap, self.sinks))
-        return is_special or self.key.shape[-1] != self.value.shape[-1]
-
     def row(self, index: int) -> "Call":
         names = ("query", "key", "value", "unrotated_query", "key_bias", "mask", "position_bias")
         parts = {name: getattr(self, name) for name in names}
@@ -59,8 +53,8 @@ def attend(call: Call, folded: Folded) -> Tensor:  # (rows, queries, heads, head
     """Return Σ A_j v_j + [(1 − A_0) M + A_0 M^p] q over the prior and the tokens."""
     prior = folded.prior if folded.prior is not None and folded.prior.is_attended else None
     query = _flat(call.unrotated_query)
-    if call.is_dense or _suits_cpu_kernel(call):
-        tokens, log_sum_exp = _dense_attention(call) if call.is_dense else _cpu_attention(call)
+    if found := _with_log_sum_exp(call):
+        tokens, log_sum_exp = found
         output = _flat(tokens)
         if folded.blur is not None:
             output.baddbmm_(query, folded.blur.query_map)
@@ -85,8 +79,8 @@ def attend(call: Call, folded: Folded) -> Tensor:  # (rows, queries, heads, head
 def prior_log_odds(call: Call, prior: PriorKey) -> Tensor:  # (rows, queries, heads)
     """Return score_0 − L at tau_alpha = 0, so that A_0 = sigmoid(this − eps · tau_alpha)."""
     rows = len(call.query)
-    if call.is_dense or _suits_cpu_kernel(call):
-        log_sum_exp = (_dense_attention(call) if call.is_dense else _cpu_attention(call))[1]
+    if found := _with_log_sum_exp(call):
+        _, log_sum_exp = found
     else:
         log_sum_exp = torch.cat([_dense_attention(call.row(row))[1] for row in range(rows)])
     score = _prior_score(_flat(call.unrotated_query), prior, offset=0.0)
@@ -117,6 +111,14 @@ def _prior_score(flat_query: Tensor, prior: PriorKey, offset: float) -> Tensor:
     return scores + (prior.base_bias - offset)
 
 
+def _with_log_sum_exp(call: Call) -> tuple[Tensor, Tensor] | None:
+    """Return attention over the tokens and its log-sum-exp, unless the public kernel must run."""
+    is_special = any(each is not None for each in (call.scores, call.cap, call.sinks))
+    if is_special or call.key.shape[-1] != call.value.shape[-1]:  # no fused kernel could serve it
+        return _dense_attention(call)
+    return _cpu_attention(call) if _suits_cpu_kernel(call) else None
+
+
 def _suits_cpu_kernel(call: Call) -> bool:
     # The kernel's log-sum-exp has no gradient, and no counterpart in ONNX.
     if torch.compiler.is_compiling():
@@ -125,8 +127,8 @@ def _suits_cpu_kernel(call: Call) -> bool:
         tensor.requires_grad for tensor in (call.query, call.key, call.value)
     )
     # Called directly, it would misread vectors whose numbers are not side by side.
-    is_dense = all(tensor.stride(-1) == 1 for tensor in (call.query, call.key, call.value))
-    return _CPU_KERNEL is not None and call.query.is_cpu and is_dense and not differentiated
+    unit_stride = all(tensor.stride(-1) == 1 for tensor in (call.query, call.key, call.value))
+    return _CPU_KERNEL is not None and call.query.is_cpu and unit_stride and not differentiated
 
 
 def _add_masks(mask: Tensor | None, *biases: Tensor | None) -> Tensor | None:
