@@ -142,7 +142,7 @@ def test_autocast_is_refused(family, dtype):
         model.to(dtype)(**tiny.batch(family))
 
 
-@pytest.mark.parametrize("family", ["t5", "gpt2", "timm"])
+@pytest.mark.parametrize("family", ["t5", "gpt2", "timm", "mpnet", "timm-beit"])
 def test_a_copy_keeps_its_taus_when_the_original_is_detached(family):
     (model, nvib), inputs = tiny.regularised(family), tiny.batch(family)
     expected, twin = tiny.logits(model, inputs), copy.deepcopy(model)

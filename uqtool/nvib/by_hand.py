@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from uqtool.nvib.projections import is_close
-from uqtool.nvib.redirect import Handler, KernelCall, Obstacle, override
+from uqtool.nvib.redirect import Handler, KernelCall, Obstacle, intercept
 
 PRODUCTS = (
     *(torch.matmul, torch.bmm, torch.baddbmm),
@@ -42,13 +42,7 @@ class Form(NamedTuple):
 
     def redirect(self, wiring: ExitStack, module: nn.Module, handler: Handler) -> None:
         """Answer the module's attention with `handler`, until `wiring` closes."""
-        stock = module.forward
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with _Answered(self, handler):
-                return stock(*args, **kwargs)
-
-        override(wiring, module, "forward", forward)
+        intercept(wiring, module, _Answered(self, handler))
 
 
 def mask_of(scores: Tensor) -> Tensor:
@@ -70,6 +64,10 @@ class _Answered(TorchFunctionMode):
         self.form, self.handler, self.is_done = form, handler, False
         self.products: list[Operands] = []
         self.scores: Tensor | None = None
+
+    def __exit__(self, *error: Any) -> None:
+        self.products, self.scores, self.is_done = [], None, False  # for the module's next call
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from uqtool.nvib.redirect import override
+from uqtool.nvib.redirect import intercept, override
 
 # Probes this large keep a bias from rounding the weights away, and show any clipping.
 PROBE_SIZE = 64
@@ -137,20 +137,15 @@ class Borrowed(StandIn):
         return Projection(weight, None if self._bias is None else self._bias.to(weight))
 
     def route(self, wiring: ExitStack, module: nn.Module) -> None:
-        _Borrowing(wiring, module, [self.layer], lambda *_: self)
+        intercept(wiring, module, _Borrowing([self.layer], lambda *_: self))
 
 
 class _Borrowing(TorchFunctionMode):
-    def __init__(
-        self, wiring: ExitStack, module: nn.Module, layers: list[Any], find: Callable[..., StandIn]
-    ) -> None:
-        super().__init__()
-        self.stock_forward, self.layers, self.find = module.forward, layers, find
-        override(wiring, module, "forward", self.forward)
+    """Hands a product with a layer's weight, under another bias, to what `find` returns."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return self.stock_forward(*args, **kwargs)
+    def __init__(self, layers: list[Any], find: Callable[..., StandIn]) -> None:
+        super().__init__()
+        self.layers, self.find = layers, find
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear:
@@ -171,18 +166,18 @@ class StandIns:
             if layer is not module and _may_be_linear(layer):
                 override(hooks, layer, "forward", partial(self._tried, layer, layer.forward))
         plain = [each for each in module.modules() if isinstance(each, nn.Linear)]
-        _Borrowing(hooks, module, plain, lambda x, bias: self._once(x, partial(Borrowed, x, bias)))
+        intercept(hooks, module, _Borrowing(plain, partial(self._once, Borrowed)))
 
     def _tried(self, layer: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Without gradients, a layer around this one is being probed.
         is_simple = len(args) == 1 and torch.is_tensor(args[0]) and args[0].is_floating_point()
         is_tried = is_simple and not kwargs and torch.is_grad_enabled()
-        found = is_tried and self._once(layer, partial(Probed.of, layer, args[0]))
+        found = is_tried and self._once(Probed.of, layer, args[0])
         return found.run(*args) if found else stock(*args, **kwargs)
 
-    def _once(self, layer: nn.Module, make: Callable[[], Any]) -> Any:
+    def _once(self, make: Callable[..., Any], layer: nn.Module, given: Tensor | None) -> Any:
         if layer not in self.found:
-            self.found[layer] = make()
+            self.found[layer] = make(layer, given)
             if self.found[layer] is not None:
                 self._met(self.found[layer])
         return self.found[layer]

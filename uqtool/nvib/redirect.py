@@ -86,7 +86,7 @@ def redirect(wiring: ExitStack, module: Any, handler: Handler) -> None:
         return
     if hasattr(module, "fused_attn"):  # timm's switch between torch's kernel and its own code
         override(wiring, module, "fused_attn", True)
-    override(wiring, module, "forward", _Caught(module.forward, handler).forward)
+    intercept(wiring, module, _Caught(handler))
 
 
 def _uncapped(handler: Handler, call: KernelCall) -> Tensor:
@@ -101,6 +101,17 @@ def override(wiring: ExitStack, module: nn.Module, name: str, value: Any) -> Non
     else:
         wiring.callback(delattr, module, name)
     setattr(module, name, value)
+
+
+def intercept(wiring: ExitStack, module: nn.Module, mode: TorchFunctionMode) -> None:
+    """Show `mode` every torch function that the module calls, until `wiring` closes."""
+    # A closure would not do: a deep copy of the model would share it, and run the original.
+    override(wiring, module, "forward", partial(_run_under, mode, module.forward))
+
+
+def _run_under(mode: TorchFunctionMode, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return forward(*args, **kwargs)
 
 
 def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
@@ -135,17 +146,11 @@ AttentionInterface.register(_IMPLEMENTATION, _from_interface)
 class _Caught(TorchFunctionMode):
     """Without an attention interface, the call of torch's kernel is caught on the way."""
 
-    def __init__(self, stock_forward: Callable[..., Any], handler: Handler) -> None:
+    def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self.stock_forward, self.handler = stock_forward, handler
+        self.handler = handler
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return self.stock_forward(*args, **kwargs)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         chosen = self._attend if func is scaled_dot_product_attention else func
         return chosen(*args, **(kwargs or {}))
 
