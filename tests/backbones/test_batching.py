@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from tests.backbones import tiny
-from uqtool.backbones.batching import TOKENS, plan_batches, prefetched
+from uqtool.backbones.batching import CALL_TOKENS, TOKENS, plan_batches, prefetched
 from uqtool.backbones.preprocessing import Preprocessor
 from uqtool.backbones.spec import Runtime
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
 
 LENGTHS = np.random.default_rng(0).geometric(0.02, 2000)
+CALL = CALL_TOKENS["cpu"]
 
 
 def limit_rows(model, most, error):
@@ -36,6 +37,23 @@ def test_every_text_is_in_one_batch_with_little_padding(padding):
     padded = [len(batch) * LENGTHS[batch].max() for batch in batches]
     assert max(padded) <= max(TOKENS["cpu"], LENGTHS.max())
     assert sum(padded) <= LENGTHS.sum() * (1 if padding == "none" else 1.05)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "runtime", "expected"),
+    [
+        ([5, 5 + CALL], Runtime(), [[1, 0]]),
+        ([5, 6 + CALL], Runtime(), [[1], [0]]),
+        ([5, 5, 6 + CALL // 2], Runtime(), [[2], [0, 1]]),  # every short row's padding counts
+        ([5, 5 + 2 * CALL, 5 + 4 * CALL], Runtime(), [[2], [1], [0]]),  # the parts split again
+        ([5, 6 + CALL], Runtime(batch_size=2), [[1, 0]]),
+        ([5, 6 + CALL], Runtime(device="cuda:1"), [[1, 0]]),
+    ],
+)
+def test_a_batch_is_split_where_the_padding_saved_is_worth_a_call(lengths, runtime, expected):
+    batches = plan_batches(len(lengths), np.array(lengths), Preprocessor(settings={}), runtime)
+
+    assert [each.tolist() for each in batches] == expected
 
 
 def test_prefetching_keeps_the_order_and_stays_only_a_little_ahead():

@@ -19,18 +19,16 @@ from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import Runtime
 from uqtool.errors import UnreadableRowsError
 from uqtool.memory import unrecorded
+from uqtool.sampling import Positions
 from uqtool.storage.cache_folder import scratch_array
 
 IMAGES = {"cpu": 16, "cuda": 128}  # in a batch
 TOKENS = {"cpu": 1024, "cuda": 32_768}  # in a batch, padding included
 CALL_TOKENS = {"cpu": 64, "cuda": 4096}  # that cost as much as one more call of the network
 TOKENISED_AT_ONCE = 2048
-
-Result = TypeVar("Result")
-Positions = NDArray[np.int64]
-
 LARGEST_IN_MEMORY = 2**29  # bytes
 
+Result = TypeVar("Result")
 Tokens = list[int]
 Run = Callable[[Sequence[Any]], Any]  # from the rows of a batch to a tensor for each
 
@@ -74,19 +72,21 @@ def plan_batches(
     device, pads = runtime.device.partition(":")[0], preprocessor.padding != "none"
     if lengths is not None:
         batches = by_length(lengths, TOKENS[device], size=runtime.batch_size, pads=pads)
-        if runtime.batch_size:
-            return batches
-        return [x for each in batches for x in _split(each, lengths, CALL_TOKENS[device])]
+        return batches if runtime.batch_size else less_padded(batches, lengths, CALL_TOKENS[device])
     size = (runtime.batch_size or IMAGES[device]) if pads else 1
     return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _split(batch: Positions, lengths: Positions, least: int) -> list[Positions]:
-    """Part a batch, the longest first, wherever that saves more padding than `least`."""
-    saved = (lengths[batch[0]] - lengths[batch]) * np.arange(len(batch), 0, -1)
-    if saved.max() <= least:
-        return [batch]
-    return [x for each in np.split(batch, [saved.argmax()]) for x in _split(each, lengths, least)]
+def less_padded(batches: list[Positions], lengths: Positions, least: int) -> list[Positions]:
+    """Split the batches, each the longest first, wherever that saves more padding than `least`."""
+    parts = []
+    for batch in batches:
+        saved = (lengths[batch[0]] - lengths[batch]) * np.arange(len(batch), 0, -1)
+        if saved.max() > least:
+            parts += less_padded(np.split(batch, [saved.argmax()]), lengths, least)
+        else:
+            parts.append(batch)
+    return parts
 
 
 def by_length(
@@ -214,7 +214,7 @@ class SecondLook:
     def __init__(self) -> None:
         self._reached = np.array([0, 0, -np.inf])
 
-    def __call__(self, lengths: NDArray[np.int64], examine: Callable[[list[int]], None]) -> None:
+    def __call__(self, lengths: Positions, examine: Callable[[list[int]], None]) -> None:
         """Give `examine` their positions, the longest first, unless earlier rows showed as much."""
         if len(lengths) < 2:
             return
@@ -235,10 +235,7 @@ class PaddingCheck:
         self.has_passed = is_same_in_a_batch(network, run, probes)
 
     def allows(
-        self,
-        batches: Sequence[NDArray[np.int64]],
-        lengths: NDArray[np.int64],
-        tokens: Callable[[int], Tokens],
+        self, batches: Sequence[Positions], lengths: Positions, tokens: Callable[[int], Tokens]
     ) -> bool:
         shared = [row for batch in batches if len(batch) > 1 for row in batch]
 

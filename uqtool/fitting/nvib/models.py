@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uqtool import distributed
 from uqtool.backbones.backbone import Backbone
-from uqtool.backbones.batching import plan_batches, token_counts
+from uqtool.backbones.batching import less_padded, plan_batches, token_counts
 from uqtool.backbones.features import FeatureSource, Runnable
 from uqtool.backbones.generator import IGNORED, Generator
 from uqtool.backbones.preprocessing import TextPreprocessor
@@ -200,16 +200,10 @@ def units_of(rows: Rows) -> list[Array]:
 def _with_little_padding(
     batches: list[Positions], lengths: Positions | None, device: str
 ) -> list[Positions]:
-    """Return the batches, cut wherever that saves enough padding. Each starts with its longest."""
-    parts = []
-    for batch in batches:
-        if lengths is not None and device == "cpu":
-            saved = (lengths[batch[0]] - lengths[batch]) * np.arange(len(batch), 0, -1)
-            if saved.max() > WORTH_A_PASS:
-                parts += _with_little_padding(np.split(batch, [saved.argmax()]), lengths, device)
-                continue
-        parts.append(np.sort(batch))
-    return parts
+    """Return the batches, cut wherever that saves enough padding, and each in rising order."""
+    if lengths is not None and device == "cpu":
+        batches = less_padded(batches, lengths, WORTH_A_PASS)
+    return [np.sort(each) for each in batches]
 
 
 def _texts(rows: Rows) -> list[str]:
