@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from uqtool.backbones.preprocessing import Batch
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
 from uqtool.heads.core.hurdle import AmountPrediction
@@ -21,7 +22,6 @@ from uqtool.predictor.predictor import Predictor, Run
 SEGMENT = "segment"  # the input that holds each row's place among the values of --coverage-by
 LARGEST_GRAPH = 2**31 - 2**24  # bytes: one ONNX file holds 2 GiB
 
-Batch = dict[str, Tensor]
 Encode = Callable[[Batch], tuple[Batch, Batch]]  # to the usual inputs, and further outputs
 
 

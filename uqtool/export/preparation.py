@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from uqtool.backbones.preprocessing import ImagePreprocessor, TextPreprocessor
+from uqtool.backbones.preprocessing import Batch, ImagePreprocessor, TextPreprocessor
 from uqtool.data.labels import label_key
 from uqtool.data.schema import InputSchema
 from uqtool.data.scores import MOST_ROUNDING
 from uqtool.data.tabular import TableColumn
-from uqtool.export.graph import SEGMENT, Batch, trace
+from uqtool.export.graph import SEGMENT, trace
 from uqtool.options.values import LEAST_PROBABILITY
 from uqtool.predictor.predictor import Predictor
 
@@ -72,13 +72,8 @@ def image_steps(preprocessor: ImagePreprocessor) -> dict[str, Any] | None:
         return max(np.abs(prepare_image(image, steps) - x).mean() for image, x in pairs) / level
 
     choices = itertools.product(_sizes(preprocessor.settings, crop), FILTERS, (0, 0.25))
-    best = min(
-        (
-            shared | {"resize": size, "filter": name, "crop_bias": bias}
-            for size, name, bias in choices
-        ),
-        key=error,
-    )
+    tried = (shared | {"resize": x, "filter": name, "crop_bias": bias} for x, name, bias in choices)
+    best = min(tried, key=error)
     return best if error(best) <= LARGEST_ERROR else None
 
 
@@ -171,9 +166,8 @@ def example_columns(predictor: Predictor, schema: InputSchema, features: Tensor)
         elif schema.scores.is_list:
             found = {schema.columns[0]: values.numpy()}
         else:
-            rival = (
-                values[:, 0] if schema.scores.kind == "logit" and not schema.scores.is_log else 0
-            )
+            is_margin = schema.scores.kind == "logit" and not schema.scores.is_log
+            rival = values[:, 0] if is_margin else 0
             found = {schema.columns[0]: (values[:, 1] - rival).numpy()}
     for column in schema.encoding:
         if column.date_parts:
@@ -182,16 +176,16 @@ def example_columns(predictor: Predictor, schema: InputSchema, features: Tensor)
             found[column.name] = features[:, start].numpy().copy()
             found[column.name][-1 if start else -2] = np.nan
         else:
-            found[column.name] = np.resize(
-                np.array([*column.categories, NEW_VALUE], dtype=object), rows
-            )
+            found[column.name] = _cycled(column.categories, rows)
         start += column.width
     segment, known = predictor.decisions.coverage_column, set(map(label_key, found))
     if segment is not None and label_key(segment) not in known:
-        found[segment] = np.resize(
-            np.array([*predictor.decisions.segments, NEW_VALUE], dtype=object), rows
-        )
+        found[segment] = _cycled(predictor.decisions.segments, rows)
     return found
+
+
+def _cycled(categories: list[str], rows: int) -> np.ndarray:
+    return np.resize(np.array([*categories, NEW_VALUE], dtype=object), rows)
 
 
 def _codes(categories: list[str], spellings: dict[str, int]) -> dict[str, int]:
@@ -231,9 +225,9 @@ def _table(schema: InputSchema, batch: Batch) -> tuple[Batch, Batch]:
         else:
             unknown.append(cells < 0)
         parts += [each.double() for each in column.encode(cells)]
-    more = (
-        {"unknown_category": torch.cat(unknown, dim=1).double().sum(dim=1) > 0} if unknown else {}
-    )
+    more = {}
+    if unknown:
+        more["unknown_category"] = torch.cat(unknown, dim=1).double().sum(dim=1) > 0
     return batch | {"features": torch.cat(parts, dim=1)}, more
 
 
