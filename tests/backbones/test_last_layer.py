@@ -75,7 +75,7 @@ def test_the_logits_are_checked_before_any_features_are_returned(folder):
 def test_a_network_that_is_random_in_eval_mode_is_refused():
     model = backbone(lambda net, x: nn.functional.dropout(x).flatten(1))
     with pytest.raises(InputError, match="different features each time"):
-        examine(model)
+        examine(model, "image")
 
 
 @pytest.mark.parametrize(("layer", "inputs"), [(nn.Linear(400, 3), 1), (Conv1D(3, 400), 0)])

@@ -54,7 +54,11 @@ class Backbone(nn.Module):
         return Features.join([self._watch(dict(zip(batch, x, strict=True)))[0] for x in parts])
 
     def probe(self) -> Tensor:
-        return self(self.prepare(self.preprocessor.probes()[:1])).last
+        return self(self.probe_batch()).last
+
+    def probe_batch(self, rows: int = 1) -> Batch:
+        """Return copies of one made-up input, ready for the network."""
+        return self.prepare(self.preprocessor.probes()[:1] * rows)
 
     def prepare(self, items: Sequence[Any]) -> Batch:
         return self.place(self.preprocessor(items))
@@ -88,7 +92,7 @@ class Backbone(nn.Module):
         problem: str | None = None,
     ) -> bool:
         """Take features from the input of the last layer, if one reproduces `run`'s output."""
-        probe = self.prepare(self.preprocessor.probes()[:1])
+        probe = self.probe_batch()
         self.last_layer = find_last_layer(self.network, self.run, probe, self.tolerance)
         if self.last_layer is None:
             return False

@@ -139,7 +139,7 @@ def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor
     if taps[0].statistic == "token mean":
         yield _folded(_token_mean(positions, mask), taps[0].channels)
         return
-    shares = _shares_of_sound(positions, mask)
+    shares = _mean_weights(positions, mask)
     mean = shares @ positions
     centred = positions - mean
     for tap in taps:
@@ -163,13 +163,17 @@ def _token_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
     return (weights[:, None] @ tokens)[:, 0] / real.sum(dim=1, keepdim=True)
 
 
-def _shares_of_sound(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows, 1, positions)
+def real_frames(mask: Tensor, frames: Tensor) -> Tensor:  # (rows, samples), (rows, frames, width)
     """Whisper pads every clip to 30 seconds, and its frames are coarser than its mask."""
-    count = positions.shape[1]
+    count = frames.shape[1]
+    starts = torch.arange(count, device=frames.device) * mask.shape[1]
+    return starts < mask.sum(dim=1, keepdim=True) * count
+
+
+def _mean_weights(positions: Tensor, mask: Tensor | None) -> Tensor:  # (rows, 1, positions)
     if mask is None or mask.dim() != 2:
-        return torch.full_like(positions[:, None, :, 0], 1 / count)
-    frames = torch.arange(count, device=positions.device)
-    real = (frames * mask.shape[1] < mask.sum(dim=1, keepdim=True) * count).to(positions)
+        return torch.full_like(positions[:, None, :, 0], 1 / positions.shape[1])
+    real = real_frames(mask, positions).to(positions)
     return (real / real.sum(dim=1, keepdim=True))[:, None]
 
 

@@ -223,20 +223,15 @@ class Extractor(FeatureSource):
 
 
 def run_backbone(
-    backbone: Backbone,
-    items: Items,
-    rows: Positions,
-    runtime: Runtime,
-    lengths: Positions | None = None,
+    backbone: Backbone, items: Items, rows: Positions, runtime: Runtime, lengths: Positions | None
 ) -> Iterator[tuple[Positions, Columns]]:
     """Yield positions among `rows`, a batch at a time, with their features.
 
-    `lengths` are the rows' `token_counts`, if they are known already.
+    `lengths` are the rows' `token_counts`, if they are texts.
     """
     preprocessor, on_gpu = backbone.preprocessor, runtime.device != "cpu"
     too_long = None
-    if isinstance(preprocessor, TextPreprocessor):
-        lengths = token_counts(items, rows, preprocessor) if lengths is None else lengths
+    if isinstance(preprocessor, TextPreprocessor) and lengths is not None:
         too_long = lengths > preprocessor.max_length
         lengths = lengths.clip(max=preprocessor.max_length)
 

@@ -56,9 +56,8 @@ class Generation(BaseModel, extra="forbid", frozen=True):
             raise InputError("--min-new-tokens is above --max-new-tokens. Lower it.")
         source = located.base or located
         own = source.json("generation_config.json") | settings
-        if "min_new_tokens" in given or own.get("min_length", 0) > given.get(
-            "max_new_tokens", float("inf")
-        ):
+        most = given.get("max_new_tokens", float("inf"))
+        if "min_new_tokens" in given or own.get("min_length", 0) > most:
             settings["min_length"] = 0  # the model's own minimum would overrule the options
         room = source.json("config.json").get("max_position_embeddings")
         if room and given.get("max_new_tokens", 0) >= room:
@@ -93,17 +92,11 @@ def is_causal(located: ModelFiles) -> bool:
 
 
 def load_generator(spec: BackboneSpec, located: ModelFiles, runtime: Runtime) -> "Generator":
-    import transformers
-
-    from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+    from uqtool.backbones.loading.pretrained import read_model
 
     with explaining_failure(spec):
-        config, kind = (
-            read_config(located, runtime),
-            getattr(transformers, str(generator_class(located))),
-        )
-        network, missing = read_network(kind, located, runtime, config)
-        preprocessor = read_preprocessor(spec, located, runtime, network)
+        kind = str(generator_class(located))
+        network, preprocessor, missing = read_model(kind, spec, located, runtime)
     if missing:
         raise InputError(
             f"The files of {spec.model} lack {listing(sorted(missing), 4)}, so it would write at "
@@ -228,8 +221,7 @@ class Generator:
     @without_tf32()
     def cache_error(self) -> float:
         """Return the share by which the KV cache moves the logits of a few generated tokens."""
-        texts = [text for (text,) in self.preprocessor.probes()[:1]]
-        inputs = self._inputs(texts)
+        inputs = self._inputs(self.preprocessor.probes()[0])
         written = self.write(inputs, min_new_tokens=3, max_new_tokens=3, **WITH_LOGITS)
         cached, tokens = torch.stack(written.logits, dim=1), written.sequences[:, :-1]
         given = {"input_ids": tokens} if self.is_causal else inputs | {"decoder_input_ids": tokens}

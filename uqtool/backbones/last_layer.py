@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,17 +79,15 @@ def watching(network: nn.Module, names: Sequence[str]) -> Iterator[dict[str, Ten
     """Yield each named layer's latest input, in the order in which they last ran."""
     inputs: dict[str, Tensor] = {}
 
-    def keep(name: str) -> Callable[[nn.Module, tuple[Any, ...]], None]:
-        def hook(_: nn.Module, arguments: tuple[Any, ...]) -> None:
-            if arguments:
-                inputs.pop(name, None)
-                inputs[name] = arguments[0]
-
-        return hook
+    def keep(name: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if arguments:
+            inputs.pop(name, None)
+            inputs[name] = arguments[0]
 
     with ExitStack() as hooks:
         for name in names:
-            hooks.enter_context(network.get_submodule(name).register_forward_pre_hook(keep(name)))
+            hook = partial(keep, name)
+            hooks.enter_context(network.get_submodule(name).register_forward_pre_hook(hook))
         yield inputs
 
 

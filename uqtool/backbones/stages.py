@@ -59,21 +59,26 @@ def find_stages(network: nn.Module, run: Callable[[], Tensor], rows: int) -> lis
 
 
 def _on_every_path(end: Any) -> set[Any]:
-    """Walk back from the end, a node after all its users. It is alone in waiting, or bypassed."""
+    """Return the nodes that nothing bypasses, by walking back to each after all of its users."""
+    if end is None:
+        return set()
     users: Counter[Any] = Counter()
-    unvisited = [end] if end else []
+    unvisited = [end]
     while unvisited:
         for source in _sources(unvisited.pop()):
-            unvisited += [source] * (source not in users)
+            if source not in users:
+                unvisited.append(source)
             users[source] += 1
-    found, waiting, ready = set(), {end}, [end] if end else []
+    found, waiting, ready = set(), {end}, [end]
     while ready:
         waiting.remove(node := ready.pop())
-        found |= set() if waiting else {node}
+        if not waiting:  # else a path to one of those goes round this node
+            found.add(node)
         for source in _sources(node):
             waiting.add(source)
             users[source] -= 1
-            ready += [source] * (users[source] == 0)
+            if not users[source]:
+                ready.append(source)
     return found
 
 

@@ -42,19 +42,6 @@ def best_temperature(curves: Array) -> float:  # (rows, temperatures + 1)
     return float(1 / INVERSE_TEMPERATURES[totals[:-1].argmin()]) if totals[-1] else 1.0
 
 
-@torch.no_grad()
-def token_curves(
-    generator: Generator, texts: Sequence[str], references: Sequence[str] | None
-) -> list[Array]:
-    """Return `nll_curve` for each text of one batch."""
-
-    def score(part: slice) -> list[Array]:
-        rows = zip(*generator.logits(texts[part], references and references[part]), strict=True)
-        return [nll_curve(z[labels != IGNORED], labels[labels != IGNORED]) for z, labels in rows]
-
-    return [row for part in generator.back_off(score, len(texts)) for row in part]
-
-
 def open_generator(extractor: Extractor, generation: Generation) -> Generator:
     with status(f"Loading {extractor.spec.model}"):
         generator = load_generator(extractor.spec, extractor.located, extractor.runtime)
@@ -83,14 +70,20 @@ def in_batches(
     return distributed.shared_out(len(texts), compute)
 
 
+@torch.no_grad()
 def token_temperature(generator: Generator, rows: Any, seed: int) -> float:
     """Return the temperature that gives some of the rows' tokens the lowest NLL."""
     rows = rows.sample(TEMPERATURE_ROWS, seed)
     texts, references = rows.inputs.texts(), rows.targets
 
-    def score(batch: list[int]) -> list[Array]:
+    def curves(batch: list[int]) -> list[Array]:
         given = None if references is None else references[batch].tolist()
-        return token_curves(generator, [texts[row] for row in batch], given)
+        found = zip(*generator.logits([texts[row] for row in batch], given), strict=True)
+        return [nll_curve(z[labels != IGNORED], labels[labels != IGNORED]) for z, labels in found]
+
+    def score(batch: list[int]) -> list[Array]:
+        parts = generator.back_off(lambda part: curves(batch[part]), len(batch))
+        return [curve for part in parts for curve in part]
 
     with status("Fitting a token temperature"):
         return best_temperature(np.array(in_batches(generator, texts, score, generating=False)))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,15 +62,11 @@ class ModelReader(FeatureSource):
 
     @cached_property
     def runnable(self) -> Loaded:
-        import transformers
-
-        from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+        from uqtool.backbones.loading.pretrained import read_model
 
         spec, located, runtime = self.extractor.spec, self.extractor.located, self.extractor.runtime
         with status(f"Loading {spec.model}"), explaining_failure(spec):
-            kind, config = getattr(transformers, self.auto_class), read_config(located, runtime)
-            network, missing = read_network(kind, located, runtime, config)
-            preprocessor = read_preprocessor(spec, located, runtime, network)
+            network, preprocessor, missing = read_model(self.auto_class, spec, located, runtime)
         # The one is used only in training, and the other counts batches.
         if lacking := [x for x in missing if not x.endswith(("masked_spec_embed", "_tracked"))]:
             raise InputError(
@@ -84,9 +80,7 @@ class ModelReader(FeatureSource):
         return loaded
 
     def differentiable(self, items: Items) -> Features:
-        found = {
-            k: x.float() if x.is_floating_point() else x for k, x in self.read(items[0]).items()
-        }
+        found = self._in_float32(items[0])
         units = found.pop("units", None)
         owners = None if units is None else torch.zeros(len(units), dtype=torch.int64)
         layers = {name: each[None] for name, each in found.items()}
@@ -123,11 +117,8 @@ class ModelReader(FeatureSource):
             starts = np.flatnonzero(np.diff(owners[wanted])) + 1
             for part in np.split(np.arange(len(wanted)), starts):
                 row = int(owners[wanted[part[0]]])
-                found = (
-                    held[digests[row]]
-                    if digests[row] in held
-                    else self._finite(items, row)["units"]
-                )
+                if (found := held.get(digests[row])) is None:
+                    found = self._finite(items, row)["units"]
                 yield part, {"units": found[wanted[part] - owners.searchsorted(row)]}
 
         units = torch.empty(0, int(shapes[0, 1]))
@@ -140,12 +131,16 @@ class ModelReader(FeatureSource):
     @torch.no_grad()
     @without_tf32()
     def _finite(self, items: Items, row: int) -> Columns:
-        (found,) = BackOff()(partial(lambda item, _: self.read(item), items[row]), 1)
+        item = items[row]
+        (found,) = BackOff()(lambda _: self._in_float32(item), 1)
         if not all(each.isfinite().all() for each in found.values()):
             raise InputError(
                 f"{items.where(row)}: the model's outputs are not finite. Try --dtype float32."
             )
-        return {k: (x.float() if x.is_floating_point() else x).cpu() for k, x in found.items()}
+        return {name: each.cpu() for name, each in found.items()}
+
+    def _in_float32(self, item: Any) -> Columns:
+        return {k: x.float() if x.is_floating_point() else x for k, x in self.read(item).items()}
 
 
 def _keys(digests: Any, owners: Positions) -> Any:

@@ -1,8 +1,8 @@
 """Running a convolutional network faster, wherever its features prove to stay the same."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from uqtool.backbones.stages import Stage
 FEWEST_CONVOLUTIONS = 3  # a transformer's stem gains nothing
 TOLERANCE = 1e-4
 
+Pair = tuple[Any, Any]  # a convolution and its batch norm
+
 
 @torch.no_grad()
 def speed_up_convolutions(backbone: Backbone, stages: Sequence[Stage]) -> None:
@@ -24,16 +26,14 @@ def speed_up_convolutions(backbone: Backbone, stages: Sequence[Stage]) -> None:
     convolutions = [x for x in backbone.network.modules() if isinstance(x, nn.Conv2d)]
     if len(convolutions) < FEWEST_CONVOLUTIONS:
         return
-    batch = backbone.prepare(backbone.preprocessor.probes()[:1])
-    pairs: list[tuple[Any, Any]] = []
+    batch = backbone.probe_batch()
 
     def features() -> list[Tensor]:
         found = backbone(batch)
         return [found.last, *found.layers.values()]
 
     backbone.taps = plan_taps(stages, "image")
-    with _finding_pairs(backbone.network, pairs):
-        expected = features()
+    expected, pairs = _run_finding_pairs(backbone.network, features)
     # A checkpoint may read any stage, and a convolution's output changes with the folding.
     read = {backbone.network.get_submodule(each.module) for each in stages}
     changes: list[Callable[[ExitStack], None]] = [
@@ -52,9 +52,9 @@ def speed_up_convolutions(backbone: Backbone, stages: Sequence[Stage]) -> None:
     backbone.taps = ()
 
 
-@contextmanager
-def _finding_pairs(network: nn.Module, pairs: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Collect each plain convolution whose output a batch norm reads, if both run once."""
+def _run_finding_pairs(network: nn.Module, run: Callable[[], Any]) -> tuple[Any, list[Pair]]:
+    """Also return each plain convolution whose output a batch norm reads, if both run once."""
+    pairs: list[Pair] = []
     outputs: dict[nn.Module, Tensor] = {}
     calls: Counter[nn.Module] = Counter()
 
@@ -72,12 +72,12 @@ def _finding_pairs(network: nn.Module, pairs: list[tuple[Any, Any]]) -> Iterator
                 is_norm and module.track_running_stats
             ):
                 hooks.enter_context(module.register_forward_hook(watch))
-        yield
+        result = run()
     uses = Counter(each for pair in pairs for each in pair)
-    pairs[:] = [pair for pair in pairs if all(calls[x] == uses[x] == 1 for x in pair)]
+    return result, [pair for pair in pairs if all(calls[x] == uses[x] == 1 for x in pair)]
 
 
-def _fold(pairs: list[tuple[Any, Any]], undo: ExitStack) -> None:
+def _fold(pairs: list[Pair], undo: ExitStack) -> None:
     for convolution, norm in pairs:
         for name in ("weight", "bias"):
             undo.callback(setattr, convolution, name, getattr(convolution, name))
@@ -85,9 +85,7 @@ def _fold(pairs: list[tuple[Any, Any]], undo: ExitStack) -> None:
             *(convolution.weight, convolution.bias, norm.running_mean, norm.running_var),
             *(norm.eps, norm.weight, norm.bias),
         )
-        norm.forward = getattr(
-            norm, "act", nn.Identity()
-        ).forward  # timm's norms hold their activation
+        norm.forward = getattr(norm, "act", nn.Identity()).forward  # timm's hold their activation
         undo.callback(delattr, norm, "forward")
 
 

@@ -33,9 +33,8 @@ def on_small_images(backbone: Backbone) -> Iterator[None]:
         yield
         return
     transform, probes = preprocessor.transform, preprocessor.probes()
-    step = (
-        max(preprocessor(probes[:1]).get("pixel_values", torch.zeros(1)).shape[-2:]) // SMALL_SIDE
-    )
+    pixels = preprocessor(probes[:1]).get("pixel_values", torch.zeros(1))
+    step = max(pixels.shape[-2:]) // SMALL_SIDE
     if step > 1:
         preprocessor.transform = lambda images: _every_nth_pixel(transform(images), step)
         try:
@@ -58,7 +57,7 @@ def _every_nth_pixel(batch: Mapping[str, Any], step: int) -> Batch:
 
 
 @torch.no_grad()
-def examine(backbone: Backbone, modality: str = "image") -> BackboneInfo:
+def examine(backbone: Backbone, modality: str) -> BackboneInfo:
     """Settle the padding and the layers to read on made-up inputs, and describe the model."""
     preprocessor = backbone.preprocessor
     probes = preprocessor.probes()
@@ -73,10 +72,10 @@ def examine(backbone: Backbone, modality: str = "image") -> BackboneInfo:
         _require_response(backbone, alone)
     if isinstance(preprocessor, TextPreprocessor):
         _choose_padding(backbone, ("right", "left"), probes, alone)
-        preprocessor.fewest_tokens = _fewest_tokens(backbone, backbone.prepare(probes[:1]))
+        preprocessor.fewest_tokens = _fewest_tokens(backbone)
     if isinstance(preprocessor, ImagePreprocessor):
         _choose_padding(backbone, ("right",), probes, alone)
-        batch = backbone.prepare(probes[:1] * 3)
+        batch = backbone.probe_batch(3)
         backbone.early_layer = find_early_layer(backbone.network, backbone.run, batch)
     return BackboneInfo(
         architecture=backbone.architecture,
@@ -93,7 +92,7 @@ def usable_stages(backbone: Backbone, modality: str) -> list[Stage]:
     """Return none unless every tap pools, and gives a row the same values in any batch."""
     probes = backbone.preprocessor.probes()
     rows = 1 if modality == "audio" else 3
-    batch = backbone.prepare(probes[:1] * rows)
+    batch = backbone.probe_batch(rows)
     try:
         stages = find_stages(backbone.network, lambda: backbone(batch).last, rows)
         if modality == "text":  # where tokens are merged, the mask no longer applies
@@ -162,8 +161,9 @@ def _choose_padding(
     backbone.preprocessor.padding = "none"
 
 
-def _fewest_tokens(backbone: Backbone, batch: Batch) -> int:
-    """Return the shorter length that runs: a model that pools tokens needs several."""
+def _fewest_tokens(backbone: Backbone) -> int:
+    """Return the shortest length that runs: a model that pools tokens needs several."""
+    batch = backbone.probe_batch()
     length = batch["input_ids"].shape[1]
     for count in range(1, length):
         with suppress(*SHAPE_ERRORS):

@@ -156,13 +156,11 @@ def _describe(folder: Path, spec: BackboneSpec, runtime: Runtime) -> ModelFiles:
             "folder that `save_pretrained` or `timm.models.save_for_hf` wrote."
         )
     weights = _weights(folder, bool(adapter), spec.model, runtime)
-    if (
-        config.get("transformers_weights", SAFE_WEIGHTS[0]).removesuffix(".index.json")
-        != SAFE_WEIGHTS[0]
-    ):
+    named = config.get("transformers_weights", SAFE_WEIGHTS[0])
+    if named.removesuffix(".index.json") != SAFE_WEIGHTS[0]:
         raise InputError(
-            f"{spec.model} keeps its weights in {config['transformers_weights']}. Load it in "
-            "transformers, and save it again with `save_pretrained`."
+            f"{spec.model} keeps its weights in {named}. Load it in transformers, and save it "
+            "again with `save_pretrained`."
         )
     base = _adapter_base(folder, adapter, spec, runtime) if adapter else None
     is_timm = "architecture" in config and "model_type" not in config
@@ -188,9 +186,8 @@ def _weights(folder: Path, is_adapter: bool, model: str, runtime: Runtime) -> li
         for each in (SAFE_WEIGHTS, PICKLED_WEIGHTS)
     )
     pickled = [file for file in pickled if file.parent not in {each.parent for each in safe}]
-    if not any(f.parent == folder for f in safe + pickled) or (
-        pickled and not runtime.allow_pickle
-    ):
+    has_weights = any(file.parent == folder for file in safe + pickled)
+    if not has_weights or (pickled and not runtime.allow_pickle):
         raise InputError(
             f"{model} lacks weights in safetensors form (model.safetensors). If it has pickled "
             "ones (pytorch_model.bin) and you trust their source, pass --allow-pickle."

@@ -26,6 +26,15 @@ HEAD_NAMES = ("classifier", "score", "out_proj")
 PREFIX = "base_model.model."
 
 
+def read_model(
+    auto_class: str, spec: BackboneSpec, located: ModelFiles, runtime: Runtime
+) -> tuple[Any, Preprocessor, set[str]]:
+    """Return the network, its preprocessor, and the names of the weights that its files lack."""
+    config = read_config(located, runtime)
+    network, missing = read_network(getattr(transformers, auto_class), located, runtime, config)
+    return network, read_preprocessor(spec, located, runtime, network), missing
+
+
 def read_config(located: ModelFiles, runtime: Runtime) -> Any:
     # Its report of missing weights is replaced by ours, which says what follows from them.
     transformers.logging.set_verbosity_error()
@@ -88,9 +97,9 @@ def read_preprocessor(
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **trust)
         return image_preprocessor(processor, network, spec.image_size)
     if located.modality == "audio":
-        return sound_preprocessor(
-            transformers.AutoFeatureExtractor.from_pretrained(folder, **trust)
-        )
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **trust)
+        settings = {"sampling_rate": extractor.sampling_rate, "longest_seconds": LONGEST_SOUND}
+        return SoundPreprocessor(settings=settings, extractor=extractor)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
     # With no vocabulary file, transformers builds a tokenizer of the special tokens alone.
     if len(tokenizer) - len(tokenizer.get_added_vocab()) < FEWEST_WORDS:
@@ -110,11 +119,6 @@ def image_preprocessor(processor: Any, network: Any, size: int | None) -> ImageP
         transform=lambda images: processor(images=images, return_tensors="pt"),
         grey=getattr(network.config, "num_channels", 3) == 1,
     )
-
-
-def sound_preprocessor(extractor: Any) -> SoundPreprocessor:
-    settings = {"sampling_rate": extractor.sampling_rate, "longest_seconds": LONGEST_SOUND}
-    return SoundPreprocessor(settings=settings, extractor=extractor)
 
 
 def text_preprocessor(tokenizer: Any, network: Any, max_length: int | None) -> TextPreprocessor:

@@ -1,7 +1,5 @@
 """timm models: from the Hub, from a folder, or an architecture with a file of weights."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +14,7 @@ from timm.data import (
 
 from uqtool.backbones.backbone import Backbone
 from uqtool.backbones.loading.locate import ModelFiles
-from uqtool.backbones.loading.timm_weights import build
+from uqtool.backbones.loading.timm_weights import at_size, build
 from uqtool.backbones.preprocessing import ImagePreprocessor
 from uqtool.backbones.spec import BackboneSpec
 from uqtool.errors import InputError
@@ -26,7 +24,7 @@ def load_timm(spec: BackboneSpec, located: ModelFiles) -> Backbone:
     if spec.weights is not None:
         return _from_file(spec)
     create = partial(timm.create_model, f"local-dir:{located.folder}", pretrained=True)
-    return from_timm(_at_size(create, spec.image_size), spec.image_size)
+    return from_timm(at_size(create, spec.image_size), spec.image_size)
 
 
 def from_timm(
@@ -60,15 +58,8 @@ def from_timm(
     return backbone
 
 
-def _at_size(create: Callable[..., Any], image_size: int | None) -> Any:
-    if image_size is not None:
-        with suppress(TypeError):  # a convolutional network takes any size as it is
-            return create(img_size=image_size)  # resamples position embeddings
-    return create()
-
-
 def _from_file(spec: BackboneSpec) -> Backbone:
-    network, stored, warnings = build(spec, _at_size)
+    network, stored, warnings = build(spec)
     backbone = from_timm(network, spec.image_size, stored)
     backbone.warnings += warnings
     used = backbone.preprocessor.settings

@@ -2,8 +2,9 @@
 
 import argparse
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,12 +31,6 @@ TIMM_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")
 SETTINGS_KEYS = ("args", "hyper_parameters", "hparams", "config", "cfg", "data_config")
 
 
-class Built(NamedTuple):
-    network: Any
-    stored: dict[str, Any]  # the preprocessing that the file names
-    warnings: list[str]
-
-
 class Saved(NamedTuple):
     state: State  # under the network's own names
     beside: State  # the other tensors of the module that held the network
@@ -44,7 +39,15 @@ class Saved(NamedTuple):
     settings: dict[str, Any]  # of the training run
 
 
-def build(spec: BackboneSpec, at_size: Callable[[Callable[..., Any], int | None], Any]) -> Built:
+def at_size(create: Callable[..., Any], image_size: int | None) -> Any:
+    if image_size is not None:
+        with suppress(TypeError):  # a convolutional network takes any size as it is
+            return create(img_size=image_size)  # resamples position embeddings
+    return create()
+
+
+def build(spec: BackboneSpec) -> tuple[Any, dict[str, Any], list[str]]:
+    """Return the network, the preprocessing that the file names, and any warnings."""
     architecture, file = spec.model, Path(spec.weights or "")
     if not timm.is_model(architecture):
         raise InputError(
@@ -92,9 +95,7 @@ def build(spec: BackboneSpec, at_size: Callable[[Callable[..., Any], int | None]
             f"{file} was not trained at the usual image size of {architecture}: its "
             f"{min(resampled)} has another shape. Pass the size it was trained at as --image-size."
         )
-    return Built(
-        network, stored | {"input_size": (channels, *size)}, _warnings(file, saved, unused)
-    )
+    return network, stored | {"input_size": (channels, *size)}, _warnings(file, saved, unused)
 
 
 def _names(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -221,11 +222,11 @@ def _states(content: Any, key: str = "") -> Iterator[tuple[str, State]]:
 
 def _prefixes(state: State, names: Collection[str]) -> Counter[str]:
     """Count, for each prefix, the tensors that have one of the names behind it."""
-    by_prefix: dict[str, int] = defaultdict(int)
+    counts: Counter[str] = Counter()
     for key in state:
         for start in [0, *(dot.end() for dot in re.finditer(r"\.", key))]:
-            by_prefix[key[:start]] += key[start:] in names
-    counts = +Counter(by_prefix)
+            counts[key[:start]] += key[start:] in names
+    counts = +counts  # without the zeros
     if counts and max(counts.values()) < len(names) / 2:  # perhaps names that timm will translate
         return Counter({max(counts, key=lambda prefix: (counts[prefix], -len(prefix))): 1})
     return counts

@@ -10,9 +10,15 @@ import transformers
 from torch import Tensor, nn
 
 from uqtool.backbones.backbone import Backbone
+from uqtool.backbones.depths import real_frames
 from uqtool.backbones.last_layer import pool_tokens
 from uqtool.backbones.loading.locate import ModelFiles
-from uqtool.backbones.loading.pretrained import read_config, read_network, read_preprocessor
+from uqtool.backbones.loading.pretrained import (
+    head_outputs,
+    read_config,
+    read_network,
+    read_preprocessor,
+)
 from uqtool.backbones.loading.sentence import SentencePooling, follow_text_settings
 from uqtool.backbones.preprocessing import Batch, Preprocessor, TextPreprocessor
 from uqtool.backbones.spec import BackboneSpec, Runtime
@@ -124,7 +130,10 @@ def headless(
             if pooled is not None and pooling is None:
                 return pooled.flatten(1)
             hidden = hidden.flatten(2).transpose(1, 2)
-        return pool_tokens(hidden, _token_mask(batch, hidden, modality), mode)
+        mask = batch.get("attention_mask")
+        if modality == "audio" and mask is not None:
+            mask = real_frames(mask, hidden)
+        return pool_tokens(hidden, mask, mode)
 
     words = "the image embedding" if contrastive else sentence or f"{mode} pooling (--pooling)"
     backbone = Backbone(tower, preprocessor, run, architecture=name, pooled=str(words))
@@ -136,10 +145,7 @@ def headless(
 def _classifier_class(config: Any, located: ModelFiles) -> Any:
     auto = getattr(transformers, f"AutoModel{CLASSIFIERS[located.modality]}")
     if located.base is not None:
-        from uqtool.backbones.loading.pretrained import head_outputs
-
-        own_labels = located.json("config.json").get("id2label")
-        if own_labels:
+        if own_labels := located.json("config.json").get("id2label"):
             config.id2label = {int(index): label for index, label in own_labels.items()}
         if (outputs := head_outputs(located)) and outputs != config.num_labels:
             config.num_labels = outputs
@@ -199,15 +205,6 @@ def _caller(network: Any) -> Callable[..., Any]:
     return call
 
 
-def _token_mask(batch: Batch, hidden: Tensor, modality: Modality) -> Tensor | None:
-    mask = batch.get("attention_mask")
-    if modality != "audio" or mask is None:
-        return mask
-    # Whisper pads every clip to 30 seconds, and its frames are coarser than its mask.
-    frames = torch.arange(hidden.shape[1], device=hidden.device)
-    return frames * mask.shape[1] < mask.sum(dim=1, keepdim=True) * hidden.shape[1]
-
-
 def _refuse_random_features(backbone: Backbone, network: nn.Module, missing: set[str]) -> None:
     """A weight that the files lacked is random. It is harmless only if no feature depends on it."""
     random = {name: each for name, each in network.named_parameters() if name in missing}
@@ -216,7 +213,7 @@ def _refuse_random_features(backbone: Backbone, network: nn.Module, missing: set
     for parameter in random.values():
         parameter.requires_grad_(True)
     with torch.enable_grad():
-        features = backbone.run(backbone.prepare(backbone.preprocessor.probes()[:1]))
+        features = backbone.run(backbone.probe_batch())
     network.requires_grad_(False)
     if features.requires_grad:
         raise InputError(
