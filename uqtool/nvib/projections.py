@@ -137,7 +137,10 @@ class Borrowed(StandIn):
         return Projection(weight, None if self._bias is None else self._bias.to(weight))
 
     def route(self, wiring: ExitStack, module: nn.Module) -> None:
-        intercept(wiring, module, _Borrowing([self.layer], lambda *_: self))
+        intercept(wiring, module, _Borrowing([self.layer], self._itself))
+
+    def _itself(self, *_: Any) -> "Borrowed":  # unlike a lambda, it follows a deep copy
+        return self
 
 
 class _Borrowing(TorchFunctionMode):
