@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -68,115 +68,117 @@ def survey(
     `run` calls the model on any input. Attention that it does not reach is not found. With
     `plain_only`, only calls of a kernel on plain linear layers are.
     """
-    surveyor, name = _Surveyor(model, plain_only), type(model).__name__
+    found, name = _Findings(plain_only, current=("", model)), type(model).__name__
     try:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
-            surveyor.watch(hooks)
+            for path, module in model.named_modules():
+                if may_call_kernel(module) or (not plain_only and _is_other_attention(module)):
+                    _Watcher(found, path, module, hooks)
             run()
     except Obstacle as obstacle:
-        path, module = surveyor.current
+        path, module = found.current
         raise InputError(
             f"NVIB cannot rewrite {name}: {path} ({type(module).__name__}) {obstacle}."
         ) from None
-    sites = [surveyor.sites[path] for path, _ in model.named_modules() if path in surveyor.sites]
+    sites = [found.sites[path] for path, _ in model.named_modules() if path in found.sites]
     if not sites:
         cause = "it has no known attention layer"
-        if surveyor.others:
-            cause = "its {} {}".format(*next(iter(surveyor.others.items())))
+        if found.others:
+            cause = "its {} {}".format(*next(iter(found.others.items())))
         raise InputError(f"NVIB cannot rewrite {name}: {cause}. Use fit-head on it.")
-    return sites, list(surveyor.others)
+    return sites, list(found.others)
 
 
-class _Surveyor:
-    def __init__(self, model: nn.Module, plain_only: bool) -> None:
-        self.model, self.plain_only, self.current = model, plain_only, ("", model)
-        self.sites: dict[str, Site] = {}
-        self.others: dict[str, str] = {}  # by class, with the cause
+@dataclass
+class _Findings:
+    plain_only: bool
+    current: tuple[str, nn.Module]  # the latest to start of those that may call a kernel
+    sites: dict[str, Site] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)  # by class, with the cause
 
-    def watch(self, hooks: ExitStack) -> None:
-        for path, module in self.model.named_modules():
-            has_kernel = may_call_kernel(module)
-            if not has_kernel and (self.plain_only or not _is_other_attention(module)):
-                continue
-            tracer = Tracer(module, hooks, plain_only=self.plain_only)
-            if has_kernel:
-                kernel = "sdpa"
-                if uses_interface(module):
-                    kernel = private(module.config, "_attn_implementation") or "eager"
-                redirect(hooks, module, partial(self._attend, path, module, kernel, tracer))
-            forward = self._forward if has_kernel else self._by_hand
-            override(
-                hooks, module, "forward", partial(forward, path, module, module.forward, tracer)
-            )
 
-    def _forward(
-        self, path: str, module: nn.Module, stock: Any, tracer: Tracer, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.current = path, module
+class _Watcher:
+    """Adds one module to the findings as it runs, until `hooks` closes."""
+
+    def __init__(self, found: _Findings, path: str, module: Any, hooks: ExitStack) -> None:
+        self.found, self.path, self.module = found, path, module
+        self.tracer = Tracer(module, hooks, plain_only=found.plain_only)
+        self.kernel, forward = "eager", self._by_hand
+        if may_call_kernel(module):
+            self.kernel, forward = "sdpa", self._with_kernel
+            if uses_interface(module):
+                self.kernel = private(module.config, "_attn_implementation") or "eager"
+            redirect(hooks, module, self._attend)
+        self.stock_forward = module.forward
+        override(hooks, module, "forward", forward)
+
+    def _with_kernel(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = self.found
+        found.current = self.path, self.module
         with torch.enable_grad():
-            output = stock(*args, **kwargs)
-            if path in self.sites and not self.plain_only:
-                tracer.refuse_other_uses(self.sites[path].value, output)
-        tracer.steps.clear()
-        if path not in self.sites:
-            self.others.setdefault(type(module).__name__, "computes attention in its own way")
+            output = self.stock_forward(*args, **kwargs)
+            if self.path not in found.sites:
+                self._pass_over("computes attention in its own way")
+            elif not found.plain_only:
+                self.tracer.refuse_other_uses(found.sites[self.path].value, output)
+        self.tracer.steps.clear()
         return output
 
-    def _by_hand(
-        self, path: str, module: nn.Module, stock: Any, tracer: Tracer, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _by_hand(self, /, *args: Any, **kwargs: Any) -> Any:
         """Whatever is only named like attention is left as it is, and does not stop the rest."""
         with torch.enable_grad():
             with Recording() as recording:
-                output = stock(*args, **kwargs)
+                output = self.stock_forward(*args, **kwargs)
             try:
-                form, call = recording.call(tracer.rows)
-                self._add(path, module, call, _is_causal(call, module, "eager"), tracer, form)
-                tracer.refuse_other_uses(self.sites[path].value, output)
+                form, call = recording.call(self.tracer.rows)
+                self._add(call, self._is_causal(call), form)
+                self.tracer.refuse_other_uses(self.found.sites[self.path].value, output)
             except Obstacle as obstacle:
-                self.sites.pop(path, None)
-                self.others.setdefault(type(module).__name__, str(obstacle))
-        tracer.steps.clear()
+                self._pass_over(str(obstacle))
+        self.tracer.steps.clear()
         return output
 
-    def _attend(
-        self, path: str, module: nn.Module, kernel: str, tracer: Tracer, call: KernelCall
-    ) -> Tensor:
-        if kernel not in ("sdpa", "eager"):
-            raise Obstacle(f"runs {kernel}. Load the model with attn_implementation='sdpa'")
-        is_causal = _is_causal(call, module, kernel)
-        layouts = {3: [Axes(max(len(call.query) // tracer.rows, 1))], 5: [Axes(2), Axes(1)]}
+    def _pass_over(self, cause: str) -> None:
+        self.found.sites.pop(self.path, None)
+        self.found.others.setdefault(type(self.module).__name__, cause)
+
+    def _attend(self, call: KernelCall) -> Tensor:
+        if self.kernel not in ("sdpa", "eager"):
+            raise Obstacle(f"runs {self.kernel}. Load the model with attn_implementation='sdpa'")
+        sites, is_causal = self.found.sites, self._is_causal(call)
+        layouts = {3: [Axes(max(len(call.query) // self.tracer.rows, 1))], 5: [Axes(2), Axes(1)]}
         for axes in layouts.get(call.query.ndim, ()):
             with suppress(Obstacle, RuntimeError):
-                self._add(path, module, axes.usual(call), is_causal, tracer)
-                self.sites[path] = replace(self.sites[path], axes=axes)
+                self._add(axes.usual(call), is_causal)
+                sites[self.path] = replace(sites[self.path], axes=axes)
                 break
         else:
-            self._add(path, module, call, is_causal, tracer)
+            self._add(call, is_causal)
         # Later layers are judged by their form, so any plausible output serves.
         query, key, value = (each.detach() for each in call[:3])
         return scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(1, 2)
 
-    def _add(
-        self,
-        path: str,
-        module: nn.Module,
-        call: KernelCall,
-        is_causal: bool,
-        tracer: Tracer,
-        form: Form | None = None,
-    ) -> None:
+    def _is_causal(self, call: KernelCall) -> bool:
+        queries, keys = call.query.shape[-2], call.key.shape[-2]
+        if queries != keys:
+            return False
+        if call.mask is not None:
+            return call.mask.shape[-2] == queries and not allowed(call.mask).triu(1).any()
+        declared = getattr(self.module, "is_causal", True) if call.causal is None else call.causal
+        return self.kernel == "sdpa" and bool(declared)
+
+    def _add(self, call: KernelCall, is_causal: bool, form: Form | None = None) -> None:
         if call.query.ndim != 4:
             raise Obstacle("has other axes than rows, heads and tokens")
         if call.key.shape[:-1] != call.value.shape[:-1] or len(call.key) != len(call.query):
             raise Obstacle("has keys and values of different shapes")
-        group = "encoder"
+        sites, group = self.found.sites, "encoder"
         if is_causal:
             group = "decoder"
-        elif any(each.group == "decoder" for each in self.sites.values()):
+        elif any(each.group == "decoder" for each in sites.values()):
             group = "cross"
-        if path not in self.sites:  # ALBERT runs one module at every depth
-            self.sites[path] = _site(path, module, group, call, tracer, form)
+        if self.path not in sites:  # ALBERT runs one module at every depth
+            sites[self.path] = _site(self.path, self.module, group, call, self.tracer, form)
         elif group != "encoder":
             raise Obstacle("runs at several depths of a decoder")
 
@@ -252,16 +254,6 @@ def _gain(traced: Traced, given: Tensor, what: str) -> float:
     if not (after - gain * before).abs().max() <= rounding(given) * after.max():
         raise Obstacle(f"changes its {what} by more than a rotation")
     return gain
-
-
-def _is_causal(call: KernelCall, module: nn.Module, kernel: str) -> bool:
-    queries, keys = call.query.shape[-2], call.key.shape[-2]
-    if queries != keys:
-        return False
-    if call.mask is not None:
-        return call.mask.shape[-2] == queries and not allowed(call.mask).triu(1).any()
-    declared = getattr(module, "is_causal", True) if call.causal is None else call.causal
-    return kernel == "sdpa" and bool(declared)
 
 
 def _is_other_attention(module: nn.Module) -> bool:
