@@ -162,11 +162,14 @@ class SlowLayer:
         return output.transpose(1, 2)
 
 
-@contextmanager
 def slow_nvib(model, prior, state, run):
     """Run a model by the definition, and yield its layers by name."""
+    return slow_sites(survey(model, run)[0], prior, state)
+
+
+@contextmanager
+def slow_sites(sites, prior, state):
     layers = {}
-    sites, _ = survey(model, run)
     with ExitStack() as hooks, torch.no_grad():
         for site in sites:
             name = f"{site.group}.{sum(x.site.group == site.group for x in layers.values())}"

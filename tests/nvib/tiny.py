@@ -1,6 +1,7 @@
 """A tiny random model of every family, and batches for it."""
 
 import copy
+from contextlib import contextmanager
 from functools import cache, partial
 
 import pandas as pd
@@ -104,14 +105,21 @@ CONFIGS = {
 }
 FAMILIES = list(CONFIGS)
 GENERATORS = [name for name, (task, _) in CONFIGS.items() if task.endswith("LM")]
+# No fused kernel can serve these, so they take one route on every device.
+DENSE = ("mpnet", "deberta", "deberta-v2", "bloom", "mpt", "gpt_oss", "deepseek_v3")
 LENGTHS, TARGET_LENGTHS = (9, 4, 6), (3, 6, 1)
 
 
 def build(family, task=None, **options):
     """Return a fresh copy of the family's model. Copying costs less than building."""
-    model = copy.deepcopy(_built(family, task, **options))
+    model = copy.deepcopy(stock(family, task, **options))
     torch.manual_seed(0)
     return model
+
+
+def stock(family, task=None, **options):
+    """Return the family's model, which tests share and so must leave as it is."""
+    return _built(family, task, **options)
 
 
 @cache
@@ -205,6 +213,14 @@ def regularised(family, prior_mass=0.2, tau_sigma=0.6, **options):
     return model, nvib
 
 
+@contextmanager
+def borrowed(family, prior_mass=0.2, tau_sigma=0.6):
+    """Yield what `regularised` returns, uncopied, to a test that changes only the taus."""
+    model, nvib = _at_identity(family)
+    with nvib.using(_taus(family, Setting(prior_mass, tau_sigma))):
+        yield model, nvib
+
+
 @cache
 def _at_identity(family, **options):
     """Return an attached model with its prior. At identity it has no hooks, so copies are apart."""
@@ -221,9 +237,8 @@ def _taus(family, setting, **options):
     return nvib.solve(dict.fromkeys(nvib.groups, setting), lambda: model(**batch(family)))
 
 
-def tuned(family):
-    """Return a model with every number of the gradient fit moved at random, and its parameters."""
-    model, nvib = regularised(family)
+def tune(family, model, nvib):
+    """Move every number of the gradient fit at random, and return its parameters."""
     parameters = NvibParameters(nvib)
     torch.manual_seed(0)
     parameters.level(lambda: model(**batch(family)))
@@ -232,4 +247,4 @@ def tuned(family):
             for values in group["params"]:
                 values.normal_(0, 0.5)
         nvib.taus = parameters.settings()
-    return model, parameters
+    return parameters
