@@ -75,7 +75,7 @@ def test_prefetching_keeps_the_order_and_stays_only_a_little_ahead():
     ],
 )
 def test_batches_shrink_when_memory_runs_out_and_stay_small(folder, error):
-    network, pictures = tiny.save_timm(folder), tiny.images(17)
+    network, pictures = tiny.save_small_timm(folder), tiny.images(17)
     model = tiny.extractor(folder, Runtime(batch_size=8))
     tried = limit_rows(model, 3, error)
 
@@ -91,7 +91,7 @@ def test_batches_shrink_when_memory_runs_out_and_stay_small(folder, error):
     ],
 )
 def test_what_smaller_batches_cannot_cure_is_raised(folder, error, raised, message):
-    tiny.save_timm(folder)
+    tiny.save_small_timm(folder)
     model = tiny.extractor(folder)
     limit_rows(model, 0, error)
     with pytest.raises(raised, match=message):
@@ -119,7 +119,7 @@ def test_compiled_blocks_give_the_same_features_and_compile_once(folder, monkeyp
 
 
 def test_a_truncated_image_among_others_is_named(folder, tmp_path):
-    tiny.save_timm(folder)
+    tiny.save_small_timm(folder)
     files = [tmp_path / f"{index}.png" for index in range(6)]
     for picture, file in zip(tiny.images(6), files, strict=True):
         picture.save(file)

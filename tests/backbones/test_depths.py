@@ -12,6 +12,8 @@ from uqtool.backbones.stages import Stage, find_stages
 from uqtool.data.inputs import items_in_memory
 from uqtool.errors import InputError
 
+NARROW_SWIN = {"embed_dim": 12, "depths": (2, 2, 2, 2), "num_heads": (1, 1, 2, 2)}
+
 
 class Odd(nn.Module):
     """No name or container here says what is a block. One module runs twice, one is bypassed."""
@@ -53,13 +55,15 @@ def test_a_resnets_trunk_is_its_stem_and_its_blocks():
     assert [each.shape[-1] for each in stages] == [64, 64, 64, 128, 128, 256, 256, 512, 512]
 
 
-@pytest.mark.parametrize(("name", "size", "widths"), [
-    ("test_convnext", 64, {24, 32, 48, 64}),
-    ("swin_tiny_patch4_window7_224", 224, {96, 192, 384, 768, 1536}),
-    ("test_vit", 160, {64}),
+@pytest.mark.parametrize(("name", "options", "size", "widths"), [
+    ("test_convnext", {}, 64, {24, 32, 48, 64}),
+    ("swin_tiny_patch4_window7_224", NARROW_SWIN, 224, {12, 24, 48, 96, 192}),
+    ("test_vit", {}, 160, {64}),
 ])  # fmt: skip
-def test_channels_are_found_on_whichever_axis(name, size, widths):
-    assert {each.shape[-1] for each in trunk_of(timm.create_model(name), size)} == widths
+def test_channels_are_found_on_whichever_axis(name, options, size, widths):
+    stages = trunk_of(timm.create_model(name, **options), size)
+
+    assert {each.shape[-1] for each in stages} == widths
 
 
 def test_each_statistic_is_what_its_name_says():

@@ -35,7 +35,7 @@ def pixels(processor):
     ],
 )
 def test_timm_features_reproduce_the_logits(folder, name, options, width, layers):
-    network = tiny.save_timm(folder, name, **options)
+    network = tiny.save_small_timm(folder, name, **options)
     model = tiny.extractor(folder)
 
     assert_same(tiny.logits(model, IMAGES), network(tiny.timm_pixels(network, IMAGES)))
@@ -43,7 +43,7 @@ def test_timm_features_reproduce_the_logits(folder, name, options, width, layers
 
 
 def test_a_timm_model_with_no_classes_is_headless(folder):
-    network = tiny.save_timm(folder, num_classes=0)
+    network = tiny.save_small_timm(folder, num_classes=0)
     model = tiny.extractor(folder)
 
     assert_same(tiny.features(model, IMAGES), network(tiny.timm_pixels(network, IMAGES)))
@@ -206,7 +206,7 @@ def test_pooling_is_refused_for_timm(folder):
 
 
 def test_early_features_are_each_channels_mean_and_spread(folder):
-    network = tiny.save_timm(folder)
+    network = tiny.save_small_timm(folder)
     model = tiny.extractor(folder)
     early = model.features(items_in_memory(IMAGES, "image"), "rows").layers["early"]
 
@@ -219,7 +219,7 @@ def test_early_features_are_each_channels_mean_and_spread(folder):
 
 
 def test_running_changes_no_weight_or_buffer_and_no_random_state(folder):
-    tiny.save_timm(folder, drop_rate=0.5)
+    tiny.save_small_timm(folder, drop_rate=0.5)
     before = torch.get_rng_state()
     model = tiny.extractor(folder)
     loaded = {name: x.clone() for name, x in model.backbone.network.state_dict().items()}

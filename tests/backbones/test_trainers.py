@@ -21,7 +21,7 @@ from uqtool.errors import InputError
 from uqtool.nvib import attach
 from uqtool.predictor.stored import bundle
 
-IMAGES = tiny.images()
+IMAGES, SIDE = tiny.images(), 64
 
 
 def prefixed(network, prefix):
@@ -32,6 +32,12 @@ def opened(tmp_path, content, architecture="test_resnet", **options):
     torch.save(content, tmp_path / "last.ckpt")
     weights = str(tmp_path / "last.ckpt")
     return tiny.extractor(architecture, Runtime(allow_pickle=True), weights=weights, **options)
+
+
+def small_resnet(**options):
+    """Return a network that is run on images of `SIDE` pixels, which are quick to examine."""
+    overlay = {"input_size": (3, SIDE, SIDE)}
+    return tiny.timm_model("test_resnet", pretrained_cfg_overlay=overlay, **options)
 
 
 def assert_loads(model, network, pixels=None):
@@ -60,9 +66,9 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_state_is_found_under_any_key_or_prefix(tmp_path, layout):
-    network = tiny.timm_model("test_resnet")
+    network = small_resnet()
 
-    model = opened(tmp_path, LAYOUTS[layout](network))
+    model = opened(tmp_path, LAYOUTS[layout](network), image_size=SIDE)
 
     assert_loads(model, network)
     assert ("several networks" in str(model.info.warnings)) == ("averaged" in layout)
@@ -70,19 +76,18 @@ def test_a_state_is_found_under_any_key_or_prefix(tmp_path, layout):
 
 
 def test_a_head_of_dropout_and_a_linear_layer_is_the_models_own(tmp_path):
-    network = tiny.timm_model("test_resnet")
-    network.fc = nn.Sequential(nn.Dropout(), nn.Linear(network.num_features, 5)).requires_grad_(
-        False
-    )
+    network = small_resnet()
+    network.fc = nn.Sequential(nn.Dropout(), nn.Linear(network.num_features, 5))
+    network.requires_grad_(False)
 
-    assert_loads(opened(tmp_path, network.state_dict()), network)
+    assert_loads(opened(tmp_path, network.state_dict(), image_size=SIDE), network)
 
 
 def test_a_head_beside_the_backbone_is_the_models_own(tmp_path):
-    body = tiny.timm_model("test_resnet", num_classes=0)
+    body = small_resnet(num_classes=0)
     head = nn.Linear(body.num_features, 4, bias=False).requires_grad_(False)
 
-    model = opened(tmp_path, prefixed(body, "encoder.") | prefixed(head, "head."))
+    model = opened(tmp_path, prefixed(body, "encoder.") | prefixed(head, "head."), image_size=SIDE)
 
     assert_loads(model, nn.Sequential(body, head), tiny.timm_pixels(body, IMAGES))
 
@@ -91,7 +96,7 @@ def test_a_head_of_several_layers_is_named_as_unused(tmp_path):
     network = tiny.timm_model("test_resnet")
     network.fc = nn.Sequential(nn.Linear(network.num_features, 8), nn.ReLU(), nn.Linear(8, 3))
 
-    info = opened(tmp_path, network.state_dict()).info
+    info = opened(tmp_path, network.state_dict(), image_size=SIDE).info
 
     assert info.own_head is None and "fc.2.weight" in info.warnings[0]
 

@@ -142,6 +142,12 @@ def save_timm(folder, name="test_resnet", **options):
     return network
 
 
+def save_small_timm(folder, name="test_resnet", **options):
+    """It takes images of 64 pixels a side."""
+    small = {"input_size": (3, 64, 64)}
+    return save_timm(folder, name, **{"pretrained_cfg_overlay": small} | options)
+
+
 def timm_pixels(network, rows):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     return torch.stack([transform(image) for image in rows])
