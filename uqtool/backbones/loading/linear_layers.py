@@ -1,6 +1,7 @@
 """Running linear layers in oneDNN, on the processors where torch's default kernel is slow."""
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ def speed_up_linear_layers(network: nn.Module) -> None:
 @cache
 def is_onednn_faster() -> bool:
     """MKL uses AVX-512 only on Intel's processors, and so runs at half the speed on AMD's."""
-    found = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10 lacks it
+    found: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10 lacks it
     is_wide_amd = "AMD" in found.get("cpu_name", "") and found.get("avx512_f")
     has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return bool(is_wide_amd and has_both)
