@@ -213,11 +213,9 @@ class Task:
 
     def predict(self, head: Any, batch: Batch) -> Any:
         found = head.read(batch.features.last, batch.features.layers)
-        return (
-            found
-            if batch.out_of_range is None
-            else found.with_flat_prediction(batch.out_of_range, batch.spread)
-        )
+        if batch.out_of_range is None:
+            return found
+        return found.with_flat_prediction(batch.out_of_range, batch.spread)
 
     def claims(self, prediction: Any, targets: Array | None) -> Claims | None:
         return claims_of(prediction, targets) if "claims" in self.traits else None

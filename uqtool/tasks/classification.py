@@ -82,9 +82,6 @@ class Classification(Task):
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         return self.schema.read_classes(table, columns, self.labels, label_map)
 
-    def strata(self, targets: Array) -> Array:
-        return targets
-
     def identify(self, targets: Array) -> list[str]:
         names = list(map(normalise_name, self.names))
         return [names[index] for index in targets.tolist()]
@@ -170,21 +167,12 @@ class Classification(Task):
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         note_absent_classes(scored.frames["fitted"]["label"], self.labels, "test")
-        found = {
-            m: classification.per_class(f, self.labels, scored.groups)
-            for m, f in scored.frames.items()
-        }
+        found = scored.by_model(lambda x: classification.per_class(x, self.labels, scored.groups))
         return {("class",): Summary(found, {})}
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        frames, groups = scored.frames, scored.groups
-        return {
-            "reliability": {
-                m: classification.reliability_curve(f, groups) for m, f in frames.items()
-            },
-            "risk_coverage": {m: classification.risk_curve(f) for m, f in frames.items()},
-            "ranking": {m: found for m, f in frames.items() if (found := _ranking_curves(f))},
-        }
+        ranked = {model: x for model, x in scored.by_model(_ranking_curves).items() if x}
+        return scored.confidence_curves() | {"ranking": ranked}
 
     def tallies(self, scored: Scored) -> dict[str, Any]:
         frame, size = scored.frames["fitted"], len(self.names)
@@ -221,15 +209,12 @@ class Classification(Task):
 
     def gallery(self, scored: Scored) -> Gallery:
         frame = scored.frames["fitted"]
-        wrong = np.flatnonzero(~frame["correct"])
-        return mistakes(wrong[np.argsort(-frame["confidence"][wrong], kind="stable")])
+        return mistakes(frame["confidence"], ~frame["correct"])
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         frame = scored.frames["fitted"]
-        said = (
-            "said",
-            f"{self.labels[frame['prediction'][row]]}, {percent(frame['confidence'][row], 1)}",
-        )
+        label, confidence = self.labels[frame["prediction"][row]], frame["confidence"][row]
+        said = ("said", f"{label}, {percent(confidence, 1)}")
         return [said] if rows.targets is None else [said, ("label", self.names[rows.targets[row]])]
 
 

@@ -48,6 +48,16 @@ class ColumnRoles:
         return self.targets.find_columns(table, [], self.inputs)
 
 
+def target_schema(labels: list[str], options: ScoringOptions) -> TargetSchema:
+    return TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
+
+
+def grouping_of(table: Table, options: ScoringOptions, taken: Sequence[str]) -> Grouping:
+    """Return the groups that the user named, or else those guessed from the other columns."""
+    named = named_grouping(table, options.split_by, options.time_column)
+    return with_guessed_groups(named, table, taken, None)
+
+
 def naming_tables(fitting: list[Table], test: Table) -> list[Table]:
     """Return the tables that say which labels exist: the test rows too, if split from one file."""
     return [*fitting, test] if all(each.arrow is test.arrow for each in fitting) else fitting
@@ -126,5 +136,6 @@ def with_inputs(
         inputs = without_running_numbers(table, inputs, classes)
     if classifies and modality in ("table", "vector"):
         check_not_scores(table, inputs, labels, is_asked=bool(options.input_column))
-    targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
-    return ColumnRoles(task, modality, inputs, targets, grouping, categorical)
+    return ColumnRoles(
+        task, modality, inputs, target_schema(labels, options), grouping, categorical
+    )

@@ -11,19 +11,10 @@ from scipy.special import softmax
 
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.guessing import guess_label_columns, possible_labels, some_cells
-from uqtool.data.labels import (
-    ClassFinder,
-    Labels,
-    cell_text,
-    classes_in,
-    label_key,
-    parse_label_map,
-    usual_positive,
-)
+from uqtool.data.labels import ClassFinder, Labels, cell_text, classes_in, label_key, usual_positive
 from uqtool.data.misleading import refuse_stacked_runs
 from uqtool.data.names import names_a_prediction
 from uqtool.data.relations import named_grouping, with_guessed_groups
-from uqtool.data.schema import TargetSchema
 from uqtool.data.scores import (
     TELLING_ROWS,
     Kind,
@@ -37,7 +28,7 @@ from uqtool.data.table import Table
 from uqtool.errors import InputError, UndecidedError
 from uqtool.messages import listing, note
 from uqtool.options.values import flag
-from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.columns import ColumnRoles, target_schema
 
 SURPRISING_ERRORS = 5  # that the scores expect, where labels that show none are suspect
 CONTRADICTION = 0.15  # between a class's mean score and its share of the rows
@@ -73,7 +64,7 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
         labels = _true_classes(some, columns, _as_shares(scores, values), labels, taken)
     guesses = [column for column in table.columns if names_a_prediction(column)]
     labels = labels or guess_label_columns(table, [*taken, *guesses], has_model=True)
-    targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
+    targets = target_schema(labels, options)
     if task == "regression":
         if outputs != len(labels):
             raise InputError(

@@ -52,15 +52,13 @@ class RowReader:
     def labelled(self, name: str, *tables: Table, main: bool = True) -> Rows:
         def read(table: Table) -> Inputs:
             given = self._given(table, self.options.input_column, main)
-            return self.task.read_inputs(
-                self.schema, table, given, self.label_columns(table, main=main)
-            )
+            labels = self.label_columns(table, main=main)
+            return self.task.read_inputs(self.schema, table, given, labels)
 
         inputs, targets = read_inputs(read, tables, self.schema.width), None
         if self.task.schema.columns:
-            label_map = parse_label_map(self.options.label_map)
-            columns = [self.label_columns(table, main=main) for table in tables]
-            parts = list(zip(tables, columns, strict=True))
+            label_map = parse_label_map(self.options.label_map) or self.task.schema.label_map
+            parts = [(table, self.label_columns(table, main=main)) for table in tables]
             for each in parts:
                 refuse_rejected_rows(*each)
             targets = np.concatenate([self.task.read_targets(*each, label_map) for each in parts])
@@ -92,9 +90,8 @@ class RowReader:
                 raise InputError(f"Two {option} sets are called {name}. Name each, as NAME=DATA.")
             table = self.gathered(source.scored_table())
             read = self.unlabelled if option == "--ood" else self.labelled
-            sets[name] = read(name, table, main=False).sample(
-                self.options.max_rows, self.options.seed
-            )
+            rows = read(name, table, main=False)
+            sets[name] = rows.sample(self.options.max_rows, self.options.seed)
         return sets
 
     def _open_named(self, entry: Any) -> tuple[str, Source]:
@@ -167,13 +164,12 @@ def make_plan(
     for name, table in set_aside.items():
         ood.setdefault(name, reader.unlabelled(name, table).sample(options.max_rows, options.seed))
     column = options.group_column or (coverage_by if coverage_by != "class" else None)
+    shift = reader.named_sets(options.shift, "--shift")
     plan = Plan(
         test=test,
         grouping=grouping,
         ood=ood,
-        shift={
-            k: _drawn_at_random(x) for k, x in reader.named_sets(options.shift, "--shift").items()
-        },
+        shift={name: _drawn_at_random(rows) for name, rows in shift.items()},
         segments=_segments(test, column) if column else None,
         is_batch=test.targets is None and bool(reader.task.schema.columns),
         fgsm=sorted({_pixel_levels(each) for given in options.fgsm for each in given.split()}),

@@ -15,7 +15,7 @@ from uqtool.heads.base import Linear
 from uqtool.heads.predictions import NumberPrediction, as_array, as_frame
 from uqtool.messages import listing, note, warn
 from uqtool.metrics.estimates import Array, Frame, Statistic
-from uqtool.metrics.summary import Summary, summarise
+from uqtool.metrics.summary import Summary
 from uqtool.sampling import strata_of_numbers
 from uqtool.tasks.base import ONE_TARGET, Task
 from uqtool.tasks.columns import ColumnRoles
@@ -127,20 +127,19 @@ class Regression(Task):
         }
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
-        found: dict[tuple[str, ...], Summary] = {}
-        for index, name in enumerate(self.labels) if len(self.labels) > 1 else ():
-            frames = {m: one_target(f, index) for m, f in scored.frames.items()}
-            found["target", name] = summarise(frames, self.statistics, seed, scored.groups)
-        return found
+        if len(self.labels) == 1:
+            return {}
+        columns = ("error", "nll", "crps", "covered", "interval_width")
+        return {
+            ("target", name): scored.summarised(columns, [index], self.statistics, seed)
+            for index, name in enumerate(self.labels)
+        }
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        levels, frame = np.linspace(0, 1, 51), scored.frames["fitted"]
+        frame = scored.frames["fitted"]
         rows = slice(None, None, -(-len(frame["mean"]) // SCATTERED_ROWS))
         return {
-            "central_coverage": {
-                model: {"x": levels, "y": central_coverage(each["cdf"], levels)}
-                for model, each in scored.frames.items()
-            },
+            "central_coverage": scored.by_model(lambda each: _central_coverage(each["cdf"])),
             "scatter": {
                 target: {
                     "actual": (frame["mean"] - frame["error"])[rows, index],
@@ -154,7 +153,8 @@ class Regression(Task):
         }
 
     def gallery(self, scored: Scored) -> Gallery:
-        return mistakes(np.argsort(-scored.frames["fitted"]["nll"].sum(axis=1), kind="stable"))
+        nll = scored.frames["fitted"]["nll"].sum(axis=1)
+        return mistakes(nll, np.full(len(nll), True))
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         if rows.targets is None:
@@ -179,11 +179,7 @@ class Regression(Task):
         return torch.maximum(values, values.new_tensor(floors))
 
 
-def one_target(frame: Frame, target: int) -> Frame:
-    return {name: values[:, [target]] for name, values in frame.items() if values.ndim == 2}
-
-
-def central_coverage(cdf: Array, levels: Array) -> Array:
+def _central_coverage(cdf: Array) -> Frame:
     """Return the share of targets inside the predicted central interval of each level."""
-    needed = np.sort(np.abs(2 * cdf.ravel() - 1))
-    return np.searchsorted(needed, levels, side="right") / len(needed)
+    levels, needed = np.linspace(0, 1, 51), np.sort(np.abs(2 * cdf.ravel() - 1))
+    return {"x": levels, "y": np.searchsorted(needed, levels, side="right") / len(needed)}

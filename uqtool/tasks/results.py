@@ -1,6 +1,6 @@
 """What a task gives to a report and to `predict`: scores, examples, wording and columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,8 +9,11 @@ import pyarrow as pa
 from torch import Tensor
 
 from uqtool.heads.predictions import as_array
+from uqtool.metrics import classification
+from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.catalogue import METRICS, Metric
-from uqtool.metrics.estimates import Array, Frame, Groups
+from uqtool.metrics.estimates import Array, Frame, Groups, Statistics
+from uqtool.metrics.summary import Summary, summarise
 
 Facts = list[tuple[str, str]]
 Report = Mapping[str, Any]
@@ -49,9 +52,8 @@ def reworded(**changes: Mapping[str, Any]) -> dict[str, Metric]:
 class Scored:
     frames: dict[str, Frame]  # by model, `fitted` first
     totals: dict[str, Frame] = field(default_factory=dict)  # by model, summed over the rows
-    outputs: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # by model, each row's prediction in words
+    # By model, each row's prediction in words.
+    outputs: dict[str, list[str]] = field(default_factory=dict)
     groups: Groups = None
     # The rest is of the fitted model alone.
     outlier_scores: Frame = field(default_factory=dict)
@@ -62,6 +64,33 @@ class Scored:
 
     def with_totals(self) -> dict[str, Frame]:
         return {model: frame | self.totals.get(model, {}) for model, frame in self.frames.items()}
+
+    def by_model(self, of_frame: Callable[[Frame], Any]) -> dict[str, Any]:
+        return {model: of_frame(frame) for model, frame in self.frames.items()}
+
+    def summarised(
+        self, columns: Sequence[str], part: Any, statistics: Statistics, seed: int
+    ) -> Summary:
+        """Return the figures of one target, label or type: that `part` of each row's `columns`."""
+        frames = self.by_model(lambda frame: {name: frame[name][:, part] for name in columns})
+        return summarise(frames, statistics, seed, self.groups)
+
+    def confidence_curves(self) -> dict[str, Any]:
+        """Return the curves of one claim a row, from its `confidence` and `correct`."""
+        return {
+            "reliability": self.by_model(
+                lambda x: classification.reliability_curve(x, self.groups)
+            ),
+            "risk_coverage": self.by_model(classification.risk_curve),
+        }
+
+    def binned_curves(self, key: str, *, with_risk: bool) -> dict[str, Any]:
+        """Return the curves of many units a row, from the sums by bin under that key."""
+        sums = self.by_model(lambda frame: frame[key].sum(axis=0).reshape(BINS, -1))
+        curves: dict[str, Callable[[Array], Any]] = {"reliability": reliability}
+        if with_risk:
+            curves["risk_coverage"] = classification.binned_risk_curve
+        return {name: {m: curve(x) for m, x in sums.items()} for name, curve in curves.items()}
 
     @classmethod
     def join(cls, parts: Sequence["Scored"], positions: Sequence[Array]) -> "Scored":
@@ -98,9 +127,15 @@ class Gallery(NamedTuple):
     is_essential: bool = False  # for the user to read, so the terminal shows it too
 
 
-def mistakes(order: Array) -> Gallery:
+def mistakes(confidence: Array, is_mistake: Array) -> Gallery:
+    order = np.argsort(-confidence, kind="stable")
     reading = "Check these labels first: a confident mistake is often a wrong label."
-    return Gallery("The most confident mistakes", reading, order)
+    return Gallery("The most confident mistakes", reading, order[is_mistake[order]])
+
+
+def fitted_values(report: Report) -> dict[str, Any]:
+    """Return the fitted model's figures without their intervals. An undefined one is None."""
+    return {metric: each.get("value") for metric, each in report["models"]["fitted"].items()}
 
 
 def lists(values: Any, counts: Array) -> pa.Array:
@@ -108,10 +143,8 @@ def lists(values: Any, counts: Array) -> pa.Array:
     return pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)
 
 
-def named_sets(
-    labels: Sequence[str], inside: Array, chances: Array
-) -> pa.Array:  # (rows, labels) each
-    """Return the labels inside each row's set, the likeliest first."""
+def named_sets(labels: Sequence[str], inside: Array, chances: Array) -> pa.Array:
+    """Return the labels inside each row's set, the likeliest first. Arrays are (rows, labels)."""
     row, label = inside.nonzero()
     order = np.lexsort((-chances[row, label], row))
     return lists(pa.array(labels, pa.string()).take(label[order]), inside.sum(axis=1))

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.backbones.features import Features
+from uqtool.backbones.features import Features, FeatureSource
 from uqtool.backbones.spec import OwnHead
+from uqtool.backbones.units import ModelReader
+from uqtool.data.guessing import first_named
 from uqtool.data.table import Table
 from uqtool.decisions.correction import Correction, Units
 from uqtool.decisions.held_out import Claims
@@ -25,8 +27,8 @@ from uqtool.heads.binary.fit import BinaryFit, View, best_of, calibrated, fit_ba
 from uqtool.heads.binary.head import BinaryHead, BinaryPrediction, fit_logistic
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.predictions import as_array
-from uqtool.metrics import classification, ranking
-from uqtool.metrics.calibration import BINS, COUNT, HITS, reliability
+from uqtool.metrics import ranking
+from uqtool.metrics.calibration import BINS, COUNT, HITS
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.units import unit_scores, unit_statistics
 from uqtool.tasks.base import Batch, Task
@@ -103,6 +105,7 @@ class Judged:
 
 class UnitTask(Task):
     head_type = UnitHead
+    reader_type: ClassVar[type[ModelReader]]
     statistics_width: ClassVar[int]
     details_width: ClassVar[int] = 0
     unit_name: ClassVar[str]  # in the plural
@@ -134,24 +137,32 @@ class UnitTask(Task):
         raw = Linear(weight=torch.eye(cls.statistics_width)[:1], bias=torch.zeros(1))
         return cls(roles.task, [], roles.targets), raw
 
+    @classmethod
+    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
+        return cls.reader_type(source, settings)
+
+    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        stored = self.schema.columns
+        usual = first_named(table, [*stored, *self.label_names]) or stored[0]
+        return [table.require(given[0] if given else usual, "--label-column")]
+
     def plain_head(self, own: Linear, features: Callable[[], Features]) -> UnitHead:
         return UnitHead.of(BinaryHead.of(centre=own))
 
     def predict(self, head: UnitHead, batch: Batch) -> Judged:
         features = self.selected(batch.features)
-        statistics, states = self._parts(features)
+        statistics, details, states = self._parts(features)
         chance = head.judge(states, {"statistics": statistics})
         if head.plain is not None:
             plain = head.plain(states, {"statistics": statistics}).logits
             chance = replace(chance, logits=plain.where(self._lacking(features), chance.logits))
-        return self._judged(head, features, chance, batch.inputs)
+        details = torch.cat([statistics[:, :1], details], dim=1)
+        return Judged(head, replace(features, units=details), chance, batch.inputs)
 
     def fit(self, given: FitInputs) -> TaskFit:
         assert given.data.own_head is not None
-        device, raw = (
-            str(given.data.features.device),
-            UnitHead.of(BinaryHead.of(centre=given.data.own_head)),
-        )
+        device = str(given.data.features.device)
+        raw = UnitHead.of(BinaryHead.of(centre=given.data.own_head))
         every = self.predict(raw, Batch(given.features.to(device), inputs=given.inputs))
         correct, is_scored = self.graded(every, given.targets), self.is_scored(every, given.targets)
         if min(right := int(correct[is_scored].sum()), is_scored.sum() - right) < FEWEST_OF_A_GRADE:
@@ -162,7 +173,7 @@ class UnitTask(Task):
         features = self.selected(given.features).to(device)
         counted = features.with_units(torch.from_numpy(is_scored).to(device))
         data, rows = given.by_unit(correct[is_scored, None].astype(float), counted)
-        statistics, states = self._parts(counted)
+        statistics, _, states = self._parts(counted)
         data = replace(data, features=states, layers={"statistics": statistics})
 
         def centre(units: Tensor) -> Linear:
@@ -178,9 +189,8 @@ class UnitTask(Task):
 
         # The units that do not count have no held-out prediction, and need none.
         at = as_array(rows)
-        held_out = self.predict(
-            head, Batch(given.features.take(at).to(device), inputs=given.inputs.take(at))
-        )
+        batch = Batch(given.features.take(at).to(device), inputs=given.inputs.take(at))
+        held_out = self.predict(head, batch)
         places = torch.from_numpy(is_scored[features.places(at)]).to(device)
         logits = baseline.logits.where(self._lacking(counted.take(at)), best.logits)
         held_out.chance.logits[places] = logits
@@ -233,37 +243,22 @@ class UnitTask(Task):
         return unit_statistics(frame) | (right if "claims" in self.traits else {})
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        sums = {m: f["unit_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
-        found: dict[str, Any] = {
-            "reliability": {model: reliability(each) for model, each in sums.items()}
-        }
-        if "claims" in self.traits:
-            found["risk_coverage"] = {
-                m: classification.binned_risk_curve(x) for m, x in sums.items()
-            }
-        return found
+        return scored.binned_curves("unit_bins", with_risk="claims" in self.traits)
 
     def gallery(self, scored: Scored) -> Gallery:
         surest = scored.frames["fitted"]["surest_mistake"]
-        return mistakes(np.argsort(-surest, kind="stable")[: (surest > 0.5).sum()])
+        return mistakes(surest, surest > 0.5)
 
-    def _parts(self, features: Features) -> tuple[Tensor, Tensor]:
+    def _parts(self, features: Features) -> Sequence[Tensor]:
+        """Return the units' statistics, details and states."""
         assert features.units is not None
-        start = self.statistics_width + self.details_width
-        return features.units[:, : self.statistics_width], features.units[:, start:]
+        ends = [self.statistics_width, self.statistics_width + self.details_width]
+        return features.units.tensor_split(ends, dim=1)
 
     def _lacking(self, features: Features) -> Tensor:  # (units, 1)
         assert features.unit_rows is not None
         lacking = self.lacks_context(features)
         return (features.unit_rows < 0 if lacking is None else lacking)[:, None]
-
-    def _judged(
-        self, head: UnitHead, features: Features, chance: BinaryPrediction, inputs: Any
-    ) -> Judged:
-        assert features.units is not None
-        start = self.statistics_width
-        details = features.units[:, [0, *range(start, start + self.details_width)]]
-        return Judged(head, replace(features, units=details), chance, inputs)
 
 
 def _by_group(fit: BinaryFit, groups: Tensor) -> BinaryFit:
@@ -283,11 +278,16 @@ def recall_scores(is_kept: Array, is_found: Array, row: Array, truths: Array) ->
     }
 
 
+def mean_recall(found: Array, truths: Array) -> Statistic:
+    """Return the mean share of a row's truths that is found, over the rows that have any."""
+    return ranking.ratio(found / truths.clip(min=1), truths > 0)
+
+
 def recall_statistics(frame: Frame) -> dict[str, Statistic]:
     if "kept" not in frame:
         return {}
     return {
-        "recall": ranking.ratio(frame["found"] / frame["truths"].clip(min=1), frame["truths"] > 0),
+        "recall": mean_recall(frame["found"], frame["truths"]),
         "precision": ranking.ratio(frame["found"], frame["kept"]),
         "set_size": Statistic.mean(frame["kept"]),
     }

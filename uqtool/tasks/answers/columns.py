@@ -14,12 +14,11 @@ from uqtool.data.guessing import (
     only_one,
     usually_named,
 )
-from uqtool.data.labels import cell_text, label_key, parse_label_map
+from uqtool.data.labels import cell_text, label_key
 from uqtool.data.lists import first_cells, holds_nested
 from uqtool.data.misleading import refuse_stacked_runs
 from uqtool.data.names import LABEL_NAMES, normalise_name
 from uqtool.data.other_tasks import choice_columns
-from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.schema import TargetSchema
 from uqtool.data.table import Table
 from uqtool.errors import InputError
@@ -32,7 +31,7 @@ from uqtool.tasks.answers.logprobs import read_steps, spelt
 from uqtool.tasks.answers.prompts import template_of
 from uqtool.tasks.answers.rows import CHOICES, GRADES, Prompting, fields_of
 from uqtool.tasks.answers.spans import extracts
-from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.columns import ColumnRoles, grouping_of, target_schema
 
 NAME = "answer"
 NEW_TOKENS, CHAT_TOKENS = 32, 128  # a chat model answers in whole sentences
@@ -160,8 +159,7 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
     if target in map(table.find, prompting.columns):
         raise InputError(f"{target!r} holds the truth, so it cannot be in the prompt too.")
 
-    grouping = named_grouping(table, options.split_by, options.time_column)
-    grouping = with_guessed_groups(grouping, table, [*prompting.columns, target], None)
+    grouping = grouping_of(table, options, [*prompting.columns, target])
     context = prompting.context
     if context and not grouping.is_named and 10 <= len(table.column(context).unique()) < len(table):
         note(f"Rows that share their {context} stay together (--split-by).")
@@ -205,9 +203,7 @@ def _targets(
         if not answer:
             raise InputError(f"{column!r} grades answers. Name their column with --answer-column.")
         note(f"{column!r} says whether each {answer!r} is right (--label-column).")
-        return TargetSchema(
-            columns=[column], grade="given", label_map=parse_label_map(options.label_map)
-        )
+        return target_schema([column], options).model_copy(update={"grade": "given"})
     grade: Grade = options.grade or "contains"
     texts = [each for each in first_cells(table, column) if isinstance(each, str)]
     is_long = [len(final_reference(each).split()) > LONGEST_REFERENCE for each in texts]

@@ -24,14 +24,7 @@ from uqtool.decisions.held_out import Claims
 from uqtool.decisions.policy import Rules
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData, Linear
-from uqtool.heads.binary.fit import (
-    BinaryFit,
-    View,
-    calibrated,
-    fit_baseline,
-    fit_layer,
-    layout_of,
-)
+from uqtool.heads.binary.fit import BinaryFit, View, calibrated, fit_baseline, fit_layer, layout_of
 from uqtool.heads.binary.head import BinaryHead, BinaryPrediction, fit_logistic
 from uqtool.heads.core.folds import held_out_rows, make_folds
 from uqtool.heads.predictions import as_array
@@ -164,7 +157,7 @@ class Answers(Task):
         if self.schema.choices:
             return np.array(read_keys(table, columns[0], self.schema.choices))
         if self.schema.grade == "given":
-            return np.array(read_grades(table, columns[0], label_map or self.schema.label_map))
+            return np.array(read_grades(table, columns[0], label_map))
         return objects(read_references(table, columns[0], **self.schema.settings))
 
     def fit(self, given: FitInputs) -> TaskFit:
@@ -264,13 +257,7 @@ class Answers(Task):
         return classification.answer_statistics(frame)
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        frames, groups = scored.frames, scored.groups
-        return {
-            "reliability": {
-                m: classification.reliability_curve(f, groups) for m, f in frames.items()
-            },
-            "risk_coverage": {m: classification.risk_curve(f) for m, f in frames.items()},
-        }
+        return scored.confidence_curves()
 
     def tallies(self, scored: Scored) -> dict[str, Any]:
         return {"grade": "choice" if self.schema.choices else self.schema.grade}

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 from PIL import ImageDraw, ImageOps
 from scipy.special import expit
 
-from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.features import Features
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
 from uqtool.backbones.units import architecture_of
@@ -27,14 +27,22 @@ from uqtool.errors import InputError
 from uqtool.heads.base import Linear
 from uqtool.heads.predictions import as_array
 from uqtool.messages import listing, note, percent, warn
-from uqtool.metrics import ranking
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.base import Trait
 from uqtool.tasks.columns import ColumnRoles, naming_tables, with_inputs
 from uqtool.tasks.detection.boxes import IGNORED, RIGHT, box_format, match, read_objects
 from uqtool.tasks.detection.reader import DETAILS, LEAST_SCORE, STATISTICS, BoxReader
-from uqtool.tasks.results import Facts, Report, Scored, Wording, lists, objects, reworded
-from uqtool.tasks.units import Judged, UnitTask, recall_scores, recall_statistics
+from uqtool.tasks.results import (
+    Facts,
+    Report,
+    Scored,
+    Wording,
+    fitted_values,
+    lists,
+    objects,
+    reworded,
+)
+from uqtool.tasks.units import Judged, UnitTask, mean_recall, recall_scores, recall_statistics
 
 OBJECT_NAMES = ("objects", "annotations")
 COCO_NAMES = {
@@ -70,8 +78,8 @@ WORDED = reworded(
 
 class Detection(UnitTask):
     traits = frozenset[Trait]({"head", "claims", "truths", "label names", "boxes"})
-    statistics_width, details_width, unit_name = STATISTICS, DETAILS, "boxes"
-    label_names, fixed_options, coverage = OBJECT_NAMES, ("box_format",), 0.8
+    reader_type, statistics_width, details_width = BoxReader, STATISTICS, DETAILS
+    unit_name, label_names, fixed_options, coverage = "boxes", OBJECT_NAMES, ("box_format",), 0.8
 
     @classmethod
     def is_made_for(cls, model: ModelFiles | None) -> bool:
@@ -142,14 +150,6 @@ class Detection(UnitTask):
         schema = schema.model_copy(update={"aliases": aliases, "settings": settings})
         return cls(roles.task, labels, schema), raw
 
-    @classmethod
-    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
-        return BoxReader(source, settings)
-
-    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        usual = first_named(table, [*self.schema.columns, *OBJECT_NAMES]) or self.schema.columns[0]
-        return [table.require(given[0] if given else usual, "--label-column")]
-
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         """An object of a class that the fit did not have is missed, as no box can find it."""
         found, settings = read_objects(table, columns[0]), self.schema.settings
@@ -159,13 +159,10 @@ class Detection(UnitTask):
         form = settings["format"]
         if images is not None:
             box_format(table, found, media_items(table, images, "image"), form)
-        renamed, places = (
-            label_map or self.schema.label_map,
-            {_key(x): at for at, x in enumerate(self.labels)},
-        )
+        places = {_key(name): at for at, name in enumerate(self.labels)}
         targets, unknown, beyond = [], Counter[str](), len(self.labels)
         for each in found:
-            names = [renamed.get(x, x) for x in each.names]
+            names = [label_map.get(x, x) for x in each.names]
             labels = np.array([places.get(_key(x), beyond) for x in names], dtype=int)
             unknown.update(x for x, at in zip(names, labels, strict=True) if at == beyond)
             targets.append(each._replace(names=names, labels=labels, format=each.format or form))
@@ -240,9 +237,7 @@ class Detection(UnitTask):
         return frame
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
-        ceiling = ranking.ratio(
-            frame["findable"] / frame["truths"].clip(min=1), frame["truths"] > 0
-        )
+        ceiling = mean_recall(frame["findable"], frame["truths"])
         return super().statistics(frame) | recall_statistics(frame) | {"ceiling": ceiling}
 
     def decoded(self, prediction: Judged) -> list[str]:
@@ -285,7 +280,7 @@ class Detection(UnitTask):
 
     @classmethod
     def summary(cls, report: Report) -> str | None:
-        figures = {key: x.get("value") for key, x in report["models"]["fitted"].items()}
+        figures = fitted_values(report)
         if None in (figures.get("recall"), figures.get("precision")):
             return None
         return (

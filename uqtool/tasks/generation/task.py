@@ -30,7 +30,6 @@ from uqtool.errors import InputError
 from uqtool.heads.predictions import as_array, as_frame
 from uqtool.messages import listing, note, warn
 from uqtool.metrics import generation
-from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles, named_columns
@@ -207,8 +206,7 @@ class TextGeneration(Task):
         return generation.statistics(frame)
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        sums = {m: f["token_bins"].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
-        return {"reliability": {model: reliability(each) for model, each in sums.items()}}
+        return scored.binned_curves("token_bins", with_risk=False)
 
     def gallery(self, scored: Scored) -> Gallery | None:
         if not scored.outputs:

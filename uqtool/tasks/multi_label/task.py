@@ -33,7 +33,7 @@ from uqtool.messages import listing, note, percent, warn
 from uqtool.metrics import classification
 from uqtool.metrics.calibration import bin_sums, equal_width_bins, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
-from uqtool.metrics.summary import Summary, summarise
+from uqtool.metrics.summary import Summary
 from uqtool.tasks.base import Task, Trait
 from uqtool.tasks.columns import ColumnRoles, named_columns, naming_tables, with_inputs
 from uqtool.tasks.fits import FitInputs, TaskFit, binary_fit
@@ -50,6 +50,7 @@ from uqtool.tasks.results import (
     Scored,
     Slices,
     Wording,
+    fitted_values,
     mistakes,
     named_sets,
     reworded,
@@ -152,8 +153,7 @@ class MultiLabel(Task):
         return self.schema.class_columns(table, given, inputs)
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
-        renamed = label_map or self.schema.label_map
-        return read_label_sets(table, columns, self.labels, self.schema, renamed)
+        return read_label_sets(table, columns, self.labels, self.schema, label_map)
 
     def identify(self, targets: Array) -> list[Any]:
         return [sorted(self.labels[at] for at in np.flatnonzero(row)) for row in targets]
@@ -260,12 +260,12 @@ class MultiLabel(Task):
 
     @classmethod
     def summary(cls, report: Report) -> str | None:
-        fitted = report["models"]["fitted"]
-        if "answered" in fitted or fitted.get("recall", {}).get("value") is None:
+        figures = fitted_values(report)
+        if "answered" in figures or figures.get("recall") is None:
             return None
         return (
-            f"A list of {fitted['set_size']['value']:.1f} labels, on average, holds "
-            f"{percent(fitted['recall']['value'])} of a row's true ones."
+            f"A list of {figures['set_size']:.1f} labels, on average, holds "
+            f"{percent(figures['recall'])} of a row's true ones."
         )
 
     @classmethod
@@ -278,38 +278,28 @@ class MultiLabel(Task):
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
         counts = scored.frames["fitted"]["truth"].sum(axis=0)
+        columns, statistics = ("probabilities", "truth"), classification.one_label_statistics
         return {
-            ("label", self.labels[at]): summarise(
-                {
-                    m: {k: f[k][:, at] for k in ("probabilities", "truth")}
-                    for m, f in scored.frames.items()
-                },
-                classification.one_label_statistics,
-                seed,
-                scored.groups,
-            )
+            ("label", self.labels[at]): scored.summarised(columns, at, statistics, seed)
             for at in np.argsort(-counts, kind="stable")[:MOST_SLICES]
             if counts[at]
         }
 
     def curves(self, scored: Scored) -> dict[str, Any]:
-        pairs = {
-            m: (f["probabilities"].ravel(), f["truth"].ravel()) for m, f in scored.frames.items()
-        }
-        sums = {m: bin_sums(p, y, equal_width_bins(p)) for m, (p, y) in pairs.items()}
-        return {"reliability": {model: reliability(each) for model, each in sums.items()}}
+        def pooled(frame: Frame) -> dict[str, list[float]]:
+            chances = frame["probabilities"].ravel()
+            return reliability(bin_sums(chances, frame["truth"].ravel(), equal_width_bins(chances)))
+
+        return {"reliability": scored.by_model(pooled)}
 
     def tallies(self, scored: Scored) -> dict[str, Any]:
-        return {
-            "no_prediction": float(
-                (scored.frames["fitted"]["probabilities"] <= 0.5).all(axis=1).mean()
-            )
-        }
+        chances = scored.frames["fitted"]["probabilities"]
+        return {"no_prediction": float((chances <= 0.5).all(axis=1).mean())}
 
     def gallery(self, scored: Scored) -> Gallery:
         frame = scored.frames["fitted"]
         surest = (frame["probabilities"] * ~frame["truth"]).max(axis=1)
-        return mistakes(np.argsort(-surest, kind="stable")[: (surest > 0.5).sum()])
+        return mistakes(surest, surest > 0.5)
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         said = ("said", scored.outputs["fitted"][row])

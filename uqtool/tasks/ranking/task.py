@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from uqtool.backbones.features import Features, FeatureSource
+from uqtool.backbones.features import Features
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.units import architecture_of
 from uqtool.data.guessing import first_named
@@ -15,9 +15,8 @@ from uqtool.data.inputs import Inputs
 from uqtool.data.labels import parse_label_map
 from uqtool.data.lists import holds_lists, read_cells
 from uqtool.data.readers.objects import table_in_memory
-from uqtool.data.relations import named_grouping, with_guessed_groups
 from uqtool.data.rows import Rows
-from uqtool.data.schema import InputSchema, TargetSchema
+from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
 from uqtool.decisions.held_out import Truths
 from uqtool.decisions.policy import Rules
@@ -26,7 +25,7 @@ from uqtool.messages import note, percent
 from uqtool.metrics import ranking
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.base import Trait
-from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.columns import ColumnRoles, grouping_of, target_schema
 from uqtool.tasks.ranking.reader import STATISTICS, PassageReader
 from uqtool.tasks.ranking.rows import (
     LABEL_NAMES,
@@ -37,7 +36,16 @@ from uqtool.tasks.ranking.rows import (
     read_grades,
     sides_of,
 )
-from uqtool.tasks.results import Facts, Report, Scored, Wording, lists, objects, reworded
+from uqtool.tasks.results import (
+    Facts,
+    Report,
+    Scored,
+    Wording,
+    fitted_values,
+    lists,
+    objects,
+    reworded,
+)
 from uqtool.tasks.units import Judged, UnitTask, recall_scores, recall_statistics
 
 SHORTEST_LIST = 5  # of which the statistics tell something
@@ -67,7 +75,8 @@ WORDED = reworded(
 
 class Ranking(UnitTask):
     traits = frozenset[Trait]({"head", "truths", "label names"})
-    statistics_width, unit_name, label_names = STATISTICS, "passages", LABEL_NAMES
+    reader_type, statistics_width = PassageReader, STATISTICS
+    unit_name, label_names = "passages", LABEL_NAMES
 
     @classmethod
     def is_made_for(cls, model: ModelFiles | None) -> bool:
@@ -115,20 +124,12 @@ class Ranking(UnitTask):
         note(
             f"Queries: {inputs[0]}, passages: {inputs[1]} (--input-column), graded by {labels[0]}."
         )
-        grouping = named_grouping(rows, options.split_by, options.time_column)
-        grouping = with_guessed_groups(
-            grouping, rows, [*inputs, *labels, *options.ignore_column], None
-        )
-        targets = TargetSchema(columns=labels, label_map=parse_label_map(options.label_map))
-        return ColumnRoles(name, "candidates", inputs, targets, grouping)
+        grouping = grouping_of(rows, options, [*inputs, *labels, *options.ignore_column])
+        return ColumnRoles(name, "candidates", inputs, target_schema(labels, options), grouping)
 
     @classmethod
     def gathered(cls, table: Table, inputs: Sequence[str]) -> Table:
         return by_query(table, inputs)
-
-    @classmethod
-    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
-        return PassageReader(source)
 
     def read_inputs(
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
@@ -152,12 +153,8 @@ class Ranking(UnitTask):
         ]
         return read_candidates(table_in_memory("the inputs", rows), schema.columns)
 
-    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        usual = first_named(table, [*self.schema.columns, *LABEL_NAMES]) or self.schema.columns[0]
-        return [table.require(given[0] if given else usual, "--label-column")]
-
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
-        return objects(read_grades(table, columns[0], label_map or self.schema.label_map))
+        return objects(read_grades(table, columns[0], label_map))
 
     def lacks_context(self, features: Features) -> Tensor:
         assert features.unit_rows is not None
@@ -243,12 +240,12 @@ class Ranking(UnitTask):
 
     @classmethod
     def summary(cls, report: Report) -> str | None:
-        fitted = report["models"]["fitted"]
-        if fitted.get("recall", {}).get("value") is None:
+        figures = fitted_values(report)
+        if figures.get("recall") is None:
             return None
         return (
-            f"It keeps {percent(fitted['kept_share']['value'])} of the passages, and with them "
-            f"{percent(fitted['recall']['value'])} of a query's relevant ones."
+            f"It keeps {percent(figures['kept_share'])} of the passages, and with them "
+            f"{percent(figures['recall'])} of a query's relevant ones."
         )
 
     @classmethod

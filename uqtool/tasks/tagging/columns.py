@@ -12,18 +12,17 @@ from uqtool.data.guessing import (
     only_one,
     usually_named,
 )
-from uqtool.data.labels import natural_order, parse_label_map
+from uqtool.data.labels import natural_order
 from uqtool.data.lists import first_cells, holds_lists, read_cells
 from uqtool.data.names import MARKED_TAG, WORD_NAMES, is_entity_tag, normalise_name
 from uqtool.data.nested import opened
-from uqtool.data.relations import named_grouping, with_documents, with_guessed_groups
-from uqtool.data.schema import TargetSchema
+from uqtool.data.relations import with_documents
 from uqtool.data.table import SAMPLE_ROWS, Table
 from uqtool.decisions.policy import BY_CLASS
 from uqtool.errors import InputError
 from uqtool.heads.base import Linear
 from uqtool.messages import listing, note, warn
-from uqtool.tasks.columns import ColumnRoles
+from uqtool.tasks.columns import ColumnRoles, grouping_of, target_schema
 from uqtool.tasks.tagging.head import OwnTags
 from uqtool.tasks.tagging.reader import is_tagger
 from uqtool.tasks.tagging.rows import SKIPPED, have_entities, split_tag, words_column
@@ -125,12 +124,10 @@ def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> Colu
             "sentence_id; or give each row a whole sentence."
         )
     note(f"Words: {words} (--input-column). Tags: {tags} (--label-column).")
-    grouping = named_grouping(table, options.split_by, options.time_column)
-    grouping = with_documents(with_guessed_groups(grouping, table, [words, tags], None), table)
+    grouping = with_documents(grouping_of(table, options, [words, tags]), table)
     if not (grouping.split_by or grouping.is_named):
         note("No column names a sentence's document, so each counts on its own (--split-by).")
-    targets = TargetSchema(columns=[tags], label_map=parse_label_map(options.label_map))
-    return ColumnRoles(NAME, "words", [words], targets, grouping)
+    return ColumnRoles(NAME, "words", [words], target_schema([tags], options), grouping)
 
 
 def choose_tags(found: set[str], own: OwnHead | None) -> tuple[list[str], Linear | None]:

@@ -132,7 +132,7 @@ def tag_statistics(frame: Frame) -> dict[str, Statistic]:
     }
     if "entity_bins" in frame:
         bins = frame["entity_bins"].reshape(-1, BINS, 5)
-        found |= entity_statistics(frame["entity_counts"].reshape(len(bins), -1, 3).sum(axis=1))
+        found |= entity_statistics(frame)
         found["entity_nll"] = mean_over(frame["entity_nll"], bins[:, :, COUNT].sum(axis=1))
         found["entity_ece"] = pooled_ece(bins, bins[:, :, COUNT].sum(axis=1))
     if "covered" in frame:
@@ -141,8 +141,9 @@ def tag_statistics(frame: Frame) -> dict[str, Statistic]:
     return found
 
 
-def entity_statistics(counts: Array) -> dict[str, Statistic]:  # (rows, 3): right, said and true
-    right, said, true = counts.T
+def entity_statistics(frame: Frame) -> dict[str, Statistic]:
+    counts = frame["entity_counts"]  # (rows, types × 3)
+    right, said, true = counts.reshape(len(counts), -1, 3).sum(axis=1).T
     return {
         "precision": ranking.ratio(right, said),
         "recall": ranking.ratio(right, true),

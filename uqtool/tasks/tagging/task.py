@@ -27,10 +27,8 @@ from uqtool.heads.base import Linear
 from uqtool.heads.baselines import unscaled
 from uqtool.heads.predictions import as_array, as_frame
 from uqtool.messages import listing, percent
-from uqtool.metrics import classification
-from uqtool.metrics.calibration import BINS, reliability
 from uqtool.metrics.estimates import Array, Frame, Statistic
-from uqtool.metrics.summary import Summary, summarise
+from uqtool.metrics.summary import Summary
 from uqtool.metrics.units import binned
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles, naming_tables
@@ -42,6 +40,7 @@ from uqtool.tasks.results import (
     Scored,
     Slices,
     Wording,
+    fitted_values,
     lists,
     mistakes,
     named_sets,
@@ -183,7 +182,7 @@ class Tagging(Task):
         return [column, words_column(table, inputs)]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
-        rows = read_tags(table, columns[0], columns[1], label_map or self.schema.label_map)
+        rows = read_tags(table, columns[0], columns[1], label_map)
         rows = list(map(as_bio, rows)) if self.scheme.has_entities else rows
         find = ClassFinder(self.labels, {})
         places = {
@@ -337,29 +336,17 @@ class Tagging(Task):
         return tag_statistics(frame)
 
     def slices(self, scored: Scored, seed: int) -> dict[tuple[str, ...], Summary]:
-        kinds = [
-            tag[2:] for tag, own in zip(self.labels, self.scheme.continuer, strict=True) if own >= 0
-        ]
+        kinds = [self.labels[at][2:] for at in np.flatnonzero(self.scheme.continuer >= 0)]
         return {
-            ("entity", kind): summarise(
-                {
-                    m: {"counts": f["entity_counts"][:, 3 * at : 3 * at + 3]}
-                    for m, f in scored.frames.items()
-                },
-                lambda frame: entity_statistics(frame["counts"]),
-                seed,
-                scored.groups,
+            ("entity", kind): scored.summarised(
+                ["entity_counts"], slice(3 * at, 3 * at + 3), entity_statistics, seed
             )
             for at, kind in enumerate(kinds)
         }
 
     def curves(self, scored: Scored) -> dict[str, Any]:
         key = "entity_bins" if self.scheme.has_entities else "word_bins"
-        sums = {m: f[key].sum(axis=0).reshape(BINS, -1) for m, f in scored.frames.items()}
-        return {
-            "reliability": {model: reliability(each) for model, each in sums.items()},
-            "risk_coverage": {m: classification.binned_risk_curve(x) for m, x in sums.items()},
-        }
+        return scored.binned_curves(key, with_risk=True)
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:
@@ -377,7 +364,7 @@ class Tagging(Task):
 
     @classmethod
     def summary(cls, report: Report) -> str | None:
-        figures = {key: x.get("value") for key, x in report["models"]["fitted"].items()}
+        figures = fitted_values(report)
         if "entity_ece" not in figures:
             return None
         if None in (figures["recall"], figures["precision"]):
@@ -399,7 +386,7 @@ class Tagging(Task):
 
     def gallery(self, scored: Scored) -> Gallery:
         surest = scored.frames["fitted"]["surest_mistake"]
-        return mistakes(np.argsort(-surest, kind="stable")[: np.count_nonzero(surest)])
+        return mistakes(surest, surest > 0)
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         said = ("said", scored.outputs["fitted"][row])

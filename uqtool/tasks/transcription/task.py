@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit
 
-from uqtool.backbones.features import FeatureSource
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.units import architecture_of
 from uqtool.data.guessing import first_named, only_one, usually_named
@@ -67,8 +66,8 @@ WORDED = reworded(
 
 class Transcription(UnitTask):
     traits = frozenset[Trait]({"head", "claims", "speech"})
-    statistics_width, details_width, unit_name = STATISTICS, WORD_BYTES, "words"
-    label_names, fixed_options = TEXT_NAMES, ("language",)
+    reader_type, statistics_width, details_width = SpeechReader, STATISTICS, WORD_BYTES
+    unit_name, label_names, fixed_options = "words", TEXT_NAMES, ("language",)
 
     @classmethod
     def is_made_for(cls, model: ModelFiles | None) -> bool:
@@ -117,10 +116,6 @@ class Transcription(UnitTask):
             roles, prompting={"language": _language(table, column, model, options.language)}
         )
 
-    @classmethod
-    def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
-        return SpeechReader(source, settings)
-
     def refit_options(self, schema: InputSchema, table: Table, options: Any) -> dict[str, Any]:
         return dict(schema.prompting or {})
 
@@ -145,10 +140,6 @@ class Transcription(UnitTask):
             return samples[round(starts[row] * rate) : end], rate
 
         return replace(items, raw=clip)
-
-    def label_columns(self, table: Table, given: Sequence[str], inputs: Sequence[str]) -> list[str]:
-        usual = first_named(table, [*self.schema.columns, *TEXT_NAMES]) or self.schema.columns[0]
-        return [table.require(given[0] if given else usual, "--label-column")]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         texts = [cell_text(each) or "" for each in table.column(columns[0]).to_pylist()]
