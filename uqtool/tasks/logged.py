@@ -53,17 +53,14 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
     if both := [column for column in labels if column in columns]:
         raise InputError(f"{option} also names the labels, {both[0]!r}. Name each column.")
     grouping = named_grouping(table, options.split_by, options.time_column)
-    scores, (some, values) = (
-        LoggedScores.describe(kind, table, columns),
-        readable_sample(table, columns),
-    )
+    scores = LoggedScores.describe(kind, table, columns)
+    some, values = readable_sample(table, columns)
     outputs, others = values.shape[1], [options.group_column, *options.ignore_column]
     refuse_stacked_runs(table, others)
     taken = [*columns, *grouping.columns, *(c for x in others if x and (c := table.find(x)))]
     if task == "classification":
         labels = _true_classes(some, columns, _as_shares(scores, values), labels, taken)
-    guesses = [column for column in table.columns if names_a_prediction(column)]
-    labels = labels or guess_label_columns(table, [*taken, *guesses], has_model=True)
+    labels = labels or guess_label_columns(table, [*taken, *_predictions(table)], has_model=True)
     targets = target_schema(labels, options)
     if task == "regression":
         if outputs != len(labels):
@@ -81,9 +78,8 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
                 shares = _as_shares(scores, values)[:, 1]
                 truth = Labels.of(some, labels, targets.label_map).values
                 rate = np.mean([label_key(each or "") == label_key(names[1]) for each in truth])
-                is_named = options.positive is not None or label_key(names[1]) in label_key(
-                    columns[0]
-                )
+                is_in_name = label_key(names[1]) in label_key(columns[0])
+                is_named = options.positive is not None or is_in_name
                 _refuse_top_scores(some, columns[0], shares, None if is_named else float(rate))
         else:
             names = _classes(columns, outputs, found, labels[0] in table.class_names)
@@ -94,6 +90,10 @@ def find_logged_roles(table: Table, kind: Kind, options: Any) -> ColumnRoles:
     classes = labels[0] if task == "classification" else None
     grouping = with_guessed_groups(grouping, table, [*columns, *labels], classes)
     return ColumnRoles(task, "scores", columns, targets, grouping, scores=scores, own_head=head)
+
+
+def _predictions(table: Table) -> list[str]:
+    return list(filter(names_a_prediction, table.columns))
 
 
 def _as_shares(scores: LoggedScores, values: Matrix) -> Matrix:  # (rows, classes)
@@ -124,8 +124,8 @@ def _true_classes(
         likely = [column for column in others if set(cells[column]) <= classes] or others
         if named or (len(columns) == len(others) == shares.shape[1] and likely == others):
             return named  # a column of 0 and 1 for each class is found like any other
-        guesses = [column for column in table.columns if names_a_prediction(column)]
-        return guess_label_columns(table, [*taken, *guesses], has_model=True, likely=likely)
+        taken = [*taken, *_predictions(table)]
+        return guess_label_columns(table, taken, has_model=True, likely=likely)
     suspect = suspects[0]
     if named:  # a model may be perfect, unless another column looks like the truth that it missed
         chance = max(np.unique(cells[suspect], return_counts=True)[1]) / len(table)
@@ -162,7 +162,7 @@ def _refuse_top_scores(table: Table, column: str, shares: Matrix, rate: float | 
     if len(shares) < TELLING_ROWS or shares.min() < 0.5:
         return
     both = np.column_stack([1 - shares, shares])
-    guesses = [c for c in table.columns if c != column and names_a_prediction(c)]
+    guesses = [each for each in _predictions(table) if each != column]
     cells = (np.array([*map(str, table.column(each).to_pylist())]) for each in guesses)
     has_either_class = any(len(set(x)) == 2 and not _follow_from(x, both) for x in cells)
     if has_either_class or (rate is not None and rate < shares.mean() - CONTRADICTION):

@@ -128,9 +128,8 @@ def _caption_weights(extractor: Extractor, names: list[str]) -> Tensor:
         config = read_config(files, runtime)
         network, missing = read_network(transformers.AutoModel, files, runtime, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder)
-        if any(each.startswith("text_") for each in missing) or len(tokenizer) <= len(
-            tokenizer.all_special_ids
-        ):
+        has_words = len(tokenizer) > len(tokenizer.all_special_ids)
+        if not has_words or any(each.startswith("text_") for each in missing):
             raise InputError("This model's files lack its text side, so --classes makes no head.")
         # SigLIP reads its last token, and was trained on texts padded to full length.
         length = config.text_config.max_position_embeddings

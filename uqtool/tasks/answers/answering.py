@@ -128,9 +128,8 @@ class Answerer:
         counts = torch.tensor([each.choices for each in prompts], device=logits.device)
         every, letters = logits.float().log_softmax(dim=1), self.prompter.letters(int(counts.max()))
         scores = torch.stack([every[:, each].logsumexp(dim=1) for each in letters], dim=1)
-        scores.masked_fill_(
-            torch.arange(len(letters), device=counts.device) >= counts[:, None], -1e4
-        )
+        is_absent = torch.arange(len(letters), device=counts.device) >= counts[:, None]
+        scores.masked_fill_(is_absent, -1e4)
         log_probs = scores.log_softmax(dim=1)
         (top, second), choice = log_probs.topk(2).values.T, log_probs.argmax(dim=1)
         statistics = top.new_zeros(len(top), STATISTICS)
@@ -152,24 +151,19 @@ class Answerer:
             given = self.generator.pad([[first, *x.answer[:-1]] for x in prompts])
             batch["decoder_input_ids"] = given["input_ids"]
         device = batch["input_ids"].device
-        offsets, start = (
-            torch.arange(max(lengths), device=device),
-            torch.tensor(starts, device=device),
-        )
+        start = torch.tensor(starts, device=device)
+        offsets = torch.arange(max(lengths), device=device)
         is_real = offsets < torch.tensor(lengths, device=device)[:, None]
-        where = (
-            torch.arange(len(prompts), device=device)[:, None],
-            (start[:, None] + offsets) * is_real,
-        )
+        rows = torch.arange(len(prompts), device=device)[:, None]
+        where = rows, (start[:, None] + offsets) * is_real
 
         # Only these places need the whole vocabulary's logits.
         head = self.network.get_output_embeddings()
         narrowed = head.register_forward_pre_hook(lambda _, x: x[0][where][is_real][None])
+        accepted = inspect.signature(self.network.forward).parameters
+        uncached = {"use_cache": False} if "use_cache" in accepted else {}
         with narrowed, self._watching() as seen:
-            accepted = inspect.signature(self.network.forward).parameters
-            logits = self.network(
-                **batch, **{"use_cache": False} if "use_cache" in accepted else {}
-            ).logits[0]
+            logits = self.network(**batch, **uncached).logits[0]
         states = seen[self.middle][where].float()
         mask = batch["attention_mask"]
         if self.is_causal:
@@ -211,15 +205,15 @@ def _stacks_that_run(decoder: nn.Module, run: Callable[[], object]) -> list[nn.M
 def _token_statistics(logits: Tensor, tokens: Tensor) -> Tensor:  # (tokens, 3)
     """Return each token's log-probability, the entropy, and its lead over the best other token."""
     log_probs = logits.float().log_softmax(dim=1).clamp_min(-1e4)
-    own, entropy = (
-        log_probs.gather(1, tokens[:, None])[:, 0],
-        -torch.linalg.vecdot(log_probs.exp(), log_probs),
-    )
+    own = log_probs.gather(1, tokens[:, None])[:, 0]
+    entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
     rival = log_probs.scatter(1, tokens[:, None], -1e4).amax(dim=1)
     return torch.stack([own, entropy, own - rival], dim=1)
 
 
-def summed_up(steps: Tensor, is_real: Tensor) -> Tensor:  # (rows, tokens, 3), (rows, tokens)
+def sequence_statistics(
+    steps: Tensor, is_real: Tensor
+) -> Tensor:  # (rows, tokens, 3), (rows, tokens)
     count = is_real.sum(dim=1)
     own, entropy, lead = steps.where(is_real[..., None], 0).unbind(dim=2)
     total = own.sum(dim=1)
@@ -236,4 +230,4 @@ def _summary(steps: Tensor, states: Tensor, is_real: Tensor) -> Columns:
     mean = states.where(is_real[..., None], 0).sum(dim=1)
     final = states[torch.arange(len(states), device=states.device), is_real.sum(dim=1) - 1]
     depths = torch.cat([normalize(mean), normalize(final)], dim=1)
-    return {"statistics": summed_up(steps, is_real), "depths": depths}
+    return {"statistics": sequence_statistics(steps, is_real), "depths": depths}

@@ -25,15 +25,13 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, note
 from uqtool.options.parse import refuse_given
 from uqtool.options.values import Grade
-from uqtool.tasks.answers.given import logged_prompting
 from uqtool.tasks.answers.grading import final_reference
-from uqtool.tasks.answers.logprobs import read_steps, spelt
+from uqtool.tasks.answers.logprobs import logged_prompting, read_steps, spelt
 from uqtool.tasks.answers.prompts import template_of
 from uqtool.tasks.answers.rows import CHOICES, GRADES, Prompting, fields_of
 from uqtool.tasks.answers.spans import extracts
 from uqtool.tasks.columns import ColumnRoles, grouping_of, target_schema
 
-NAME = "answer"
 NEW_TOKENS, CHAT_TOKENS = 32, 128  # a chat model answers in whole sentences
 MESSAGE_NAMES = ("messages", "conversation", "conversations")
 QUESTION_NAMES = ("question", "query", "problem")
@@ -96,7 +94,9 @@ def are_questions(table: Table, model: ModelFiles | None, options: Any) -> bool:
     )
 
 
-def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
+def find_answer_roles(
+    name: str, table: Table, model: ModelFiles | None, options: Any
+) -> ColumnRoles:
     logged = options.logprobs_column and table.require(options.logprobs_column, "--logprobs-column")
     if logged and model is not None:
         raise InputError("--logprobs-column takes the place of a model. Leave the model out.")
@@ -111,8 +111,8 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
         raise InputError(
             "--task answer takes one --label-column. List the references in its cells."
         )
-    given = [table.require(name, "--input-column") for name in options.input_column]
-    named = [table.require(name, "--label-column") for name in options.label_column]
+    given = [table.require(each, "--input-column") for each in options.input_column]
+    named = [table.require(each, "--label-column") for each in options.label_column]
     answer = options.answer_column and table.require(options.answer_column, "--answer-column")
     taken = [*named, *given, *options.ignore_column, *filter(None, [answer, logged])]
     if model and "vision_config" in (model.base or model).json("config.json"):
@@ -122,11 +122,13 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
                     f"Answers are written from text alone, so the model would not see the images "
                     f"in {column!r}. If it need not, pass --ignore-column {column}."
                 )
-    if logged and not answer and not all(map(spelt, read_steps(table, logged))):
-        answer = first_named(table, REPLY_NAMES, taken)  # these name no tokens
+    lacks_tokens = logged and not answer and not all(map(spelt, read_steps(table, logged)))
+    if lacks_tokens:
+        answer = first_named(table, REPLY_NAMES, taken)
     if is_given := bool(answer or logged):
         refuse_stacked_runs(table, [options.group_column, *options.ignore_column])
-    choices = [] if is_given or extracts(model) else choice_columns(table, taken)
+    writes = not (is_given or extracts(model))
+    choices = choice_columns(table, taken) if writes else []
     ranks = (GRADE_NAMES if is_given and not options.grade else (), *REFERENCE_RANKS, ("label",))
     if not (candidates := named or usually_named(table, ranks, taken)):
         raise InputError(
@@ -135,18 +137,9 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
         )
     target = only_one(table, candidates, "the references", "--label-column")
     targets = _targets(table, target, answer or logged, choices, options)
-    if (
-        logged
-        and not answer
-        and targets.grade != "given"
-        and not all(map(spelt, read_steps(table, logged)))
-    ):
+    if lacks_tokens and not answer and targets.grade != "given":
         raise InputError(f"{logged!r} names no tokens. Name the answers with --answer-column.")
-    if (
-        not is_given
-        and not extracts(model)
-        and (reply := first_named(table, REPLY_NAMES, [*taken, target]))
-    ):
+    if writes and (reply := first_named(table, REPLY_NAMES, [*taken, target])):
         note(f"The model answers for itself. To judge those in {reply!r}, pass --answer-column.")
     if model is None:
         prompting = logged_prompting(table, logged, answer)
@@ -165,7 +158,7 @@ def find_answer_roles(table: Table, model: ModelFiles | None, options: Any) -> C
         note(f"Rows that share their {context} stay together (--split-by).")
         grouping = grouping.model_copy(update={"split_by": [*grouping.split_by, context]})
     return ColumnRoles(
-        NAME, "question", prompting.columns, targets, grouping, prompting=prompting.model_dump()
+        name, "question", prompting.columns, targets, grouping, prompting=prompting.model_dump()
     )
 
 

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from uqtool.backbones.features import Features, FeatureSource
-from uqtool.data.inputs import Items
+from uqtool.data.inputs import Items, read_texts
 from uqtool.data.lists import read_cells
 from uqtool.data.table import Table
-from uqtool.tasks.answers.answering import summed_up
+from uqtool.messages import note
+from uqtool.tasks.answers.answering import sequence_statistics
+from uqtool.tasks.answers.rows import Logged, Prompting
 
 FLOOR = -30.0  # OpenAI writes -9999 for a token outside its top 20
 ROUNDING = 1e-4
@@ -31,6 +33,31 @@ class Step(NamedTuple):
     token: str | None
     logprob: float
     top: tuple[float, ...]  # the likeliest tokens', among which this one may be
+
+
+def logged_prompting(table: Table, column: str, answer: str | None) -> Prompting:
+    count = min(map(alternatives, read_steps(table, column)))
+    note(f"Log-probabilities: {column}, with {count or 'no'} alternatives for each token.")
+    return Prompting(logprobs=column, alternatives=count, answer=answer, max_new_tokens=0)
+
+
+def read_logged(prompting: Prompting, table: Table, given: Sequence[str]) -> Items:
+    column = table.require(given[0] if given else str(prompting.logprobs), "--input-column")
+    steps, count = read_steps(table, column), prompting.alternatives
+    if few := [at for at, each in enumerate(steps) if alternatives(each) < count]:
+        fix = (
+            f"has fewer than the fit's {count} alternatives a token. Ask for top_logprobs={count}."
+        )
+        table.refuse(dict.fromkeys(few, f"{column!r} {fix}"))
+    answers: Sequence[str | None] = list(map(spelt, steps))
+    if prompting.answer:
+        answers = read_texts(table, table.require(prompting.answer, "the fit's name"))
+    cuts = (bool(CUT_OFF.search(str(cell))) for cell in table.column(column).to_pylist())
+    rows = [
+        Logged(x or "", token_statistics(y, count), z)
+        for x, y, z in zip(answers, steps, cuts, strict=True)
+    ]
+    return Items("question", len(table), rows.__getitem__, table.where)
 
 
 def read_steps(table: Table, column: str) -> list[list[Step]]:
@@ -68,9 +95,8 @@ def _steps(cell: Any, ids: Any = None) -> Iterator[Step]:
             top = tuple(float(x["logprob"]) for x in each.get("top_logprobs") or ())
             yield Step(_spelling(each), float(each["logprob"]), top)
         elif all(map(str.isdigit, map(str, each))):
-            yield _vllm_step(
-                {str(k): x for k, x in each.items() if x is not None}, ids and ids[at], len(each)
-            )
+            entries = {str(key): x for key, x in each.items() if x is not None}
+            yield _vllm_step(entries, ids and ids[at], len(each))
         else:  # the first of several choices, or the text among a reply's parts
             yield from _steps(next(x for x in cell if any(map(_plain(x).get, WRAPPERS))))
             return
@@ -125,17 +151,15 @@ def alternatives(steps: list[Step]) -> int:
     return max(len(each.top) for each in steps)
 
 
-def figures(steps: list[Step], count: int) -> tuple[tuple[float, float, float], ...]:
+def token_statistics(steps: list[Step], count: int) -> tuple[tuple[float, float, float], ...]:
     """Return each token's log-probability, the entropy, and its lead over the best other token.
 
     The entropy is of the `count` likeliest, with the rest as one outcome.
     """
     found = []
     for _, own, top in steps:
-        own, best = (
-            min(max(own, FLOOR), 0),
-            [min(max(x, FLOOR), 0) for x in sorted(top, reverse=True)[:count]],
-        )
+        own = min(max(own, FLOOR), 0)
+        best = [min(max(x, FLOOR), 0) for x in sorted(top, reverse=True)[:count]]
         chances = [*map(math.exp, best), 1 - sum(map(math.exp, best))]
         rivals = best[1:] if best and abs(best[0] - own) < ROUNDING else best
         entropy = -sum(x * math.log(x) for x in chances if x > 0)
@@ -145,16 +169,12 @@ def figures(steps: list[Step], count: int) -> tuple[tuple[float, float, float], 
 
 class LogprobReader(FeatureSource):
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
-        parts = []
-        for start in range(0, len(items), ROWS_AT_ONCE):
-            rows = [
-                torch.tensor(items[x].steps)
-                for x in range(start, min(start + ROWS_AT_ONCE, len(items)))
-            ]
+        parts, replies = [], [items[row] for row in range(len(items))]
+        for start in range(0, len(replies), ROWS_AT_ONCE):
+            rows = [torch.tensor(each.steps) for each in replies[start : start + ROWS_AT_ONCE]]
             is_real = pad_sequence([torch.ones(len(each), dtype=torch.bool) for each in rows], True)
-            parts.append(summed_up(pad_sequence(rows, True), is_real))
+            parts.append(sequence_statistics(pad_sequence(rows, True), is_real))
         statistics = torch.cat(parts)
+        layers = {"statistics": statistics, "truncated": torch.tensor([x.is_cut for x in replies])}
         # Outliers are told by direction, and signed logarithms keep a long answer from ruling that.
-        cut = torch.tensor([items[row].is_cut for row in range(len(items))])
-        layers = {"statistics": statistics, "truncated": cut}
         return Features(statistics.sign() * statistics.abs().log1p(), layers)

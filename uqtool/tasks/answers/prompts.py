@@ -104,21 +104,14 @@ class Prompter:
         return self._plain(f"{text}Answer:" if question.choices else text)
 
     def _render(self, turns: Sequence[tuple[str, ...]], **options: Any) -> str:
-        return render(
-            self.tokenizer,
-            turns,
-            self.date,
-            in_parts=self._in_parts,
-            enable_thinking=False,
-            **options,
-        )
+        options |= {"in_parts": self._in_parts, "enable_thinking": False}
+        return render(self.tokenizer, turns, self.date, **options)
 
     def _follow_the_template(self) -> None:
         """Learn the space before an answer, and its end: up to an added token or a line break."""
         prompt = self._render([ASKED], add_generation_prompt=True)
-        if REASONING_STARTS.search(
-            last := REASONING_ENDS.split(prompt)[-1].rpartition(ASKED[1])[2]
-        ):
+        last = REASONING_ENDS.split(prompt)[-1].rpartition(ASKED[1])[2]
+        if REASONING_STARTS.search(last):
             self.forced_start = last
         # Some templates end a turn only by starting the next.
         for turns in ([ASKED, SAID], [ASKED, SAID, ASKED]):

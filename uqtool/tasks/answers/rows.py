@@ -32,9 +32,7 @@ class Question(NamedTuple):
     before: str
     context: str = ""
     after: str = ""
-    history: tuple[
-        tuple[str, ...], ...
-    ] = ()  # the turns before the user's, or all if it is not last
+    history: tuple[tuple[str, ...], ...] = ()  # turns before the user's, or all if it is not last
     choices: tuple[str, ...] = ()  # the prompt lists them already
     answer: str | None = None  # if the user brings it
 
@@ -47,7 +45,7 @@ class Logged(NamedTuple):
     """An answer that an API wrote, with no prompt."""
 
     answer: str
-    steps: tuple[tuple[float, float, float], ...]  # as `summed_up` takes them
+    steps: tuple[tuple[float, float, float], ...]  # as `sequence_statistics` takes them
     is_cut: bool = False
     before: str = ""
     after: str = ""

@@ -1,5 +1,6 @@
 """An extractive model's likeliest span of its context, with its statistics and states."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,18 +10,33 @@ from torch.nn.functional import normalize, pad
 from uqtool.backbones.feature_cache import Columns
 from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.units import ModelReader, architecture_of, log_odds
+from uqtool.data.inputs import Items, read_texts
+from uqtool.data.nested import only_item
+from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.tasks.answers.answering import STATISTICS
-from uqtool.tasks.answers.rows import Question
+from uqtool.tasks.answers.rows import Prompting, Question
 
 LONGEST_SPAN, LONGEST_WINDOW, LONGEST_QUESTION = 30, 384, 64  # tokens
 RIVALS = 50  # of each window
 
 
 def extracts(model: ModelFiles | None) -> bool:
-    return architecture_of(model).endswith("ForQuestionAnswering") and bool(
-        model and model.modality == "text"
-    )
+    is_text = model is not None and model.modality == "text"
+    return is_text and architecture_of(model).endswith("ForQuestionAnswering")
+
+
+def read_passages(prompting: Prompting, table: Table, given: Sequence[str]) -> Items:
+    """A context stays as it was written, so that offsets count its own characters."""
+    if len(given) not in (0, 2):
+        raise InputError("Give --input-column for the context, and then for the question.")
+    context, question = (table.require(x, "--input-column") for x in given or prompting.asking)
+    if empty := [at for at, each in enumerate(read_texts(table, context)) if not each]:
+        table.refuse(dict.fromkeys(empty, f"{context!r} is empty. Give it some text."))
+    cells = table.column(context).to_pylist()
+    contexts = (table.as_written(str(only_item(x)), at) for at, x in enumerate(cells))
+    rows = list(map(Question, read_texts(table, question), contexts))
+    return Items("question", len(table), rows.__getitem__, table.where)
 
 
 class SpanReader(ModelReader):
@@ -28,10 +44,8 @@ class SpanReader(ModelReader):
 
     def read(self, item: Question) -> Columns:
         """Windows overlap by a third. All share one softmax, or each would be sure of something."""
-        tokenizer, size = (
-            self.runnable.preprocessor.tokenizer,
-            self.runnable.preprocessor.max_length,
-        )
+        preprocessor = self.runnable.preprocessor
+        tokenizer, size = preprocessor.tokenizer, preprocessor.max_length
         if not tokenizer.is_fast:
             raise InputError("This model's tokenizer gives no offsets. Use another model.")
         size = size if self.extractor.spec.max_length else min(size, LONGEST_WINDOW)
@@ -72,25 +86,19 @@ class SpanReader(ModelReader):
         found: dict[tuple[int, int, int], tuple[int, Tensor, Tensor]] = {}
         names = [x for x in self.runnable.preprocessor.tokenizer.model_input_names if x in windows]
         for at, offsets in enumerate(windows["offset_mapping"]):
-            batch = self.runnable.placed(
-                {name: torch.tensor([windows[name][at]]) for name in names}
-            )
-            output = self.network(**batch, output_hidden_states=True)
-            logits = (
-                torch.stack([output.start_logits[0], output.end_logits[0]], dim=1).float().cpu()
-            )
+            batch = {name: torch.tensor([windows[name][at]]) for name in names}
+            output = self.network(**self.runnable.placed(batch), output_hidden_states=True)
+            logits = torch.stack([output.start_logits[0], output.end_logits[0]], 1).float().cpu()
             last = getattr(output, "hidden_states", None) or output.decoder_hidden_states
             states = last[-1][0].float().cpu()
             own = [place for place, part in enumerate(windows.sequence_ids(at)) if part == 1]
             for place in own:
-                room, key = (
-                    min(place - own[0], own[-1] - place),
-                    (*offsets[place], windows["input_ids"][at][place]),
-                )
+                room = min(place - own[0], own[-1] - place)
+                key = (*offsets[place], windows["input_ids"][at][place])
                 if room > found.get(key, (-1,))[0]:
                     found[key] = room, logits[place], states[place]
         if not found:
             return torch.zeros(0), torch.zeros(0), torch.zeros(0)
         keys = sorted(found)
-        logits, states = (torch.stack([found[key][part] for key in keys]) for part in (1, 2))  # type: ignore[misc]
-        return logits, states, torch.tensor(keys)[:, :2]
+        _, scores, vectors = zip(*(found[key] for key in keys), strict=True)
+        return torch.stack(scores), torch.stack(vectors), torch.tensor(keys)[:, :2]

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.features import Features, FeatureSource
-from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.inputs import Inputs, Items
 from uqtool.data.readers.objects import table_in_memory
@@ -33,9 +32,8 @@ from uqtool.metrics import classification
 from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.tasks.answers.answering import STATISTICS
 from uqtool.tasks.answers.columns import are_questions, find_answer_roles
-from uqtool.tasks.answers.given import read_logged, read_passages
 from uqtool.tasks.answers.grading import REASONING_STARTS, final_reference, is_right
-from uqtool.tasks.answers.logprobs import LogprobReader
+from uqtool.tasks.answers.logprobs import LogprobReader, read_logged
 from uqtool.tasks.answers.reader import AnswerReader
 from uqtool.tasks.answers.rows import (
     LETTERS,
@@ -45,7 +43,7 @@ from uqtool.tasks.answers.rows import (
     read_keys,
     read_references,
 )
-from uqtool.tasks.answers.spans import SpanReader, extracts
+from uqtool.tasks.answers.spans import SpanReader, extracts, read_passages
 from uqtool.tasks.base import Batch, Task, Trait
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.fits import FitInputs, TaskFit, binary_fit
@@ -90,19 +88,9 @@ class Answers(Task):
     traits = frozenset[Trait]({"head", "claims", "label names", "prompts", "generation"})
     fixed_options = ("prompt", "answer_column", "logprobs_column", "grade", "max_new_tokens")
 
-    @classmethod
-    def is_made_for(cls, model: ModelFiles | None) -> bool:
-        return extracts(model)
-
-    @classmethod
-    def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
-        return are_questions(table, model, options)
-
-    @classmethod
-    def find_roles(
-        cls, name: str, table: Table, model: ModelFiles | None, options: Any
-    ) -> ColumnRoles:
-        return find_answer_roles(table, model, options)
+    is_made_for = staticmethod(extracts)
+    recognises = staticmethod(are_questions)
+    find_roles = staticmethod(find_answer_roles)
 
     @classmethod
     def describe(
@@ -137,11 +125,9 @@ class Answers(Task):
     ) -> Inputs:
         if (prompting := _prompting(schema)).logprobs:
             return read_logged(prompting, table, given)
-        return (
-            read_passages(prompting, table, given)
-            if prompting.extracts
-            else prompting.read(table, given)
-        )
+        if prompting.extracts:
+            return read_passages(prompting, table, given)
+        return prompting.read(table, given)
 
     def inputs_in_memory(self, schema: InputSchema, objects: Sequence[Any]) -> Inputs:
         if _prompting(schema).logprobs and not (
@@ -234,6 +220,7 @@ class Answers(Task):
     def columns(self, prediction: Answered, rules: Rules, outliers: Frame) -> dict[str, Any]:
         layers, confidence = prediction.layers, self.claims(prediction, None).confidence
         aleatoric, epistemic = map(as_array, prediction.chance.uncertainties())
+        truncated = layers.get("truncated", torch.zeros(len(confidence), dtype=torch.bool))
         found: dict[str, Any] = {"prediction": prediction.texts}
         if "choice" in layers:
             found["choice"] = [LETTERS[at] for at in layers["choice"].tolist()]
@@ -242,9 +229,7 @@ class Answers(Task):
         found |= {
             "confidence": confidence,
             "sequence_probability": as_array(layers["statistics"][:, 0].double().exp()),
-            "truncated": as_array(layers["truncated"])
-            if "truncated" in layers
-            else np.zeros(len(confidence), dtype=bool),
+            "truncated": as_array(truncated),
             "aleatoric": aleatoric,
             "epistemic": epistemic,
             **outliers,
@@ -291,10 +276,9 @@ class Answers(Task):
         ]
         if rows.targets is None:
             return facts
-        truth = (
-            [] if self.schema.grade == "given" else [("reference", self._truth(rows.targets[row]))]
-        )
-        return [*facts, *truth, ("graded", "right" if frame["correct"][row] else "wrong")]
+        if self.schema.grade != "given":
+            facts.append(("reference", self._truth(rows.targets[row])))
+        return [*facts, ("graded", "right" if frame["correct"][row] else "wrong")]
 
     def _graded(
         self,
@@ -316,11 +300,9 @@ class Answers(Task):
     def _truth(self, target: Any) -> str:
         if self.schema.choices:
             return LETTERS[target]
-        return (
-            str(target)
-            if self.schema.grade == "given"
-            else listing(map(final_reference, target), 3)
-        )
+        if self.schema.grade == "given":
+            return str(target)
+        return listing(map(final_reference, target), 3)
 
 
 def _prompting(schema: InputSchema) -> Prompting:

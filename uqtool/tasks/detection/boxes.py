@@ -76,14 +76,12 @@ def _objects(cell: Any, table: Table, column: str) -> Objects:
         cell = {key: [each[key] for each in cell] for key in cell[0]}
     fields = {key.lower(): each for key, each in cell.items() if each is not None}
     box, kind = (next((x for x in names if x in fields), "") for names in (BOX_NAMES, CLASS_NAMES))
-    boxes = (
-        np.array(fields[box] if fields else [], dtype=np.float64).reshape(-1, 4)
-        if box or not fields
-        else None
-    )
+    if fields and not box:
+        raise ValueError
+    boxes = np.array(fields[box] if fields else [], dtype=np.float64).reshape(-1, 4)
     names = table.item_names.get(f"{column}.{kind}")
     labels = [names[x] if names else cell_text(x) for x in fields.get(kind, ())]
-    if boxes is None or len(labels) != len(boxes) or None in labels or not np.isfinite(boxes).all():
+    if len(labels) != len(boxes) or None in labels or not np.isfinite(boxes).all():
         raise ValueError
     crowd, other, hard = (
         np.array(fields.get(x, [0] * len(boxes)), dtype=bool) for x in IGNORED_NAMES
@@ -132,10 +130,8 @@ def match(
     """
     true, grades = truth.corners(size), np.full(len(corners), WRONG)
     finders = np.full(len(true), -1)
-    low, high = (
-        np.maximum(corners[:, None, :2], true[:, :2]),
-        np.minimum(corners[:, None, 2:], true[:, 2:]),
-    )
+    low = np.maximum(corners[:, None, :2], true[:, :2])
+    high = np.minimum(corners[:, None, 2:], true[:, 2:])
     shared = (high - low).clip(min=0).prod(axis=2)
     own, theirs = ((each[:, 2:] - each[:, :2]).prod(axis=1) for each in (corners, true))
     # Any part of a crowd is as good as the whole.

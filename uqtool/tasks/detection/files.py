@@ -39,12 +39,8 @@ Splits = dict[str, Callable[[], Table]]
 def open_layout(path: Path, reader: Any) -> Splits | None:
     """A split in a folder of its own comes here again, as the folder."""
     entries = visible(path) if path.is_dir() else [path]
-    inner = [
-        x
-        for each in entries
-        if each.name.lower() == "annotations" and each.is_dir()
-        for x in visible(each)
-    ]
+    folders = (x for x in entries if x.name.lower() == "annotations" and x.is_dir())
+    inner = [x for each in folders for x in visible(each)]
     for file in (x for x in entries if x.suffix.lower() in (".yaml", ".yml")):
         if isinstance(settings := _yaml(file), dict) and "names" in settings:
             return _yolo(file, settings)
@@ -133,10 +129,9 @@ def _voc_splits(folder: Path, files: list[Path]) -> Splits:
     stems = {name: set(read_text(x, None).split()) for name, x in lists.items() if x.is_file()}
     splits = {name: [x for x in files if x.stem in each] for name, each in stems.items()}
     splits = {name: each for name, each in splits.items() if each}
-    return {
-        k: partial(_voc, folder, x)
-        for k, x in (splits if len(splits) > 1 else {"all": files}).items()
-    }
+    if len(splits) < 2:
+        splits = {"all": files}
+    return {name: partial(_voc, folder, each) for name, each in splits.items()}
 
 
 def _voc(folder: Path, files: list[Path]) -> Table:
@@ -195,15 +190,11 @@ def _yolo_images(roots: list[Path], places: Any) -> list[Path]:
     for place in map(str, places if isinstance(places, list) else [places]):
         tried = (root / each for each in (place, place.removeprefix("../")) for root in roots)
         if (path := next((each for each in tried if each.exists()), None)) and path.is_dir():
-            found += sorted(
-                x
-                for x in path.rglob("*")
-                if modality_of(x.name) == "image" and not is_hidden(x.name)
-            )
+            images = (x for x in path.rglob("*") if modality_of(x.name) == "image")
+            found += sorted(x for x in images if not is_hidden(x.name))
         elif path:
-            found += [
-                path.parent / x.strip() for x in read_text(path, None).splitlines() if x.strip()
-            ]
+            lines = map(str.strip, read_text(path, None).splitlines())
+            found += [path.parent / line for line in lines if line]
     return found
 
 
@@ -212,14 +203,10 @@ def _yolo_table(file: Path, images: list[Path], names: dict[str, str]) -> Table:
     found = {}
     for image in images:
         before, middle, after = str(image).rpartition(f"{os.sep}images{os.sep}")
-        labels = Path(f"{before}{os.sep}labels{os.sep}{after}" if middle else after).with_suffix(
-            ".txt"
-        )
-        lines = (
-            read_text(labels, None).splitlines()
-            if labels.is_file() and labels.stat().st_size
-            else []
-        )
+        beside = f"{before}{os.sep}labels{os.sep}{after}" if middle else after
+        labels = Path(beside).with_suffix(".txt")
+        has_lines = labels.is_file() and labels.stat().st_size
+        lines = read_text(labels, None).splitlines() if has_lines else []
         found[str(image)] = [
             _yolo_box(x.split(), names, f"{labels}, line {at}")
             for at, x in enumerate(lines, 1)

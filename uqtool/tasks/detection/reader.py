@@ -3,7 +3,7 @@
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import logsigmoid, normalize
 
 from uqtool.backbones.feature_cache import Columns
 from uqtool.backbones.units import ModelReader, log_odds
@@ -25,10 +25,8 @@ class BoxReader(ModelReader):
             log_probs = logits.log_softmax(dim=1)[:, :classes]
             some = log_probs.logsumexp(dim=1)
         else:
-            log_probs = torch.nn.functional.logsigmoid(logits)
-            some = (
-                (-torch.nn.functional.logsigmoid(-logits).sum(dim=1).expm1()).clamp_min(1e-9).log()
-            )
+            log_probs = logsigmoid(logits)
+            some = (-logsigmoid(-logits).sum(dim=1).expm1()).clamp_min(1e-9).log()
         scores, labels = log_probs.max(dim=1)
         order = scores.argsort(descending=True, stable=True)[:MOST_BOXES]
         order = order[scores[order].exp() >= self.settings["least_score"]]
@@ -39,13 +37,8 @@ class BoxReader(ModelReader):
         image = image[0] if isinstance(image, Tensor) else patches if len(patches) else states
         own = torch.stack([log_odds(scores), log_odds(some)], dim=1)[order]
         labels, corners = labels[order], corners[order]
-        units = [
-            own,
-            _surroundings(corners, labels),
-            labels[:, None],
-            corners,
-            normalize(states[order]),
-        ]
+        statistics = [own, _surroundings(corners, labels)]
+        units = [*statistics, labels[:, None], corners, normalize(states[order])]
         return {
             "last": image.float().mean(dim=0),
             "units": torch.cat(units, dim=1),
@@ -58,10 +51,8 @@ def _surroundings(corners: Tensor, labels: Tensor) -> Tensor:  # by falling scor
     if not len(corners):
         return corners.new_zeros(0, STATISTICS - 2)
     areas = (corners[:, 2:] - corners[:, :2]).prod(dim=1).clamp_min(1e-8)
-    low, high = (
-        corners[:, None, :2].maximum(corners[:, :2]),
-        corners[:, None, 2:].minimum(corners[:, 2:]),
-    )
+    low = corners[:, None, :2].maximum(corners[:, :2])
+    high = corners[:, None, 2:].minimum(corners[:, 2:])
     shared = (high - low).clamp_min(0).prod(dim=2)
     overlap, inside = shared / (areas[:, None] + areas - shared), shared / areas[:, None]
     is_surer = torch.ones_like(shared, dtype=torch.bool).tril(-1)

@@ -51,6 +51,7 @@ COCO_NAMES = {
     "sofa": "couch",
     "tvmonitor": "tv",
 }
+SIDES = ("left", "top", "right", "bottom")
 DRAWN_FROM, DRAWN_SIDE = 0.3, 360
 WORDED = reworded(
     accuracy={
@@ -94,11 +95,9 @@ class Detection(UnitTask):
         if model is None or model.modality != "image" or column is None:
             return False
         is_meant = cls.is_made_for(model) or not first_named(table, ["label"])
-        return (
-            is_meant
-            and holds_nested(table, column)
-            and "box" in str(table.column(column)[:200].to_pylist())
-        )
+        if not (is_meant and holds_nested(table, column)):
+            return False
+        return "box" in str(table.column(column)[:200].to_pylist())
 
     @classmethod
     def find_roles(
@@ -129,10 +128,8 @@ class Detection(UnitTask):
         found = (x for t in tables for x in read_objects(t, task.label_columns(t, [], [])[0]))
         counts = Counter(schema.label_map.get(name, name) for each in found for name in each.names)
         labels = sorted({_key(name): name for name in reversed(counts)}.values(), key=natural_order)
-        places, theirs = (
-            {_key(name): at for at, name in enumerate(labels)},
-            schema.settings["classes"],
-        )
+        places = {_key(name): at for at, name in enumerate(labels)}
+        theirs = schema.settings["classes"]
         aliases = {number: places[_key(x)] for number, x in theirs.items() if _key(x) in places}
         if not aliases:
             raise InputError(
@@ -210,9 +207,7 @@ class Detection(UnitTask):
     def columns(self, prediction: Judged, rules: Rules, outliers: Frame) -> dict[str, Any]:
         fields = {
             "label": pa.array(self._names(prediction), pa.string()),
-            **dict(
-                zip(("left", "top", "right", "bottom"), self._pixels(prediction).T, strict=True)
-            ),
+            **dict(zip(SIDES, self._pixels(prediction).T, strict=True)),
             "score": expit(prediction.details[:, 0]),
             "confidence": prediction.confidence,
             "keep": prediction.kept(rules, self._classes(prediction)),
@@ -228,10 +223,8 @@ class Detection(UnitTask):
             return frame
         grades, row = self._matched(prediction, targets)[0], prediction.row
         truths = np.array([(each.ignored == 0).sum() for each in targets])
-        frame |= {
-            "truths": truths,
-            "findable": np.bincount(row[grades == RIGHT], minlength=len(truths)),
-        }
+        frame["truths"] = truths
+        frame["findable"] = np.bincount(row[grades == RIGHT], minlength=len(truths))
         if (kept := prediction.kept(rules, self._classes(prediction))) is not None:
             frame |= recall_scores(kept & (grades != IGNORED), grades == RIGHT, row, truths)
         return frame
@@ -241,12 +234,8 @@ class Detection(UnitTask):
         return super().statistics(frame) | recall_statistics(frame) | {"ceiling": ceiling}
 
     def decoded(self, prediction: Judged) -> list[str]:
-        parts = (
-            self._names(prediction),
-            prediction.confidence.tolist(),
-            prediction.details[:, 2:].round(3).tolist(),
-        )
-        boxes = list(zip(*parts, strict=True))
+        names, corners = self._names(prediction), prediction.details[:, 2:].round(3).tolist()
+        boxes = list(zip(names, prediction.confidence.tolist(), corners, strict=True))
         return [json.dumps([x for x in boxes[at] if x[1] >= DRAWN_FROM]) for at in prediction.spans]
 
     def illustration(self, rows: Rows, scored: Scored, row: int) -> dict[str, Any]:
@@ -255,11 +244,8 @@ class Detection(UnitTask):
         image = ImageOps.contain(image, (DRAWN_SIDE, DRAWN_SIDE))
         draw, scale = ImageDraw.Draw(image), np.tile(image.size, 2)
         for corners in () if rows.targets is None else rows.targets[row].corners(size):
-            draw.rectangle(
-                (np.sort(corners.reshape(2, 2), axis=0).ravel() * scale).tolist(),
-                outline="#19d36b",
-                width=3,
-            )
+            box = (np.sort(corners.reshape(2, 2), axis=0).ravel() * scale).tolist()
+            draw.rectangle(box, outline="#19d36b", width=3)
         for name, confidence, corners in json.loads(scored.outputs["fitted"][row])[::-1]:
             draw.rectangle(box := (corners * scale).tolist(), outline="#ff9d1f")
             text = f"{name} {confidence:.0%}"
@@ -285,8 +271,8 @@ class Detection(UnitTask):
             return None
         return (
             f"It keeps {figures['set_size']:.1f} boxes an image, which find "
-            f"{percent(figures['recall'])} "
-            f"of its objects; {percent(figures['precision'])} of them are right."
+            f"{percent(figures['recall'])} of its objects; {percent(figures['precision'])} of "
+            "them are right."
         )
 
     @classmethod

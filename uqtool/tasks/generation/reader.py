@@ -1,6 +1,6 @@
 """A generator's outputs for inputs, and its scores on references."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,10 @@ from uqtool.data.inputs import Items, digest_all
 from uqtool.data.rows import Rows
 from uqtool.messages import note, progress
 from uqtool.metrics.estimates import Array, Frame
-from uqtool.metrics.generation import bleu_tokeniser, token_scores
+from uqtool.metrics.generation import bleu_counts, bleu_tokeniser, rouge_l, token_scores
 from uqtool.sampling import Positions, Relations, folds
 
 SHOWN_BYTES = 1024  # of each output, kept for the report's examples
-
-Overlap = Callable[[Sequence[str], Sequence[str], str], Frame]  # outputs, references, tokeniser
 
 
 class TextReader(FeatureSource):
@@ -51,7 +49,7 @@ class TextReader(FeatureSource):
 
     def generate(self, inputs: Items) -> list[str]:
         texts, generator = inputs.texts(), self.generator
-        self._are_cut(texts, "the inputs")
+        _noting_cuts(generator, texts, "the inputs")
 
         def run(rows: list[int]) -> list[str]:
             return generator.generate([texts[row] for row in rows])
@@ -61,7 +59,7 @@ class TextReader(FeatureSource):
     def features(self, inputs: Items, name: str, /, *, cached: bool = True) -> Features:
         """`confidence` is the geometric mean of the output's token probabilities."""
         texts, generator = inputs.texts(), self.generator
-        is_cut = self._are_cut(texts, name)
+        is_cut = _noting_cuts(generator, texts, name)
         with progress(f"Generating for {name}", len(texts)) as advance:
 
             def run(rows: list[int]) -> list[tuple[str, float]]:
@@ -76,14 +74,11 @@ class TextReader(FeatureSource):
         frame = {"output": _as_bytes(outputs), "confidence": np.array(sure), "cut": is_cut}
         return _as_features({key: torch.tensor(values) for key, values in frame.items()})
 
-    def scores(self, rows: Rows, metric: str, overlap: Overlap) -> Features:
-        """Return each row's token scores and, if it has a reference, its output's `overlap`."""
+    def scores(self, rows: Rows, metric: str) -> Features:
+        """Return each row's token scores and, if it has a reference, its output's `metric`."""
         assert isinstance(rows.inputs, Items)
-        texts, extractor, temperatures = (
-            rows.inputs.texts(),
-            self.extractor,
-            self._temperatures(rows),
-        )
+        extractor = self.extractor
+        texts, temperatures = rows.inputs.texts(), self._temperatures(rows)
         pairs = zip(texts, texts if rows.targets is None else rows.targets, strict=True)
         digests = digest_all(
             repr(x).encode() for x in zip(pairs, temperatures.tolist(), strict=True)
@@ -100,20 +95,21 @@ class TextReader(FeatureSource):
         )
 
         def compute(wanted: Positions) -> Iterator[tuple[Positions, Columns]]:
-            generator = self.generator
+            generator, asked = self.generator, [texts[row] for row in wanted]
             cache.write_info(BackboneInfo(), extractor.spec.model)
             with progress(f"Scoring {rows.name}", len(wanted)) as advance:
-                for batch in generator.batches(
-                    [texts[row] for row in wanted], generating=generates
-                ):
-                    some = [texts[row] for row in wanted[batch]]
+                for batch in generator.batches(asked, generating=generates):
+                    some = [asked[at] for at in batch]
                     given = None if rows.targets is None else rows.targets[wanted[batch]].tolist()
                     generator.encoder_state = "unchanged"  # one encoder pass serves both steps
                     frame = _token_frame(generator, some, given, temperatures[wanted[batch]])
                     if generates and given is not None:
                         outputs = generator.generate(some)
                         frame["output"] = _as_bytes(outputs, SHOWN_BYTES)
-                        frame |= overlap(outputs, given, tokeniser)
+                        if metric == "bleu":
+                            frame["bleu_counts"] = bleu_counts(outputs, given, tokeniser)
+                        else:
+                            frame["rouge_l"] = rouge_l(outputs, given)
                     generator.encoder_state = None
                     advance(len(batch))
                     yield np.array(batch), {key: torch.tensor(x) for key, x in frame.items()}
@@ -148,12 +144,17 @@ class TextReader(FeatureSource):
                     found[half] = token_temperature(self.generator, rows.take(others), 0)
         return found
 
-    def _are_cut(self, texts: list[str], name: str) -> Array:
-        limit = self.generator.preprocessor.max_length
-        is_cut = np.array(self.generator.preprocessor.lengths([(text,) for text in texts])) > limit
-        if is_cut.any():
-            note(f"{name}: {is_cut.sum()} of {len(texts)} rows were cut to {limit} tokens.")
-        return is_cut
+
+def _are_cut(generator: Generator, texts: list[str]) -> Array:
+    lengths = generator.preprocessor.lengths([(text,) for text in texts])
+    return np.array(lengths) > generator.preprocessor.max_length
+
+
+def _noting_cuts(generator: Generator, texts: list[str], name: str) -> Array:
+    is_cut, limit = _are_cut(generator, texts), generator.preprocessor.max_length
+    if is_cut.any():
+        note(f"{name}: {is_cut.sum()} of {len(texts)} rows were cut to {limit} tokens.")
+    return is_cut
 
 
 def _as_bytes(texts: Sequence[str], width: int | str = "") -> Array:  # (rows, bytes)
@@ -170,6 +171,5 @@ def _token_frame(
 ) -> Frame:
     scores = generator.token_scores(texts, references, temperatures)
     tokens = [token_scores(*each) for each in scores]
-    lengths = np.array(generator.preprocessor.lengths([(text,) for text in texts]))
     frame = {key: np.stack([each[key] for each in tokens]) for key in tokens[0]}
-    return frame | {"cut": lengths > generator.preprocessor.max_length}
+    return frame | {"cut": _are_cut(generator, texts)}

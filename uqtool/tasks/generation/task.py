@@ -76,13 +76,11 @@ def find_text_roles(
         if not references:
             references = [reference_column(table, [*inputs, *unread])]
             note(f"Reference column: {references[0]} (--label-column).")
-        translates = {*inputs, *references} <= {*languages} or config.get(
-            "model_type"
-        ) in TRANSLATORS
+        are_languages = {*inputs, *references} <= {*languages}
+        translates = are_languages or config.get("model_type") in TRANSLATORS
         task = task or ("translation" if translates else "summarisation")
-    own = _own_settings(
-        config, task, normalise_name(inputs[0]), normalise_name("".join(references)), options.prefix
-    )
+    source, target = normalise_name(inputs[0]), normalise_name("".join(references))
+    own = _own_settings(config, task, source, target, options.prefix)
     generation = own.overridden(options, located)
     if generation.prefix:
         note(f"Each text is prefixed with {generation.prefix!r} (--prefix).")
@@ -95,10 +93,8 @@ def _own_settings(
     config: dict[str, Any], task: str, source: str, target: str, prefix: str | None
 ) -> Generation:
     by_task = config.get("task_specific_params") or {}
-    key = {
-        "summarisation": "summarization",
-        "translation": f"translation_{source}_to_{target}",
-    }.get(task)
+    keys = {"summarisation": "summarization", "translation": f"translation_{source}_to_{target}"}
+    key = keys.get(task)
     if task == "translation" and key not in by_task:
         offered = {
             name: each.get("prefix") for name, each in by_task.items() if "translation" in name
@@ -152,7 +148,7 @@ class TextGeneration(Task):
         return TextReader(source, settings)
 
     def scored_features(self, reader: TextReader, rows: Rows) -> Features:
-        return reader.scores(rows, self.primary, self.text_scores)
+        return reader.scores(rows, self.primary)
 
     def predict(self, head: None, batch: Batch) -> dict[str, Tensor]:
         return batch.features.layers
@@ -166,10 +162,8 @@ class TextGeneration(Task):
     def columns(
         self, prediction: dict[str, Tensor], rules: Rules, outliers: Frame
     ) -> dict[str, Any]:
-        return {
-            "prediction": self.decoded(prediction),
-            "confidence": as_array(prediction["confidence"]),
-        }
+        confidence = as_array(prediction["confidence"])
+        return {"prediction": self.decoded(prediction), "confidence": confidence}
 
     @property
     def primary(self) -> str:
@@ -182,25 +176,16 @@ class TextGeneration(Task):
         if given or all(map(table.find, self.schema.columns)):
             return self.schema.find_columns(table, given, inputs)
         taken = [column for name in inputs if (column := table.find(name))]
-        taken = taken or stand_in_columns(
-            table, "text", inputs, list(filter(None, map(table.find, REFERENCE_NAMES)))
-        )
-        column, lacks = (
-            reference_column(table, taken),
-            f"{table.name} has no {self.schema.columns[0]!r}",
-        )
+        if not taken:
+            references = list(filter(None, map(table.find, REFERENCE_NAMES)))
+            taken = stand_in_columns(table, "text", inputs, references)
+        column = reference_column(table, taken)
+        lacks = f"{table.name} has no {self.schema.columns[0]!r}"
         note(f"{lacks}, so its references are read from {column!r} (--label-column).")
         return [column]
 
     def read_targets(self, table: Table, columns: list[str], label_map: dict[str, str]) -> Array:
         return np.array(read_texts(table, columns[0]), dtype=object)
-
-    def text_scores(
-        self, outputs: Sequence[str], references: Sequence[str], tokeniser: str
-    ) -> Frame:
-        if self.primary == "bleu":
-            return {"bleu_counts": generation.bleu_counts(outputs, references, tokeniser)}
-        return {"rouge_l": generation.rouge_l(outputs, references)}
 
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
         return generation.statistics(frame)
@@ -212,13 +197,11 @@ class TextGeneration(Task):
         if not scored.outputs:
             return None
         gains = self._gains(scored)
-        order = np.argsort(
-            gains if gains.any() else self._overlaps(scored, "fitted"), kind="stable"
-        )
+        scores, reading = gains, "The rows that gained most, then those that lost most."
+        if not gains.any():
+            scores, reading = self._overlaps(scored, "fitted"), "The best rows, then the worst."
+        order = np.argsort(scores, kind="stable")
         ends = dict.fromkeys([*order[::-1][:SHOWN_AT_EACH_END], *order[:SHOWN_AT_EACH_END]])
-        reading = "The best rows, then the worst."
-        if gains.any():
-            reading = "The rows that gained most, then those that lost most."
         return Gallery("What the model wrote", reading, np.array([*ends]))
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:

@@ -89,9 +89,8 @@ def label_names(tables: Sequence[Table], schema: TargetSchema) -> list[str]:
     columns, renamed = schema.columns, schema.label_map
     if len(columns) > 1:
         return _renamed(without_prefix(columns), renamed)
-    if declared := tables[0].item_names.get(columns[0]) or [
-        *map(str, range(schema.list_width or 0))
-    ]:
+    places = [*map(str, range(schema.list_width or 0))]
+    if declared := tables[0].item_names.get(columns[0]) or places:
         return list(dict.fromkeys(_renamed(declared, renamed)))
     cells = [x for t in tables for x in _cells(t, t.require(columns[0], "--label-column"), 0)]
     texts = Counter(cell for cell in cells if isinstance(cell, str))

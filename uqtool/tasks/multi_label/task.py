@@ -88,16 +88,11 @@ class MultiLabel(Task):
 
     @classmethod
     def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
-        expects = (
-            model is not None
-            and model.json("config.json").get("problem_type") == "multi_label_classification"
-        )
+        problem = model.json("config.json").get("problem_type") if model else None
+        expects, has_model = problem == "multi_label_classification", model is not None
         inputs, labels, ignored, _ = named_columns(table, options)
-        return bool(
-            set_columns(
-                table, labels, [*inputs, *ignored], has_model=model is not None, expects=expects
-            )
-        )
+        taken = [*inputs, *ignored]
+        return bool(set_columns(table, labels, taken, has_model=has_model, expects=expects))
 
     @classmethod
     def find_roles(
@@ -141,9 +136,8 @@ class MultiLabel(Task):
             )
             return cls(roles.task, names, schema), None
         if len(schema.columns) > 1:
-            return cls(roles.task, names, schema), Linear(
-                weight=own.weight[places], bias=own.bias[places]
-            )
+            layer = Linear(weight=own.weight[places], bias=own.bias[places])
+            return cls(roles.task, names, schema), layer
         if ids:
             warn(f"The labels are numbers, taken in the model's order: {listing(theirs, 4)}.")
         schema = schema.model_copy(update={"aliases": ids})
@@ -159,15 +153,11 @@ class MultiLabel(Task):
         return [sorted(self.labels[at] for at in np.flatnonzero(row)) for row in targets]
 
     def fit(self, given: FitInputs) -> TaskFit:
-        data = replace(
-            given.data, targets=torch.tensor(given.targets).to(given.data.features.device).float()
-        )
-        counts = given.targets.sum(axis=0)
+        targets = torch.tensor(given.targets).to(given.data.features.device).float()
+        data, counts = replace(given.data, targets=targets), given.targets.sum(axis=0)
         if not counts.any():
             raise InputError("No fitting row has any label. Check --label-column.")
-        if rare := [
-            name for name, n in zip(self.labels, counts, strict=True) if n < FEWEST_POSITIVES
-        ]:
+        if rare := [self.labels[at] for at in np.flatnonzero(counts < FEWEST_POSITIVES)]:
             warn(
                 f"{len(rare)} labels have under {FEWEST_POSITIVES} fitting rows, so little can be "
                 f"learnt of them, and the sets will often miss them: {listing(rare, 5)}."
@@ -181,9 +171,8 @@ class MultiLabel(Task):
     def claims(self, prediction: BinaryPrediction, targets: Array | None) -> Claims:
         chances = as_array(prediction.logits.sigmoid())
         called = chances > 0.5
-        return Claims(
-            called.nonzero()[0], chances[called], None if targets is None else targets[called]
-        )
+        correct = None if targets is None else targets[called]
+        return Claims(called.nonzero()[0], chances[called], correct)
 
     def truths(self, prediction: BinaryPrediction, targets: Array) -> Truths:
         row, label = targets.nonzero()
@@ -237,13 +226,8 @@ class MultiLabel(Task):
         decided = as_frame(self.decided(prediction, rules))
         named = {key: named_sets(self.labels, x, chances) for key, x in decided.items()}
         aleatoric, epistemic = map(as_array, prediction.uncertainties())
-        doubts = {"aleatoric": aleatoric, "epistemic": epistemic}
-        return (
-            {"prediction": named["prediction"], "probabilities": chances}
-            | doubts
-            | outliers
-            | named
-        )
+        found = {"prediction": named["prediction"], "probabilities": chances}
+        return found | {"aleatoric": aleatoric, "epistemic": epistemic} | outliers | named
 
     @property
     def estimated(self) -> str:

@@ -19,9 +19,9 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, note, percent
 
 NAMES = {
-    "queries": r"(queries|topics)",
-    "corpus": r"(corpus|collection|passages|docs|documents)",
-    "run": r"(.*[._-])?(run|trec)(?![a-z])",
+    "queries": re.compile(r"(queries|topics)"),
+    "corpus": re.compile(r"(corpus|collection|passages|docs|documents)"),
+    "run": re.compile(r"(.*[._-])?(run|trec)(?![a-z])"),
 }
 ID_NAMES = ("_id", "id", "docid", "doc_id", "pid", "qid", "query_id")
 TEXT_NAMES = ("text", "contents", "query", "passage")
@@ -37,8 +37,11 @@ def open_layout(path: Path, reader: Any) -> dict[str, Callable[[], Table]] | Non
     if not (path.is_dir() or is_judged or path.suffix.lower() in (".run", ".trec")):
         return None
     entries = visible(folder)
-    files = [x for x in entries if x.is_file() and "qrel" not in x.name.lower()]
-    found = {k: [x for x in files if re.match(name, x.name.lower())] for k, name in NAMES.items()}
+    others = [x for x in entries if "qrel" not in x.name.lower()]
+    found = {
+        kind: [x for x in others if name.match(x.name.lower()) and x.is_file()]
+        for kind, name in NAMES.items()
+    }
     if not (found["queries"] and found["corpus"]):
         return None
     read = partial(_table, folder, found, reader)
@@ -71,11 +74,11 @@ def _only(files: list[Path], split: str | None) -> Path:
 def _table(
     folder: Path, found: dict[str, list[Path]], reader: Any, qrels: Path | None, run: Path | None
 ) -> Table:
-    split, lines = _split_of(qrels or run or folder), partial(_fields, encoding=reader.encoding)
-    grades = _grades(qrels, lines(qrels)) if qrels else {}
+    split = _split_of(qrels or run or folder)
+    grades = _grades(qrels, reader.encoding) if qrels else {}
     if run or found["run"]:
         run = run or _only(found["run"], split)
-        every = _run(run, lines(run))
+        every = _run(run, reader.encoding)
         lists = {k: x for k, x in every.items() if k in grades or not qrels}
         if len(lists) < len(every):
             note(f"{run.name}: {len(every) - len(lists):,} queries with no judgement are left out.")
@@ -90,9 +93,8 @@ def _table(
     if not pairs:
         raise InputError(f"No query of {run} is in {qrels}. Give a run of those queries.")
     columns: dict[str, list[Any]] = {}
-    for name, kind, ids in zip(
-        ("query", "passage"), ("queries", "corpus"), zip(*pairs, strict=True), strict=True
-    ):
+    query_ids, passage_ids = zip(*pairs, strict=True)
+    for name, kind, ids in (("query", "queries", query_ids), ("passage", "corpus", passage_ids)):
         texts = _texts(_only(found[kind], split), set(ids), reader)
         columns |= {f"{name}_id": list(ids), name: [texts[each] for each in ids]}
     if qrels:
@@ -112,10 +114,10 @@ def _fields(file: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]
             yield number, fields
 
 
-def _grades(file: Path, lines: Iterator[tuple[int, list[str]]]) -> Grades:
+def _grades(file: Path, encoding: str | None) -> Grades:
     """TREC has a query, an unused field, a passage and a grade. BEIR has three, and a header."""
     grades: Grades = defaultdict(dict)
-    for at, (number, fields) in enumerate(lines):
+    for at, (number, fields) in enumerate(_fields(file, encoding)):
         if len(fields) in (3, 4) and re.fullmatch(r"-?\d+(\.0)?", fields[-1]):
             grades[fields[0]][fields[-2]] = int(float(fields[-1]))
         elif at:
@@ -125,10 +127,10 @@ def _grades(file: Path, lines: Iterator[tuple[int, list[str]]]) -> Grades:
     return dict(grades)
 
 
-def _run(file: Path, lines: Iterator[tuple[int, list[str]]]) -> dict[str, list[str]]:
+def _run(file: Path, encoding: str | None) -> dict[str, list[str]]:
     """As in trec_eval, the score orders a list. MS MARCO's three fields have only a rank."""
     scores: dict[str, dict[str, float]] = defaultdict(dict)
-    for number, fields in lines:
+    for number, fields in _fields(file, encoding):
         try:
             is_short = len(fields) == 3
             passage, score = (fields[1], f"-{fields[2]}") if is_short else (fields[2], fields[4])
@@ -167,10 +169,8 @@ def _records(file: Path, reader: Any) -> Iterator[tuple[str, str]]:
         else reader.open(file).scored_table().arrow.to_pylist()
     )
     for record in records:
-        key, text = (
-            next((record[x] for x in names if x in record), None)
-            for names in (ID_NAMES, TEXT_NAMES)
-        )
+        key = next((record[name] for name in ID_NAMES if name in record), None)
+        text = next((record[name] for name in TEXT_NAMES if name in record), None)
         if key is None or text is None:
             raise InputError(f"{file}: every record needs an `_id` and a `text`.")
         yield cell_text(key) or "", f"{record.get('title') or ''} {text}".strip()

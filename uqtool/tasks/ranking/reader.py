@@ -1,5 +1,6 @@
 """A cross-encoder's score and states for each passage, and how it stands in its list."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,20 +26,11 @@ class PassageReader(ModelReader):
         """The passages are read in an order of their own, as a file's may follow their labels."""
         texts, inverse = np.unique(np.array(item.passages, dtype=object), return_inverse=True)
         pairs = [(item.query, each) for each in texts]
-        lengths, limit = (
-            np.array(self.runnable.preprocessor.lengths(pairs)),
-            self.runnable.preprocessor.max_length,
-        )
-        budget, size = (
-            TOKENS[next(self.network.parameters()).device.type],
-            self.extractor.runtime.batch_size,
-        )
+        preprocessor, size = self.runnable.preprocessor, self.extractor.runtime.batch_size
+        lengths, limit = np.array(preprocessor.lengths(pairs)), preprocessor.max_length
+        budget = TOKENS[next(self.network.parameters()).device.type]
         batches = by_length(lengths.clip(max=limit), budget, size=size, pads=self._pads)
-        parts = [
-            part
-            for some in ([pairs[at] for at in batch] for batch in batches)
-            for part in BackOff()(lambda rows, some=some: self._run(some[rows]), len(some))  # type: ignore[misc]
-        ]
+        parts = [x for batch in batches for x in self._in_parts([pairs[at] for at in batch])]
         found = torch.cat(parts)[np.concatenate(batches).argsort()]
         states = normalize(found[:, 1:])
         units = torch.cat([_statistics(found[:, 0], list(texts)), states], dim=1)[inverse]
@@ -55,12 +47,14 @@ class PassageReader(ModelReader):
         pairs = [(text, text) for (text,) in self.runnable.preprocessor.probes()]
         return is_same_in_a_batch(self.network, self._run, pairs)
 
+    def _in_parts(self, pairs: list[Any]) -> Sequence[Tensor]:
+        """Run a batch in as many parts as the memory needs."""
+        return BackOff()(lambda part: self._run(pairs[part]), len(pairs))
+
     def _run(self, pairs: Any) -> Tensor:  # (pairs, 1 + width), on the CPU
         """Return each logit, and the mean of the passage's own tokens in the middle layer."""
-        tokenizer, limit = (
-            self.runnable.preprocessor.tokenizer,
-            self.runnable.preprocessor.max_length,
-        )
+        preprocessor = self.runnable.preprocessor
+        tokenizer, limit = preprocessor.tokenizer, preprocessor.max_length
         is_long = len(tokenizer(pairs[0][0])["input_ids"]) > limit // 2
         batch = tokenizer(
             *map(list, zip(*pairs, strict=True)),
@@ -72,12 +66,9 @@ class PassageReader(ModelReader):
         )
         output = self.network(**self.runnable.placed(batch), output_hidden_states=True)
         states = output.hidden_states[len(output.hidden_states) // 2].float().cpu()
-        is_own = torch.tensor(
-            [[x == 1 for x in batch.sequence_ids(at)] for at in range(len(pairs))]
-        )
-        means = states.where(is_own[..., None], 0).sum(dim=1) / is_own.sum(
-            dim=1, keepdim=True
-        ).clamp_min(1)
+        sides = map(batch.sequence_ids, range(len(pairs)))
+        is_own = torch.tensor([[side == 1 for side in each] for each in sides])[..., None]
+        means = states.where(is_own, 0).sum(dim=1) / is_own.sum(dim=1).clamp_min(1)
         logits = output.logits.float().cpu()
         own = logits[:, :1] if logits.shape[1] == 1 else logits[:, 1:] - logits[:, :1]
         return torch.cat([own, means], dim=1)

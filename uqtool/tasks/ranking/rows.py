@@ -83,8 +83,9 @@ def by_query(table: Table, inputs: Sequence[str]) -> Table:
 def _lines_of_each_query(table: Table, query: str) -> list[np.ndarray]:
     """Two queries may have one wording, so an id goes first."""
     ids = first_named(table, QUERY_IDS)
-    keys = list(zip(read_texts(table, query), table.column(ids or query).to_pylist(), strict=True))
-    codes = pd.factorize(pd.Series([x if ids else x[0] for x in keys], dtype=object))[0]
+    texts = read_texts(table, query)
+    keys = list(zip(texts, table.column(ids).to_pylist(), strict=True)) if ids else texts
+    codes = pd.factorize(pd.Series(keys, dtype=object))[0]
     return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
@@ -109,13 +110,8 @@ def _with_rows(table: Table, columns: dict[str, Any], firsts: np.ndarray) -> Tab
     rows = table.rows[firsts]
     lines = None if table.lines is None or table.parts else table.lines[rows]
     details = {"folder": table.folder, "file": table.file, "item_names": table.class_names}
-    return Table.of(
-        table.name,
-        pa.table(columns),
-        lines=lines,
-        records=table.record_numbers()[firsts],
-        **details,
-    )
+    records = table.record_numbers()[firsts]
+    return Table.of(table.name, pa.table(columns), lines=lines, records=records, **details)
 
 
 def _texts(cell: Any) -> list[str]:

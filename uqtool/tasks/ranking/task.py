@@ -80,26 +80,22 @@ class Ranking(UnitTask):
 
     @classmethod
     def is_made_for(cls, model: ModelFiles | None) -> bool:
-        if model is None or not architecture_of(model).endswith("ForSequenceClassification"):
+        if model is None or _outputs(model) != 1:
             return False
-        config = model.json("config.json")
-        return len(config.get("id2label") or "01") == 1 and not config.get("problem_type")
+        return not model.json("config.json").get("problem_type")
 
     @classmethod
     def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
         """Pairs with a score each are a regression, and with a new query each, classes."""
-        if not (
-            cls.is_made_for(model) and first_named(table, [*options.input_column[:1], *QUERY_NAMES])
-        ):
+        queries = [*options.input_column[:1], *QUERY_NAMES]
+        if not (cls.is_made_for(model) and first_named(table, queries)):
             return False
         try:
             rows = by_query(table, options.input_column)
             labels = first_named(rows, options.label_column or LABEL_NAMES)
-            grades = (
-                read_grades(rows, labels or "", parse_label_map(options.label_map))
-                if labels
-                else []
-            )
+            if labels is None:
+                return False
+            grades = read_grades(rows, labels, parse_label_map(options.label_map))
         except InputError:
             return bool(sides_of(table))
         return sum(map(len, grades)) >= 2 * len(rows)
@@ -108,12 +104,7 @@ class Ranking(UnitTask):
     def find_roles(
         cls, name: str, table: Table, model: ModelFiles | None, options: Any
     ) -> ColumnRoles:
-        is_scorer = architecture_of(model).endswith("ForSequenceClassification")
-        if (
-            model is None
-            or not is_scorer
-            or len(model.json("config.json").get("id2label") or "01") > 2
-        ):
+        if model is None or _outputs(model) not in (1, 2):
             raise InputError(
                 "--task ranking needs a cross-encoder as MODEL, with one or two outputs."
             )
@@ -134,9 +125,8 @@ class Ranking(UnitTask):
     def read_inputs(
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
     ) -> Inputs:
-        items = read_candidates(
-            table := by_query(table, given or schema.columns), given or schema.columns
-        )
+        table = by_query(table, given or schema.columns)
+        items = read_candidates(table, given or schema.columns)
         for column in filter(None, map(table.find, labels)):
             if holds_lists(table, column):
                 cells = enumerate(read_cells(table, column))
@@ -176,8 +166,12 @@ class Ranking(UnitTask):
 
     def columns(self, prediction: Judged, rules: Rules, outliers: Frame) -> dict[str, Any]:
         """A file with a line for each passage gets one of each list's items on each."""
-        found = {"score": prediction.details[:, 0], "confidence": prediction.confidence}
-        found |= {"rank": _ranks(prediction), "keep": prediction.kept(rules)}  # type: ignore[dict-item]
+        found = {
+            "score": prediction.details[:, 0],
+            "confidence": prediction.confidence,
+            "rank": _ranks(prediction),
+            "keep": prediction.kept(rules),
+        }
         counts = prediction.features.counts
         return {k: lists(pa.array(x), counts) for k, x in found.items() if x is not None} | outliers
 
@@ -200,11 +194,9 @@ class Ranking(UnitTask):
     def statistics(self, frame: Frame) -> dict[str, Statistic]:
         found = super().statistics(frame) | recall_statistics(frame)
         found["ndcg"] = ranking.ratio(frame["ndcg"], frame["truths"] > 0)
-        return found | (
-            {"kept_share": ranking.ratio(frame["kept"], frame["passages"])}
-            if "kept" in frame
-            else {}
-        )
+        if "kept" in frame:
+            found["kept_share"] = ranking.ratio(frame["kept"], frame["passages"])
+        return found
 
     def tallies(self, scored: Scored) -> dict[str, Any]:
         """The model's own top k, with the least k that reaches the recall that the head did."""
@@ -222,15 +214,13 @@ class Ranking(UnitTask):
 
     def facts(self, rows: Rows, scored: Scored, row: int) -> Facts:
         chances = np.array(scored.outputs["fitted"][row].split(), dtype=float)
-        relevant = (
-            None if rows.targets is None else np.broadcast_to(rows.targets[row], len(chances))
-        )
-        at = int((chances if relevant is None else np.abs(relevant - chances)).argmax())
+        at, label = int(chances.argmax()), []
+        if rows.targets is not None:
+            relevant = np.broadcast_to(rows.targets[row], len(chances))
+            at = int(np.abs(relevant - chances).argmax())
+            label = [("label", "relevant" if relevant[at] else "irrelevant")]
         inputs: Any = rows.inputs
-        found = [("passage", inputs[row].passages[at]), ("chance", percent(chances[at], 1))]
-        return found + (
-            [] if relevant is None else [("label", "relevant" if relevant[at] else "irrelevant")]
-        )
+        return [("passage", inputs[row].passages[at]), ("chance", percent(chances[at], 1)), *label]
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:
@@ -255,6 +245,13 @@ class Ranking(UnitTask):
             yield f"For that recall, the model's own top {top['k']} keeps {kept} of the passages."
         if "recall" in report["models"]["fitted"]:
             yield "Recall is a mean over queries, and counts only what the retriever found."
+
+
+def _outputs(model: ModelFiles) -> int:
+    """Count the scores that it gives a pair of texts. Without label names, transformers has two."""
+    if not architecture_of(model).endswith("ForSequenceClassification"):
+        return 0
+    return len(model.json("config.json").get("id2label") or ()) or 2
 
 
 def _ranks(prediction: Judged) -> Array:

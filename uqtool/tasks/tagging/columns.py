@@ -29,7 +29,6 @@ from uqtool.tasks.tagging.rows import SKIPPED, have_entities, split_tag, words_c
 from uqtool.tasks.tagging.sentences import OUTSIDE
 from uqtool.tasks.tagging.spans import span_of
 
-NAME = "tokens"
 # In ranks, as for labels. The path is Label Studio's.
 TAG_RANKS = (
     ("ner tags", "ner"),
@@ -45,9 +44,7 @@ FEWEST_SENTENCES = 30  # of one word each, to show that the rows are words
 def are_tagged(table: Table, model: ModelFiles | None, options: Any) -> bool:
     if model is None or model.modality != "text":
         return False
-    return any(
-        _holds_tags(table, column, model, options) for column in _tag_columns(table, options)
-    )
+    return any(_holds_tags(table, each, model, options) for each in _tag_columns(table, options))
 
 
 def _tag_columns(table: Table, options: Any) -> list[str]:
@@ -101,7 +98,7 @@ def _words_column(table: Table, tags: str, given: Sequence[str]) -> str:
     return only_one(table, found, "the words", "--input-column")
 
 
-def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
+def find_tag_roles(name: str, table: Table, model: ModelFiles | None, options: Any) -> ColumnRoles:
     if model is None or model.modality != "text":
         raise InputError("--task tokens needs a MODEL that reads text.")
     if options.coverage_by == BY_CLASS:
@@ -127,7 +124,7 @@ def find_tag_roles(table: Table, model: ModelFiles | None, options: Any) -> Colu
     grouping = with_documents(grouping_of(table, options, [words, tags]), table)
     if not (grouping.split_by or grouping.is_named):
         note("No column names a sentence's document, so each counts on its own (--split-by).")
-    return ColumnRoles(NAME, "words", [words], target_schema([tags], options), grouping)
+    return ColumnRoles(name, "words", [words], target_schema([tags], options), grouping)
 
 
 def choose_tags(found: set[str], own: OwnHead | None) -> tuple[list[str], Linear | None]:
@@ -173,7 +170,5 @@ def _bio_tags(tags: Iterable[str]) -> list[str]:
 
 
 def _spelt_once(names: Sequence[str] | set[str]) -> list[str]:
-    return sorted(
-        {normalise_name(name): name for name in sorted(names, reverse=True)}.values(),
-        key=natural_order,
-    )
+    spellings = {normalise_name(name): name for name in sorted(names, reverse=True)}
+    return sorted(spellings.values(), key=natural_order)

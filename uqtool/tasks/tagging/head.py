@@ -1,7 +1,7 @@
 """A classifier of words, under which a logistic regression judges whole entities."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -16,24 +16,13 @@ from uqtool.heads.binary.head import fit_logistic
 from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.folds import standings
 from uqtool.heads.depth.head import AnyHead
-from uqtool.heads.predictions import ClassPrediction, concatenate
+from uqtool.heads.predictions import ClassPrediction, as_array, concatenate
 from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.metrics.estimates import Array
-from uqtool.tasks.tagging.entities import LEAST, Entities, Scheme, are_among
+from uqtool.tasks.tagging.entities import LEAST, Scheme, are_among
 
 SAMPLE_WORDS, MOSTLY = 20_000, 0.8
 FEWEST_ENTITIES = 20  # right ones, and half as many wrong ones, to fit their confidence on
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """Sentences lie end to end."""
-
-    counts: Array  # (sentences,) of words
-    words: ClassPrediction
-    tags: Array
-    entities: Entities
-    confidence: Array  # (entities,)
 
 
 class OwnTags(Linear):
@@ -58,9 +47,8 @@ class OwnTags(Linear):
 
     def as_bio(self, words: Tensor, rows: Tensor) -> Tensor:  # log-probabilities, (words, tags)
         own = self(words).double().softmax(dim=1)
-        goes_on = (own @ self.follows).roll(1, 0) * (rows == pad(rows, (1, 0), value=-1)[:-1])[
-            :, None
-        ]
+        is_inner = rows == pad(rows, (1, 0), value=-1)[:-1]  # not its sentence's first word
+        goes_on = (own @ self.follows).roll(1, 0) * is_inner[:, None]
         bio = (own * goes_on) @ self.going_on + (own * (1 - goes_on).relu()) @ self.opening
         return (bio + LEAST).log().to(words.dtype)
 
@@ -70,11 +58,9 @@ class OwnTags(Linear):
         if self.going_on.shape != identity.shape or not self.going_on.equal(identity):
             return False
         assert words.units is not None and words.unit_rows is not None
-        units, rows = (
-            words.units[:SAMPLE_WORDS],
-            words.unit_rows[:SAMPLE_WORDS].to(self.bias.device),
-        )
-        top = self(units[:, : self.weight.shape[1]].to(self.bias.device)).argmax(dim=1)
+        rows = words.unit_rows[:SAMPLE_WORDS].to(self.bias.device)
+        units = words.units[:SAMPLE_WORDS, : self.weight.shape[1]].to(self.bias.device)
+        top = self(units).argmax(dim=1)
         goes_on = (self.follows[top.roll(1), top] > 0) & (rows == rows.roll(1))
         is_inside, is_entity = self.follows.any(dim=0)[top], self.follows.any(dim=1)[top]
         opens = is_entity & ~goes_on
@@ -125,16 +111,6 @@ class TagHead(Frozen):
         parts = [words] if torch.compiler.is_compiling() else chunks(words)
         return concatenate([self.words.head(part) for part in parts])
 
-    def decoded(self, words: ClassPrediction, counts: Array, scheme: Scheme) -> Decoded:
-        log_probs = words.log_probs.cpu().numpy()
-        tags = scheme.decode(log_probs, counts)
-        confidence, signs = scheme.evidence(log_probs, tags, counts)
-        if self.entity is not None:
-            confidence = (
-                self.entity(self.entity.bias.new_tensor(signs))[:, 0].sigmoid().cpu().numpy()
-            )
-        return Decoded(counts, words, tags, scheme.entities(tags), confidence)
-
 
 def fit_tags(
     data: FitData, words: Features, counts: Array, scheme: Scheme
@@ -159,27 +135,25 @@ def fit_tags(
     }
     own = own and Linear(weight=pad(own.weight, (0, width)), bias=own.bias)
     fit = fit_discriminative(replace(data, own_head=own))
-    truth = data.targets[fit.held_out_rows]
+    wanted = scheme.entities(as_array(data.targets[fit.held_out_rows]))
 
-    def f1(head: Head, held_out: Any) -> float:
-        found = TagHead.of(head, width).decoded(held_out, counts, scheme).entities
-        wanted = scheme.entities(truth.cpu().numpy())
+    def f1(held_out: Any) -> float:
+        found = scheme.entities(scheme.decode(as_array(held_out.log_probs), counts))
         return 2 * are_among(found, wanted).sum() / max(len(found.start) + len(wanted.start), 1)
 
     ours, theirs = standings(data, [fit, baseline])
     details: dict[str, Any] = {"held_out_nll": ours.nll, "baseline_nll": theirs.nll}
     # A head can gain on the words, most of which are in no entity, and lose on the entities.
     gains = theirs.gap > (0 if data.own_head is None else theirs.gap_error)
-    if gains and f1(fit.head, fit.held_out) >= f1(baseline.head, baseline.held_out):
+    if gains and f1(fit.held_out) >= f1(baseline.held_out):
         details, width, converted = fit.details | details, 2 * width, None
     else:
         fit, details = baseline, details | {"kept_baseline": True}
     assert isinstance(fit.held_out, ClassPrediction)
-    head = TagHead.of(fit.head, width, own=converted)
-    tagging = head.decoded(fit.held_out, counts, scheme)
-    right = are_among(tagging.entities, scheme.entities(truth.cpu().numpy()))
+    log_probs, entity = as_array(fit.held_out.log_probs), None
+    tags = scheme.decode(log_probs, counts)
+    right = are_among(scheme.entities(tags), wanted)
     if min(right.sum(), 2 * (~right).sum()) >= FEWEST_ENTITIES:
-        signs = scheme.evidence(fit.held_out.log_probs.cpu().numpy(), tagging.tags, counts)[1]
-        entity = fit_logistic(*(torch.tensor(each, device=truth.device) for each in (signs, right)))
-        head = TagHead.of(fit.head, width, entity, converted)
-    return {"fitted": head} | heads, fit.held_out, details
+        signs = scheme.evidence(log_probs, tags, counts)[1]
+        entity = fit_logistic(*(torch.tensor(x).to(data.targets.device) for x in (signs, right)))
+    return {"fitted": TagHead.of(fit.head, width, entity, converted)} | heads, fit.held_out, details

@@ -1,9 +1,9 @@
 """Sentences with a head's tags: read as words, sets and entities, and scored by sentence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,8 @@ from uqtool.metrics.estimates import Array, Frame, Statistic
 from uqtool.metrics.generation import pooled_ece
 from uqtool.metrics.units import mean_over
 from uqtool.tasks.results import lists
-from uqtool.tasks.tagging.entities import Scheme, traced_decoding
-from uqtool.tasks.tagging.head import Decoded, TagHead
+from uqtool.tasks.tagging.entities import Entities, Scheme, traced_decoding
+from uqtool.tasks.tagging.head import TagHead
 from uqtool.tasks.tagging.sentences import Sentence
 
 ENTITY = {
@@ -30,6 +30,13 @@ ENTITY = {
     "end": pa.int64(),
     "confidence": pa.float64(),
 }
+
+
+class Decoded(NamedTuple):
+    counts: Array  # (sentences,) of words
+    tags: Array
+    entities: Entities
+    confidence: Array  # (entities,)
 
 
 @dataclass(frozen=True)
@@ -47,15 +54,24 @@ class Tagged:
         return as_array(self.rows)
 
     @cached_property
+    def log_probs(self) -> Array:  # (words, tags)
+        return as_array(self.words.log_probs)
+
+    @cached_property
     def found(self) -> Decoded:
-        return self.head.decoded(self.words, np.bincount(self.row), self.scheme)
+        counts = np.bincount(self.row)
+        tags = self.scheme.decode(self.log_probs, counts)
+        confidence, signs = self.scheme.evidence(self.log_probs, tags, counts)
+        if (judge := self.head.entity) is not None:
+            confidence = as_array(judge(judge.bias.new_tensor(signs))[:, 0].sigmoid())
+        return Decoded(counts, tags, self.scheme.entities(tags), confidence)
 
     @property
     def confidence(self) -> Array:  # of each word
         return np.exp(-self.nll(self.found.tags))
 
     def nll(self, tags: Array) -> Array:
-        return -as_array(self.found.words.log_probs)[np.arange(len(tags)), tags]
+        return -self.log_probs[np.arange(len(tags)), tags]
 
     def decided(self, rules: Rules) -> dict[str, Tensor]:  # (words, ...) each
         """An entity's confidence and abstention stand at its first word."""
@@ -63,10 +79,8 @@ class Tagged:
         if torch.compiler.is_compiling():
             tags, confidence = traced_decoding(log_probs, self.rows, self.scheme, self.head.entity)
         else:
-            tags, confidence = (
-                self.rows.new_tensor(self.found.tags),
-                log_probs.new_zeros(len(log_probs)),
-            )
+            tags = self.rows.new_tensor(self.found.tags)
+            confidence = log_probs.new_zeros(len(log_probs))
             confidence[self.found.entities.start] = log_probs.new_tensor(self.found.confidence)
         found = {"prediction": tags, "confidence": log_probs.gather(1, tags[:, None])[:, 0].exp()}
         if rules.quantile is not None:
@@ -83,19 +97,19 @@ class Tagged:
     def tag_lists(self, labels: list[str]) -> pa.Array:
         return lists(pa.array(labels).take(self.found.tags), self.found.counts)
 
-    def entities(self, labels: list[str]) -> list[list[dict[str, Any]]]:
+    def entities(self, labels: list[str], abstains: Array | None = None) -> list[list[Any]]:
+        """Return each sentence's, with the fields of `ENTITY`. `abstains` goes by word."""
         found, row = self.found, self.row
         spans = [span for each in self.sentences for span in each.spans]
         rows: list[list[dict[str, Any]]] = [[] for _ in self.sentences]
         for first, stop, tag, confidence in zip(*found.entities, found.confidence, strict=True):
             start, end = spans[first][0], spans[stop - 1][1]
-            values = (
-                self.sentences[row[first]].text[start:end],
-                labels[tag][2:],
-                start,
-                end,
-            )
-            rows[row[first]].append(dict(zip(ENTITY, (*values, float(confidence)), strict=True)))
+            text = self.sentences[row[first]].text[start:end]
+            values = text, labels[tag][2:], start, end, float(confidence)
+            entity = dict(zip(ENTITY, values, strict=True))
+            if abstains is not None:
+                entity["abstain"] = bool(abstains[first])
+            rows[row[first]].append(entity)
         return rows
 
 
@@ -110,11 +124,7 @@ def scored_words(
         each._replace(spans=tuple(x for x, tag in zip(each.spans, tags, strict=True) if tag >= 0))
         for each, tags in zip(sentences, targets, strict=True)
     ]
-    assert features.units is not None and features.unit_rows is not None
-    kept = np.flatnonzero(is_scored)
-    return sentences, replace(
-        features, units=features.units[kept], unit_rows=features.unit_rows[kept]
-    )
+    return sentences, features.with_units(torch.from_numpy(is_scored).to(features.last.device))
 
 
 def true_tags(targets: Array) -> Array:
@@ -133,8 +143,9 @@ def tag_statistics(frame: Frame) -> dict[str, Statistic]:
     if "entity_bins" in frame:
         bins = frame["entity_bins"].reshape(-1, BINS, 5)
         found |= entity_statistics(frame)
-        found["entity_nll"] = mean_over(frame["entity_nll"], bins[:, :, COUNT].sum(axis=1))
-        found["entity_ece"] = pooled_ece(bins, bins[:, :, COUNT].sum(axis=1))
+        entities = bins[:, :, COUNT].sum(axis=1)
+        found["entity_nll"] = mean_over(frame["entity_nll"], entities)
+        found["entity_ece"] = pooled_ece(bins, entities)
     if "covered" in frame:
         found["coverage"] = Statistic.share(frame["covered"])
         found["set_size"] = mean_over(frame["set_tags"], words)

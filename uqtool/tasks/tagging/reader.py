@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -77,8 +77,7 @@ class WordReader(FeatureSource):
 
     def differentiable(self, items: Items) -> Features:
         tagger = self.tagger
-        batches = (tagger.tensors([each]) for each in tagger.windows(items[0]))
-        words = torch.cat([tagger.vectors(x, *x.pop("word_starts").T) for x in batches])
+        words = torch.cat([tagger.vectors(tagger.tensors([x])) for x in tagger.windows(items[0])])
         rows = torch.zeros(len(words), dtype=torch.int64, device=words.device)
         return Features.of_units(words, rows, 1, words.shape[1] // 2)
 
@@ -93,11 +92,11 @@ class WordReader(FeatureSource):
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Features:
         """`word_starts` holds each word's row, and the place of its first sub-token there."""
         tensors = {**batch, **({} if first is None else {"input_ids": first})}
-        if (starts := tensors.pop("word_starts", None)) is None:
+        if (starts := tensors.get("word_starts")) is None:
             raise InputError(
                 "A tagger also needs `word_starts`. Or use `predict`, which takes text."
             )
-        words, rows = self.tagger.vectors(tensors, starts[:, 0], starts[:, 1]), starts[:, 0]
+        words, rows = self.tagger.vectors(tensors), starts[:, 0]
         return Features.of_units(words, rows, tensors["input_ids"].shape[0], words.shape[1] // 2)
 
     def features(self, items: Items, name: str, /, *, cached: bool = True) -> Features:
@@ -159,11 +158,9 @@ class Tagger:
         own = None
         if self.head is not None:
             weight, labels = self.head.weight.float().cpu().clone(), config.id2label
-            bias = (
-                weight.new_zeros(len(weight))
-                if self.head.bias is None
-                else self.head.bias.float().cpu().clone()
-            )
+            bias = weight.new_zeros(len(weight))
+            if self.head.bias is not None:
+                bias = self.head.bias.float().cpu().clone()
             names = [str(labels[index]) for index in range(len(weight))]
             own = OwnHead(weight=weight, bias=bias, labels=names, synonyms=[], problem="tokens")
         self.info = BackboneInfo(
@@ -181,11 +178,7 @@ class Tagger:
         placed(network, self.runtime)
 
     def probe(self) -> Tensor:
-        tokens, device = (
-            self.preprocessor.probe_tokens()[:1],
-            next(self.network.parameters()).device,
-        )
-        return self.network(input_ids=torch.tensor(tokens, device=device))[0]
+        return _run_on(self.network, self.preprocessor.probe_tokens()[0])[0]
 
     def read(
         self, sentences: Sequence[Sentence], starts: Positions
@@ -222,18 +215,16 @@ class Tagger:
         starts = np.cumsum([0, *map(len, words[:-1])])
         firsts = ends.searchsorted(starts, side="right").clip(max=len(tokens) - 1)
         size = min(self.preprocessor.max_length, LONGEST_WINDOW) - len(self.opening + self.closing)
-        openings = np.array(
-            [*range(0, len(tokens) - size, max(size // 2, 1)), len(tokens) - size]
-        ).clip(min=0)
+        last = max(len(tokens) - size, 0)
+        openings = np.array([*range(0, last, max(size // 2, 1)), last])
         owners = ((openings[:-1] + openings[1:] + size) / 2).searchsorted(firsts, side="right")
         edges = owners.searchsorted(np.arange(len(openings) + 1))
         for at, low, high in zip(openings, edges[:-1], edges[1:], strict=True):
             if low < high:
                 inside = [*self.opening, *tokens[at : at + size], *self.closing]
                 inside += [pad] * (self.fewest_tokens - len(inside))
-                yield Window(
-                    inside, firsts[low:high] - at + len(self.opening), np.arange(low, high)
-                )
+                places = firsts[low:high] - at + len(self.opening)
+                yield Window(inside, places, np.arange(low, high))
 
     def _every_token(self, rows: Sequence[list[int]]) -> list[Tensor]:
         windows = [Window(row, *[np.arange(len(row))] * 2) for row in rows]
@@ -249,12 +240,12 @@ class Tagger:
 
     @torch.no_grad()
     def _vectors(self, windows: list[Window], part: slice) -> Tensor:
-        batch = self.tensors(windows[part])
-        return self.vectors(batch, *batch.pop("word_starts").T).cpu()
+        return self.vectors(self.tensors(windows[part])).cpu()
 
     @without_tf32()
-    def vectors(self, batch: Mapping[str, Tensor], owner: Tensor, places: Tensor) -> Tensor:
-        read: list[Tensor] = []
+    def vectors(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        batch, read = dict(tensors), list[Tensor]()
+        starts = batch.pop("word_starts")
         with ExitStack() as hooks:
             if self.head is not None:
                 hooks.enter_context(
@@ -265,9 +256,13 @@ class Tagger:
         last = read[-1] if read else output.last_hidden_state
         earlier = states[round(EARLIER_DEPTH * (len(states) - 1))]
         earlier = earlier if earlier.shape[1:] == last.shape[1:] else last
-        last, earlier = last[owner, places].float(), earlier[owner, places].float()
+        last, earlier = (each[starts[:, 0], starts[:, 1]].float() for each in (last, earlier))
         earlier = nn.functional.normalize(earlier) * last.norm(dim=1, keepdim=True)
         return torch.cat([last, earlier], dim=1)
+
+
+def _run_on(network: nn.Module, tokens: list[int]) -> Any:
+    return network(input_ids=torch.tensor([tokens], device=next(network.parameters()).device))
 
 
 @torch.no_grad()
@@ -281,9 +276,7 @@ def _last_linear(network: nn.Module, tokens: list[int]) -> nn.Linear:
                 hooks.enter_context(
                     layer.register_forward_hook(lambda m, _, y: outputs.update({m: y}))
                 )
-        logits = network(
-            input_ids=torch.tensor([tokens], device=next(network.parameters()).device)
-        ).logits
+        logits = _run_on(network, tokens).logits
     for layer, output in outputs.items():
         if output.equal(logits):
             return layer

@@ -98,10 +98,8 @@ def tags_of_spans(
     rows, widened = [[OUTSIDE] * len(each.spans) for each in sentences], 0
     for at, span in spans:
         try:
-            place = UNITS[unit](sentences[at], span)
-            widened += _mark(
-                rows[at], sentences[at], span, *place, renamed.get(span.type, span.type)
-            )
+            place, kind = UNITS[unit](sentences[at], span), renamed.get(span.type, span.type)
+            widened += _mark(rows[at], sentences[at], span, *place, kind)
         except ValueError as error:
             problems[at] = f"{column!r} has the span {span.start} to {span.end}, which {error}."
     if problems:

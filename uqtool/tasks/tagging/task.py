@@ -11,7 +11,6 @@ from torch import Tensor
 
 from uqtool.backbones.extractor import Extractor
 from uqtool.backbones.features import Features, FeatureSource
-from uqtool.backbones.loading.locate import ModelFiles
 from uqtool.backbones.spec import OwnHead
 from uqtool.data.guessing import first_named, only_one, usually_named
 from uqtool.data.inputs import Inputs, Items
@@ -112,15 +111,8 @@ class Tagging(Task):
     label_names = TAG_NAMES
     traits = frozenset[Trait]({"head", "claims", "truths", "label names", "own head", "graph"})
 
-    @classmethod
-    def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
-        return are_tagged(table, model, options)
-
-    @classmethod
-    def find_roles(
-        cls, name: str, table: Table, model: ModelFiles | None, options: Any
-    ) -> ColumnRoles:
-        return find_tag_roles(table, model, options)
+    recognises = staticmethod(are_tagged)
+    find_roles = staticmethod(find_tag_roles)
 
     @classmethod
     def reader(cls, source: FeatureSource, settings: Any) -> FeatureSource:
@@ -128,9 +120,9 @@ class Tagging(Task):
         return WordReader(source)
 
     def refit_options(self, schema: InputSchema, table: Table, options: Any) -> dict[str, Any]:
-        return (
-            {} if options.ignore_column else {"input_column": [words_column(table, schema.columns)]}
-        )
+        if options.ignore_column:
+            return {}
+        return {"input_column": [words_column(table, schema.columns)]}
 
     def read_inputs(
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
@@ -164,12 +156,10 @@ class Tagging(Task):
     def describe(
         cls, roles: ColumnRoles, fitting: list[Table], test: Table, own: OwnHead | None
     ) -> tuple[Self, Linear | None]:
-        blank, found = cls(roles.task, [], roles.targets), set()
+        blank, found = cls(roles.task, [], roles.targets), set[str]()
         for table in naming_tables(fitting, test):
             tags, words = blank.label_columns(table, [], roles.inputs)
-            found |= {
-                tag for row in read_tags(table, tags, words, roles.targets.label_map) for tag in row
-            }
+            found.update(*read_tags(table, tags, words, roles.targets.label_map))
         labels, layer = choose_tags(found, own)
         return replace(blank, labels=labels), layer
 
@@ -185,9 +175,7 @@ class Tagging(Task):
         rows = read_tags(table, columns[0], columns[1], label_map)
         rows = list(map(as_bio, rows)) if self.scheme.has_entities else rows
         find = ClassFinder(self.labels, {})
-        places = {
-            tag: -1 if tag == SKIPPED else find(tag) for tag in {x for row in rows for x in row}
-        }
+        places = {tag: -1 if tag == SKIPPED else find(tag) for tag in set().union(*rows)}
         for at, row in enumerate(rows):
             if unknown := [tag for tag in row if places[tag] is None]:
                 raise InputError(
@@ -205,9 +193,10 @@ class Tagging(Task):
     def fit(self, given: FitInputs) -> TaskFit:
         sentences, words = scored_words(given.inputs, given.features, given.targets)
         data, rows = given.by_unit(true_tags(given.targets), words)
-        data, counts = replace(data, task="classification", classes=len(self.labels)), words.counts
-        heads, found, details = fit_tags(data, words, counts[as_array(rows)], self.scheme)
-        owners = rows.new_tensor(np.repeat(np.arange(len(rows)), counts[as_array(rows)]))
+        data = replace(data, task="classification", classes=len(self.labels))
+        counts = words.counts[as_array(rows)]
+        heads, found, details = fit_tags(data, words, counts, self.scheme)
+        owners = rows.new_tensor(np.repeat(np.arange(len(rows)), counts))
         head, scored = heads.pop("fitted"), [sentences[row] for row in rows.tolist()]
         held_out = Tagged(head, self.scheme, found, owners, scored)
         return TaskFit(
@@ -253,11 +242,8 @@ class Tagging(Task):
         """The entities or, if the tags make none, the words."""
         found, truth = prediction.found, None if targets is None else true_tags(targets)
         if not self.scheme.has_entities:
-            return Claims(
-                prediction.row,
-                prediction.confidence,
-                None if truth is None else found.tags == truth,
-            )
+            right = None if truth is None else found.tags == truth
+            return Claims(prediction.row, prediction.confidence, right)
         right = None if truth is None else are_among(found.entities, self.scheme.entities(truth))
         return Claims(prediction.row[found.entities.start], found.confidence, right)
 
@@ -280,18 +266,13 @@ class Tagging(Task):
         }
         np.maximum.at(frame["surest_mistake"], claims.row, claims.confidence * ~claims.correct)
         if self.scheme.has_entities:
-            chance = np.where(claims.correct, claims.confidence, 1 - claims.confidence).clip(
-                min=1e-12
-            )
-            frame["entity_nll"] = np.bincount(claims.row, -np.log(chance), rows)
+            chance = np.where(claims.correct, claims.confidence, 1 - claims.confidence)
+            frame["entity_nll"] = np.bincount(claims.row, -np.log(chance.clip(min=1e-12)), rows)
             frame["entity_bins"] = binned(claims.confidence, claims.correct, claims.row, rows)
             right = Entities(*(each[claims.correct] for each in found.entities))
             counts = np.zeros((rows, len(self.labels), 3))
             for kind, each in enumerate((right, found.entities, self.scheme.entities(truth))):
-                cells = row[each.start] * len(self.labels) + each.tag
-                counts[..., kind] = np.bincount(cells, minlength=counts[..., 0].size).reshape(
-                    rows, -1
-                )
+                np.add.at(counts[..., kind], (row[each.start], each.tag), 1)
             frame["entity_counts"] = counts[:, self.scheme.continuer >= 0].reshape(rows, -1)
         if rules.quantile is not None:
             inside = as_array(prediction.decided(rules)["prediction_set"])
@@ -310,24 +291,18 @@ class Tagging(Task):
 
     def columns(self, prediction: Tagged, rules: Rules, outliers: Frame) -> dict[str, Any]:
         found, decided = prediction.found, as_frame(prediction.decided(rules))
-        sets = named_sets(self.labels, decided["prediction_set"], as_array(found.words.log_probs))
+        sets = named_sets(self.labels, decided["prediction_set"], prediction.log_probs)
         columns = {
             "tokens": [each.words for each in prediction.sentences],
             "prediction": prediction.tag_lists(self.labels),
             "confidence": lists(decided["confidence"], found.counts),
             "prediction_set": lists(sets, found.counts),
         }
-        abstains, starts = decided.get("abstain"), found.entities.start
+        abstains = decided.get("abstain")
         if self.scheme.has_entities:
-            entities = [x for each in prediction.entities(self.labels) for x in each]
-            parts = pa.array(entities, pa.struct(ENTITY)).flatten()
-            fields = dict(zip(ENTITY, parts, strict=True)) | (
-                {} if abstains is None else {"abstain": pa.array(abstains[starts])}
-            )
-            joined = pa.StructArray.from_arrays([*fields.values()], [*fields])
-            columns["entities"] = lists(
-                joined, np.bincount(prediction.row[starts], minlength=len(found.counts))
-            )
+            kind = pa.struct(ENTITY | ({} if abstains is None else {"abstain": pa.bool_()}))
+            entities = prediction.entities(self.labels, abstains)
+            columns["entities"] = pa.array(entities, pa.list_(kind))
         elif abstains is not None:
             columns["abstain_words"] = lists(abstains, found.counts)
         return columns | outliers
@@ -350,16 +325,12 @@ class Tagging(Task):
 
     @classmethod
     def wording(cls, figures: Report) -> Wording:
+        wording = Wording(WORDED, "words", "whole sentences")
         if "accuracy" in figures and "entity_ece" not in figures:
-            return Wording(WORDED, "words", "whole sentences")
+            return wording
         slices = {"entity": Slices("By type of entity", "Type", ("f1", "recall", "precision"))}
-        return Wording(
-            WORDED,
-            "entities",
-            "whole sentences",
-            ece="entity_ece",
-            performance=["f1"],
-            slices=slices,
+        return wording._replace(
+            claims="entities", ece="entity_ece", performance=["f1"], slices=slices
         )
 
     @classmethod
@@ -394,10 +365,9 @@ class Tagging(Task):
             return [said]
         assert isinstance(rows.inputs, Items)
         tags = rows.targets[row]
-        words = np.array(rows.inputs[row].words, dtype=object)[tags >= 0]
+        if not self.scheme.has_entities:
+            return [said, ("label", " ".join(self.labels[tag] for tag in tags[tags >= 0]))]
+        words = objects(rows.inputs[row].words)[tags >= 0]
         entities = zip(*self.scheme.entities(tags[tags >= 0]), strict=True)
-        named = "; ".join(
-            f"{' '.join(words[a:b])} ({self.labels[tag][2:]})" for a, b, tag in entities
-        )
-        plain = " ".join(self.labels[tag] for tag in tags[tags >= 0])
-        return [said, ("label", (named or "no entity") if self.scheme.has_entities else plain)]
+        named = (f"{' '.join(words[a:b])} ({self.labels[tag][2:]})" for a, b, tag in entities)
+        return [said, ("label", "; ".join(named) or "no entity")]

@@ -4,7 +4,7 @@ import inspect
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class Token(NamedTuple):
     state: Tensor
 
 
-class Heard(NamedTuple):
+class Transcript(NamedTuple):
     tokens: list[Token]
     sound: Tensor  # the mean of the encoder's frames
     width: int  # of a token's state
@@ -57,18 +57,16 @@ class SpeechReader(ModelReader):
 
         located, trust = self.extractor.located, self.extractor.runtime.trust_remote_code
         with explaining_failure(self.extractor.spec):
-            return AutoTokenizer.from_pretrained(
-                (located.base or located).folder, trust_remote_code=trust
-            )
+            folder = (located.base or located).folder
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
 
     def read(self, item: Sound) -> Columns:
         hear = self._by_ctc if self.auto_class == "AutoModelForCTC" else self._by_decoder
-        parts: list[Heard] = []
+        parts: list[Transcript] = []
         words: list[list[Token]] = []
         for window in _windows(item):
-            parts.append(
-                heard := hear(self.runnable.placed(self.runnable.preprocessor([window])), window)
-            )
+            heard = hear(self.runnable.placed(self.runnable.preprocessor([window])), window)
+            parts.append(heard)
             if np.abs(window.samples).max() > SILENCE:
                 words += _words(heard.tokens, is_first=not words)
         seconds = len(item.samples) / item.rate
@@ -79,44 +77,33 @@ class SpeechReader(ModelReader):
             "truncated": torch.tensor(any(each.is_truncated for each in parts)),
         }
 
-    def _by_ctc(self, batch: dict[str, Tensor], window: Sound) -> Heard:
+    def _by_ctc(self, batch: dict[str, Tensor], window: Sound) -> Transcript:
         """A token is a run of frames. Its edges are always unsure, so the best frame counts."""
         output = self.network(**batch, output_hidden_states=True)
         states, logits = output.hidden_states[-1][0].float().cpu(), output.logits[0].float().cpu()
         ids, counts = logits.argmax(dim=1).unique_consecutive(return_counts=True)
-        frames = zip(
-            ids.tolist(),
-            *(x.split(counts.tolist()) for x in (_figures(logits), states)),
-            strict=True,
-        )
+        runs = (each.split(counts.tolist()) for each in (_figures(logits), states))
         delimiter = getattr(self.tokenizer, "word_delimiter_token", None)
         silent, tokens = {self.network.config.pad_token_id, *self.tokenizer.all_special_ids}, []
-        for number, figures, own in frames:
+        for number, figures, own in zip(ids.tolist(), *runs, strict=True):
             text = self.tokenizer.convert_ids_to_tokens(number) or ""
             if text == delimiter or number not in silent:
                 best = figures[figures[:, 0].argmax()].clone()
                 best[1] = figures[:, 1].mean()
-                tokens.append(
-                    Token(
-                        " " if text == delimiter else text.replace("▁", " "), best, own.mean(dim=0)
-                    )
-                )
-        return Heard(tokens, states.mean(dim=0), states.shape[1])
+                text = " " if text == delimiter else text.replace("▁", " ")
+                tokens.append(Token(text, best, own.mean(dim=0)))
+        return Transcript(tokens, states.mean(dim=0), states.shape[1])
 
-    def _by_decoder(self, batch: dict[str, Tensor], window: Sound) -> Heard:
+    def _by_decoder(self, batch: dict[str, Tensor], window: Sound) -> Transcript:
         network, seconds = self.network, len(window.samples) / window.rate
         mask = batch.pop("attention_mask", None)
         encoded = network.get_encoder()(**batch)
         frames = encoded[0][0].float().cpu()
-        heard = (
-            frames
-            if mask is None
-            else frames[: max(1, round(len(frames) * float(mask.float().mean())))]
-        )
+        if mask is not None:  # the rest is padding
+            frames = frames[: max(1, round(len(frames) * float(mask.float().mean())))]
         prompt, banned, banned_first = self._decoding
-        rate = TOKENS_A_SECOND * (
-            1 if self.settings.get("language") in (None, "en") else OTHER_LANGUAGES
-        )
+        is_english = self.settings.get("language") in (None, "en")
+        rate = TOKENS_A_SECOND * (1 if is_english else OTHER_LANGUAGES)
         room = getattr(network.config, "max_target_positions", None) or math.inf
         most = int(min(SPARE_TOKENS + rate * seconds, room - len(prompt)))
         ends, given, cache = np.ravel(network.generation_config.eos_token_id), prompt, None
@@ -141,16 +128,14 @@ class SpeechReader(ModelReader):
         tokens = list(self._spelt(steps))
         text = "".join(each.text for each in tokens).encode()
         is_looping = len(steps) == most or len(text) > LOOPING * len(zlib.compress(text))
-        return Heard(tokens, heard.mean(dim=0), len(state), is_looping)
+        return Transcript(tokens, frames.mean(dim=0), len(state), is_looping)
 
     @cached_property
     def _decoding(self) -> tuple[list[int], list[int], list[int]]:
         """Return the prompt, the tokens that it may never write, and those never first."""
         settings = self.network.generation_config
-        prompt, size = (
-            [settings.decoder_start_token_id],
-            self.network.config.get_text_config(decoder=True).vocab_size,
-        )
+        prompt = [settings.decoder_start_token_id]
+        size = self.network.config.get_text_config(decoder=True).vocab_size
         if language := self.settings.get("language"):
             prompt += [settings.lang_to_id[f"<|{language}|>"], settings.task_to_id["transcribe"]]
         banned = {*(settings.suppress_tokens or ()), *self.tokenizer.all_special_ids}
@@ -161,32 +146,23 @@ class SpeechReader(ModelReader):
             raise InputError("This model does not say how its transcripts start. Use another.")
         banned -= {*np.ravel(settings.eos_token_id).tolist()}
         first = settings.begin_suppress_tokens or ()
-        return prompt, *([x for x in each if x < size] for each in (banned, first))  # type: ignore[return-value]
+        return prompt, [x for x in banned if x < size], [x for x in first if x < size]
 
     def _spelt(self, steps: list[tuple[int, Tensor, Tensor]]) -> Iterator[Token]:
         """A character may take several tokens, which then count as one."""
-        done, start = "", 0
+        done, start, ids = "", 0, [each[0] for each in steps]
         for stop in range(1, len(steps) + 1):
-            text = self.tokenizer.decode(
-                [x[0] for x in steps[:stop]], clean_up_tokenization_spaces=False
-            )
+            text = self.tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
             if not text.endswith("\ufffd") or stop - start > 3:
                 _, figures, states = zip(*steps[start:stop], strict=True)
-                yield Token(
-                    text[len(done) :],
-                    _joined(torch.stack(figures)),
-                    torch.stack(states).mean(dim=0),
-                )
+                yield Token(text[len(done) :], _joined(figures), torch.stack(states).mean(dim=0))
                 done, start = text, stop
 
 
 def _windows(sound: Sound) -> Iterator[Sound]:
     """Cut a long clip at the quietest moment in the last third of each 30 seconds."""
-    samples, longest, pause = (
-        sound.samples,
-        LONGEST_SOUND * sound.rate,
-        max(1, int(PAUSE * sound.rate)),
-    )
+    samples, longest = sound.samples, LONGEST_SOUND * sound.rate
+    pause = max(1, int(PAUSE * sound.rate))
     while len(samples) > longest:
         start = 2 * longest // 3
         loudness = np.square(samples[start : start + (longest - start) // pause * pause])
@@ -202,8 +178,9 @@ def _figures(logits: Tensor) -> Tensor:  # (steps, 3), as in a `Token`
     return torch.stack([best, -(log_probs.exp() * log_probs).sum(dim=1), best - second], dim=1)
 
 
-def _joined(figures: Tensor) -> Tensor:  # (tokens, 3) -> (3,)
-    return torch.stack([figures[:, 0].sum(), figures[:, 1].mean(), figures[:, 2].min()])
+def _joined(figures: Sequence[Tensor]) -> Tensor:  # several tokens' as one's, (3,) each
+    own, entropy, lead = torch.stack([*figures]).T
+    return torch.stack([own.sum(), entropy.mean(), lead.min()])
 
 
 def _words(tokens: list[Token], *, is_first: bool) -> list[list[Token]]:
@@ -228,9 +205,7 @@ def _units(words: list[list[Token]], seconds: float) -> Tensor:
     """Whether a comma follows says nothing of a word, so only the tokens that spell it count."""
     texts = ["".join(token.text for token in word) for word in words]
     spelling = [[token for token in word if pieces(token.text)] for word in words]
-    own, entropy, lead = torch.stack(
-        [_joined(torch.stack([x.figures for x in w])) for w in spelling]
-    ).T
+    own, entropy, lead = torch.stack([_joined([x.figures for x in word]) for word in spelling]).T
     odds, keys = log_odds(own), [" ".join(pieces(each)) for each in texts]
     counts, places = Counter(keys), torch.arange(len(words))
     sizes = [
@@ -245,9 +220,5 @@ def _units(words: list[list[Token]], seconds: float) -> Tensor:
     ]
     spelt = np.array([each.encode() for each in texts], dtype=f"S{WORD_BYTES}").view(np.uint8)
     states = torch.stack([torch.stack([x.state for x in word]).mean(dim=0) for word in spelling])
-    parts = (
-        torch.stack(statistics, dim=1),
-        torch.tensor(spelt).view(len(words), -1),
-        normalize(states),
-    )
-    return torch.cat(parts, dim=1)
+    details = torch.tensor(spelt).view(len(words), -1)
+    return torch.cat([torch.stack(statistics, dim=1), details, normalize(states)], dim=1)

@@ -38,6 +38,7 @@ from uqtool.tasks.transcription.grading import grade, pieces
 from uqtool.tasks.transcription.reader import STATISTICS, WORD_BYTES, SpeechReader
 from uqtool.tasks.units import Judged, UnitHead, UnitTask
 
+RECOGNISERS = ("ForCTC", "ForConditionalGeneration", "ForSpeechToText", "SpeechEncoderDecoderModel")
 TEXT_RANKS = (("text", "sentence", "transcription", "transcript"), ("normalized text", "reference"))
 TEXT_NAMES = tuple(name for rank in TEXT_RANKS for name in rank)
 ENGLISH = {
@@ -71,15 +72,8 @@ class Transcription(UnitTask):
 
     @classmethod
     def is_made_for(cls, model: ModelFiles | None) -> bool:
-        endings = (
-            "ForCTC",
-            "ForConditionalGeneration",
-            "ForSpeechToText",
-            "SpeechEncoderDecoderModel",
-        )
-        return bool(
-            model and model.modality == "audio" and architecture_of(model).endswith(endings)
-        )
+        is_audio = model is not None and model.modality == "audio"
+        return is_audio and architecture_of(model).endswith(RECOGNISERS)
 
     @classmethod
     def recognises(cls, table: Table, model: ModelFiles | None, options: Any) -> bool:
@@ -103,18 +97,13 @@ class Transcription(UnitTask):
                 "Transcripts need a speech recogniser as MODEL, such as Whisper or a CTC model. If "
                 "the texts are classes, pass --task classification."
             )
-        named = (
-            options.label_column[:1]
-            or usually_named(table, (*TEXT_RANKS, *LABEL_RANKS))
-            or ["text"]
-        )
-        found = [table.require(each, "--label-column") for each in named]
+        named = options.label_column[:1] or usually_named(table, (*TEXT_RANKS, *LABEL_RANKS))
+        found = [table.require(each, "--label-column") for each in named or ["text"]]
         column = only_one(table, found, "the transcripts", "--label-column")
         note(f"Transcripts: {column} (--label-column).")
         roles = with_inputs(table, name, "audio", [column], options)
-        return replace(
-            roles, prompting={"language": _language(table, column, model, options.language)}
-        )
+        language = _language(table, column, model, options.language)
+        return replace(roles, prompting={"language": language})
 
     def refit_options(self, schema: InputSchema, table: Table, options: Any) -> dict[str, Any]:
         return dict(schema.prompting or {})
@@ -123,14 +112,12 @@ class Transcription(UnitTask):
         self, schema: InputSchema, table: Table, given: Sequence[str], labels: Sequence[str]
     ) -> Inputs:
         """In NeMo's manifests, `offset` and `duration` cut a clip from a longer file."""
-        items, ends = (
-            schema.read(table, given, labels),
-            [table.find(x) for x in ("offset", "duration")],
-        )
-        if ends[0] is None or ends[1] is None:
+        items = schema.read(table, given, labels)
+        offset, duration = table.find("offset"), table.find("duration")
+        if offset is None or duration is None:
             return items
         assert isinstance(items, Items)
-        starts, lengths = (read_numbers(table, str(each)) for each in ends)
+        starts, lengths = read_numbers(table, offset), read_numbers(table, duration)
 
         def clip(row: int) -> Any:
             if np.isnan(starts[row]):
@@ -162,10 +149,9 @@ class Transcription(UnitTask):
         """The words' mean doubt runs low, as it knows nothing of words that were left out."""
         head, like = prediction.head, prediction.chance.logits
         kept = ~_truncated(prediction) & (prediction.features.counts > 0)
-        errors = _error_rates(prediction, targets)[kept]
-        line = fit_logistic(
-            like.new_tensor(_doubts(prediction)[kept, None]), like.new_tensor(errors)
-        )
+        edits, lengths = _edits(prediction, targets)
+        errors, doubts = (edits / lengths).clip(max=1)[kept], _doubts(prediction)[kept, None]
+        line = fit_logistic(like.new_tensor(doubts), like.new_tensor(errors))
         expected = _expected_wer(replace(prediction, head=UnitHead.of(head.judge, rows=line)))[kept]
         order = expected.argsort()
         table = np.column_stack([expected[order], errors[order], numbered(groups[kept][order])])
@@ -183,9 +169,8 @@ class Transcription(UnitTask):
                 confidence = 0.0 if is_truncated else prediction.confidence[unit]
                 end = len(text.rstrip())
                 words.append(dict(zip(WORD, (word, end - len(word), end, confidence), strict=True)))
-                words[-1] |= (
-                    {} if withheld is None else {"abstain": bool(withheld[unit] or is_truncated)}
-                )
+                if withheld is not None:
+                    words[-1]["abstain"] = bool(withheld[unit] or is_truncated)
             rows.append((text.rstrip(), words))
         kind = pa.struct(WORD | ({} if withheld is None else {"abstain": pa.bool_()}))
         return {
@@ -201,10 +186,11 @@ class Transcription(UnitTask):
         frame = super().row_scores(prediction, targets, rules)
         if targets is None:
             return frame
-        errors = _error_rates(prediction, targets)
+        edits, lengths = _edits(prediction, targets)
+        errors = (edits / lengths).clip(max=1)
         frame |= {
-            "edits": np.array([edits for _, edits in _grades(prediction, targets)]),
-            "reference_words": np.array([len(pieces(each)) for each in targets]),
+            "edits": edits,
+            "reference_words": lengths,
             "wer_error": _expected_wer(prediction) - errors,
             "truncated": _truncated(prediction),
         }
@@ -263,17 +249,11 @@ def _language(table: Table, column: str, model: ModelFiles, given: str | None) -
         if given:
             raise InputError("This model has no choice of language. Leave --language out.")
         return None
-    stated = {
-        str(x)
-        for c in [first_named(table, ("locale", "language", "lang"))]
-        if c
-        for x in first_cells(table, c)
-    }
+    locale = first_named(table, ("locale", "language", "lang"))
+    stated = set(map(str, first_cells(table, locale))) if locale else set()
     words = [word for each in first_cells(table, column) for word in pieces(str(each))]
     is_english = sum(each in ENGLISH for each in words) > LEAST_ENGLISH * len(words)
-    found = given or (
-        stated.pop() if len(stated) == 1 else "en" if is_english and not stated else ""
-    )
+    found = given or (stated.pop() if len(stated) == 1 else "")
     if (code := found.lower().replace("_", "-").partition("-")[0]) not in known:
         code = "en" if is_english and not given and not stated else ""
     if not code:
@@ -298,11 +278,10 @@ def _grades(prediction: Judged, targets: Array) -> list[tuple[list[bool], int]]:
     return [grade(words[at], pieces(x)) for at, x in zip(prediction.spans, targets, strict=True)]
 
 
-def _error_rates(prediction: Judged, targets: Array) -> Array:
-    rates = (
-        x / len(pieces(y)) for (_, x), y in zip(_grades(prediction, targets), targets, strict=True)
-    )
-    return np.fromiter(rates, float).clip(max=1)
+def _edits(prediction: Judged, targets: Array) -> tuple[Array, Array]:
+    """Return each clip's number of edits, and of words in its reference."""
+    edits = [count for _, count in _grades(prediction, targets)]
+    return np.array(edits), np.array([len(pieces(each)) for each in targets])
 
 
 def _doubts(prediction: Judged) -> Array:
