@@ -73,7 +73,8 @@ def read_objects(table: Table, column: str) -> list[Objects]:
 
 def _objects(cell: Any, table: Table, column: str) -> Objects:
     if isinstance(cell, list):
-        cell = {key: [each[key] for each in cell] for key in cell[0]}
+        keys = dict.fromkeys(key for each in cell for key in each)
+        cell = {key: [each.get(key) for each in cell] for key in keys}
     fields = {key.lower(): each for key, each in cell.items() if each is not None}
     box, kind = (next((x for x in names if x in fields), "") for names in (BOX_NAMES, CLASS_NAMES))
     if fields and not box:
