@@ -7,6 +7,7 @@ import json
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,9 @@ import torch
 import transformers
 from PIL import Image
 
+import uqtool
 from tests.backbones import tiny
+from tests.commands.samples import values
 
 RATE, SIDE = 16_000, 64
 CLASSES = ("cat", "dog", "barn")
@@ -25,6 +28,17 @@ LETTERS = ("<pad>", "<unk>", "|", *"ABCDE")
 @cache
 def _temporary():
     return TemporaryDirectory()
+
+
+def without_pages():
+    """Do what the fixture `no_page` does, in a fixture of a wider scope."""
+    return mock.patch("uqtool.report.files.render_page", return_value="")
+
+
+@cache
+def figures(model, make_rows):
+    """Return a checkpoint's figures on rows in memory, which every layout of them must give."""
+    return values(uqtool.evaluate(model, make_rows()))
 
 
 def folder(name):

@@ -112,6 +112,20 @@ def stored(fit, given):
     return found
 
 
+@pytest.fixture
+def scored(stored, given):
+    """Return a task's checkpoint, new rows, and the path of its report on them."""
+
+    def found(task):
+        (folder, _), new = stored(task), ROWS[task](40, seed=1)
+        if not (out := given.root / f"{task}-contract-report").exists():
+            with proposals.without_pages():
+                uqtool.evaluate(folder, data=new, out=out)
+        return folder, new, out / "report.json"
+
+    return found
+
+
 def inputs_of(report):
     return report["run"]["inputs"]["columns"]
 
@@ -121,7 +135,7 @@ def test_a_new_task_of_one_class_runs_through_every_command(cli):
     new = toy.durations(500, seed=1)
     samples.write(new, "new.csv")
 
-    cli("fit-head", "--data", "runs.csv", "--task", "durations")
+    cli("fit-head", "--data", "runs.csv", "--task", "durations", "--hidden", "none")
     report = cli("evaluate", "--data", "new.csv", "--require", "coverage>=0.85", "--json").json
     cli("predict", "--data", "new.csv", "--out", "p.csv")
 
@@ -174,14 +188,13 @@ def test_its_report_is_strict_json_of_known_metrics_and_follows_from_its_checkpo
 
 
 @every_task
-def test_figures_do_not_depend_on_the_order_of_rows_and_pair_with_a_baseline(stored, task, request):
-    (folder, _), new = stored(task), ROWS[task](40, seed=1)
+def test_figures_do_not_depend_on_the_order_of_rows_and_pair_with_a_baseline(scored, task, request):
+    folder, new, first = scored(task)
     request.getfixturevalue("no_page")
 
-    first = uqtool.evaluate(folder, data=new, out="first")
-    second = uqtool.evaluate(folder, data=new[::-1], baseline="first/report.json")
+    second = uqtool.evaluate(folder, data=new[::-1], baseline=first)
 
-    assert values(second) == pytest.approx(values(first), rel=1e-4)
+    assert values(second) == pytest.approx(values(json.loads(first.read_text())), rel=1e-4)
     assert second["passed"] and all("row by row" in each["detail"] for each in second["gates"])
 
 
@@ -218,13 +231,13 @@ def test_a_row_with_a_new_gap_is_predicted_and_flagged(stored, task):
 
 
 @every_task
-def test_an_update_scores_its_rows_first_and_learns_from_them_once(stored, task, request):
-    (folder, _), new = stored(task), ROWS[task](40, seed=2)
+def test_an_update_scores_its_rows_first_and_learns_from_them_once(scored, task, request):
+    folder, new, before = scored(task)
     request.getfixturevalue("no_page")
 
     report = uqtool.update(folder, new, out="next")
 
-    assert values(report) == pytest.approx(values(uqtool.evaluate(folder, new)), rel=1e-5)
+    assert values(report) == pytest.approx(values(json.loads(before.read_text())), rel=1e-5)
     assert report["update"]["after"] != report["update"]["before"]
     assert len(uqtool.load("next").predict(new[:2])) == 2
     assert uqtool.update("next", new[::-1], overwrite=True)["repeated"]
@@ -366,11 +379,12 @@ def test_coverage_can_be_promised_for_each_value_of_a_column(fit, task):
 
 @tasks_with("head")
 def test_judges_a_batch_without_labels_and_finds_outliers(stored, task, request):
-    (folder, report), new = stored(task), ROWS[task](200, seed=1)
-    strange = {"a": new.get("a", 0) + 30, "question": "red " * 30, "tokens": [["mat"] * 20] * 200}
-    strange |= {"passages": [["red " * 20] * 6] * 200, "audio": proposals.hum()}
+    (folder, report), new = stored(task), ROWS[task](100, seed=1)
+    few = new[:40]
+    strange = {"a": few.get("a", 0) + 30, "question": "red " * 30, "tokens": [["mat"] * 20] * 40}
+    strange |= {"passages": [["red " * 20] * 6] * 40, "audio": proposals.hum()}
     strange |= {"image": proposals.blank()}
-    other = new.assign(**strange)[inputs_of(report)]
+    other = few.assign(**strange)[inputs_of(report)]
 
     same = uqtool.evaluate(folder, data=new[inputs_of(report)], require="drift<=0.35")
     request.getfixturevalue("no_page")

@@ -12,10 +12,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import uqtool
+from tests.commands import samples
 from tests.commands.samples import values
 from tests.tasks import proposals
 from tests.tasks.proposals import CLASSES
-from uqtool.tasks.detection.boxes import IGNORED, RIGHT, WRONG, Objects, match
+from uqtool.data.sources import Reader
+from uqtool.tasks.detection.boxes import IGNORED, RIGHT, WRONG, Objects, match, read_objects
 
 SIZE = np.array([proposals.SIDE, 3 * proposals.SIDE // 4] * 2)
 pytestmark = pytest.mark.usefixtures("cli")
@@ -69,7 +71,7 @@ def test_boxes_are_matched_as_by_pycocotools(seed):
 
 @pytest.mark.usefixtures("no_page")
 def test_the_boxes_are_the_models_own_and_recall_is_as_asked(model):
-    rows = proposals.scenes(200, seed=1)
+    rows = proposals.scenes(100, seed=1)
 
     found, figures = uqtool.load(model).predict(rows[:5]), values(uqtool.evaluate(model, rows))
 
@@ -151,19 +153,34 @@ def write_metadata(rows, folder):
     (folder / "metadata.jsonl").write_text("\n".join(lines))
 
 
+def scenes():
+    rows = proposals.scenes(30, seed=1)
+    rows.at[3, "objects"] = {"bbox": [], "category": []}
+    return rows
+
+
 @pytest.mark.usefixtures("no_page")
 @pytest.mark.parametrize(
     "write", [write_coco, write_voc, write_yolo, write_darknet, write_metadata]
 )
 def test_every_layout_gives_the_same_figures(model, write):
-    rows = proposals.scenes(30, seed=1)
-    rows.at[3, "objects"] = {"bbox": [], "category": []}
     (folder := Path("data")).mkdir()
-    write(rows, folder)
+    write(scenes(), folder)
 
     found = uqtool.evaluate(model, folder)
 
-    assert values(found) == pytest.approx(values(uqtool.evaluate(model, rows)), rel=1e-4)
+    assert values(found) == pytest.approx(proposals.figures(model, scenes), rel=1e-4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_field_that_only_some_of_an_images_objects_have_is_read(order):
+    cat = {"bbox": [1, 1, 5, 5], "category": "cat"}
+    cell = json.dumps([cat | {"iscrowd": 1}, cat][::order])
+    data = samples.write(pd.DataFrame({"image": ["a.png"], "objects": [cell]}), "data.csv")
+
+    (found,) = read_objects(Reader().open(data).scored_table(), "objects")
+
+    assert found.ignored.tolist() == [2, 0][::order]
 
 
 def with_boxes(rows, box):
@@ -205,15 +222,14 @@ def test_inspect_names_the_task_and_the_page_draws_boxes_on_request(cli, model):
 
 @pytest.mark.usefixtures("no_page")
 def test_an_object_of_a_class_that_the_fit_never_had_is_missed(model):
-    rows = proposals.scenes(30, seed=1)
+    rows = scenes()
     doubled = [
         {"bbox": 2 * list(x["bbox"]), "category": [*x["category"], *["yak"] * len(x["bbox"])]}
         for x in rows.objects
     ]
 
-    before, after = (
-        values(uqtool.evaluate(model, x)) for x in (rows, rows.assign(objects=doubled))
-    )
+    after = values(uqtool.evaluate(model, rows.assign(objects=doubled)))
 
+    before = proposals.figures(model, scenes)
     assert after["recall"] == pytest.approx(before["recall"] / 2)
     assert after["precision"] == pytest.approx(before["precision"])

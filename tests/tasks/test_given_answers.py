@@ -11,6 +11,7 @@ import torch
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from tests.tasks import proposals
 
 TOP = 3
 pytestmark = pytest.mark.usefixtures("cli", "no_page")
@@ -89,11 +90,20 @@ def write(form, replies, name="replies.jsonl"):
     return name
 
 
-def predicted(data):
-    options = {"logprobs_column": "logprobs", "label_column": "correct", "overwrite": True}
+def predicted(data, out="uq-checkpoint"):
+    options = {"logprobs_column": "logprobs", "label_column": "correct", "out": out}
     report = uqtool.fit_head(data=data, target_error=0.25, **options)
     assert report["models"]["fitted"]["auroc"]["value"] > 0.8
-    return uqtool.load().predict(Path(data))
+    return uqtool.load(out).predict(Path(data))
+
+
+@pytest.fixture(scope="module")
+def from_chat(replies, tmp_path_factory):
+    """Return the model fitted on the chat API's form, and what it predicts for those replies."""
+    folder = tmp_path_factory.mktemp("chat")
+    with proposals.without_pages():
+        found = predicted(write(chat, replies, f"{folder}/replies.jsonl"), folder / "checkpoint")
+    return uqtool.load(folder / "checkpoint"), found
 
 
 @pytest.mark.parametrize(
@@ -107,8 +117,8 @@ def predicted(data):
         (llama_cpp, "a.jsonl"),
     ],
 )
-def test_every_apis_form_gives_the_same_answers_and_confidence(replies, form, name):
-    found, expected = predicted(write(form, replies, name)), predicted(write(chat, replies))
+def test_every_apis_form_gives_the_same_answers_and_confidence(replies, from_chat, form, name):
+    found, (_, expected) = predicted(write(form, replies, name)), from_chat
 
     assert found.prediction.tolist() == ["".join(x[0][1] for x in y).strip() for y in replies[0]]
     np.testing.assert_allclose(found.sequence_probability, np.exp(replies[1]), rtol=1e-4)
@@ -116,23 +126,20 @@ def test_every_apis_form_gives_the_same_answers_and_confidence(replies, form, na
     assert 0.2 < found.abstain.mean() < 0.8
 
 
-def test_a_plain_list_serves_and_later_replies_need_the_fits_alternatives(replies):
+def test_a_plain_list_serves_and_later_replies_need_the_fits_alternatives(replies, from_chat):
     plain = write(lambda steps: [None, *(x[0][2] for x in steps)], replies, "plain.jsonl")
     np.testing.assert_allclose(predicted(plain).sequence_probability, np.exp(replies[1]), rtol=1e-4)
 
-    predicted(write(chat, replies))
-
     with pytest.raises(uqtool.InputError, match="top_logprobs=3"):
-        uqtool.load().predict(Path(plain))
+        from_chat[0].predict(Path(plain))
 
 
-def test_an_end_token_is_no_part_of_the_answer_and_a_cut_reply_is_marked(replies):
-    predicted(write(whole_reply, replies))
+def test_an_end_token_is_no_part_of_the_answer_and_a_cut_reply_is_marked(replies, from_chat):
     steps, end = replies[0][0], [(0, "<|im_end|>", -0.1, 0)] * (1 + TOP)
     ended, cut = whole_reply([*steps, end]), whole_reply(steps)
     ended["choices"][0]["finish_reason"], cut["choices"][0]["finish_reason"] = "stop", "length"
 
-    found = uqtool.load().predict([ended, cut])
+    found = from_chat[0].predict([ended, cut])
 
     assert found.prediction[0] == found.prediction[1] and found.truncated.tolist() == [False, True]
 

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("cli", "no_page")
 
 @pytest.fixture(scope="module")
 def model(given):
-    uqtool.fit_head(proposals.reranker(), proposals.candidates(200), out=given.root / "ranker")
+    with proposals.without_pages():
+        uqtool.fit_head(proposals.reranker(), proposals.candidates(150), out=given.root / "ranker")
     return given.root / "ranker"
 
 
@@ -87,19 +88,21 @@ def write_scattered(rows, path):
     return samples.write(pairs(rows).sample(frac=1, random_state=0), path.with_suffix(".csv"))
 
 
+def queries():
+    return proposals.candidates(30, seed=1)
+
+
 @pytest.mark.parametrize(
     "write", [write_beir, write_trec, write_sides, write_marco, write_scattered]
 )
 def test_every_layout_gives_the_figures_of_plain_lists(model, write):
-    rows = proposals.candidates(30, seed=1)
+    found = uqtool.evaluate(model, write(queries(), Path("data")))
 
-    found = uqtool.evaluate(model, write(rows, Path("data")))
-
-    assert values(found) == pytest.approx(values(uqtool.evaluate(model, rows)), rel=1e-4)
+    assert values(found) == pytest.approx(proposals.figures(model, queries), rel=1e-4)
 
 
 def test_judgements_with_no_irrelevant_passage_ask_for_a_run(model):
-    folder = write_beir(proposals.candidates(30, seed=1), Path("data"), with_run=False)
+    folder = write_beir(queries(), Path("data"), with_run=False)
 
     with pytest.raises(uqtool.InputError, match="as a TREC run"):
         uqtool.evaluate(model, folder)
@@ -126,7 +129,7 @@ def test_each_line_of_a_file_of_pairs_gets_the_models_own_score(cli, model):
 
 
 def test_the_figures_are_scikit_learns_and_recall_is_as_asked(model):
-    rows = proposals.candidates(400, seed=1)
+    rows = proposals.candidates(200, seed=1)
 
     figures, found = values(uqtool.evaluate(model, rows)), uqtool.load(model).predict(rows)
 

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.usefixtures("cli", "no_page")
 @pytest.fixture(scope="module")
 def model(given):
     out = given.root / "recogniser"
-    uqtool.fit_head(proposals.recogniser(), proposals.clips(150), target_error=0.3, out=out)
+    with proposals.without_pages():
+        uqtool.fit_head(proposals.recogniser(), proposals.clips(150), target_error=0.3, out=out)
     return out
 
 
@@ -120,17 +121,20 @@ def write_hub(rows, folder):
     return folder / "rows.parquet"
 
 
+def clips():
+    return proposals.clips(30, seed=1)
+
+
 @pytest.mark.parametrize(
     "write",
     [write_folder, write_common_voice, write_nemo, write_hub, write_ljspeech, write_librispeech],
 )
 def test_every_layout_gives_the_same_figures(model, write):
-    rows = proposals.clips(30, seed=1)
     (folder := Path("data")).mkdir()
 
-    found = uqtool.evaluate(model, write(rows, folder))
+    found = uqtool.evaluate(model, write(clips(), folder))
 
-    assert values(found) == pytest.approx(values(uqtool.evaluate(model, rows)), rel=1e-4)
+    assert values(found) == pytest.approx(proposals.figures(model, clips), rel=1e-4)
 
 
 def test_silence_a_click_stereo_and_a_long_clip_are_heard_whole(model):
