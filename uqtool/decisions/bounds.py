@@ -22,10 +22,10 @@ class FeatureBounds(Frozen):
 
     low: Tensor  # (width,)
     high: Tensor  # (width,)
-    radius: Tensor | None  # around the middle of the box
-    shortest: Tensor | None  # an embedding of zeros is a failure upstream
-    gaps: Tensor | None  # (width,): weighs the features that mark an empty cell, to 1 if too many
-    spread: Tensor | None  # (targets,): the range of a regression's targets
+    radius: Tensor | None = None  # around the middle of the box
+    shortest: Tensor | None = None  # an embedding of zeros is a failure upstream
+    gaps: Tensor | None = None  # (width,): weighs the marks of empty cells, to 1 if too many
+    spread: Tensor | None = None  # (targets,): the range of a regression's targets
 
     @classmethod
     def fit(cls, data: FitData, gaps: Sequence[float] = ()) -> "FeatureBounds":
@@ -39,7 +39,8 @@ class FeatureBounds(Frozen):
             furthest = torch.stack([(each.double() - mean).norm(dim=1).max() for each in parts])
             shortest = torch.stack([each.double().norm(dim=1).min() for each in parts]).min()
             radius = torch.maximum(DEVIATIONS * variance.sum().sqrt(), 2 * furthest.max())
-            return cls._ball(mean, radius, LEAST_SHARE_OF_LENGTH * shortest, spread)
+            low, high, shortest = mean - radius, mean + radius, LEAST_SHARE_OF_LENGTH * shortest
+            return cls(low=low, high=high, radius=radius, shortest=shortest, spread=spread)
 
         low, high = column_ranges(data.features)
         some = data.features[:: -(-len(data.features) // TAIL_ROWS)].double().sort(dim=0).values
@@ -57,8 +58,6 @@ class FeatureBounds(Frozen):
         return cls(
             low=mean - _rounded_up(below, least / DEVIATIONS),
             high=mean + _rounded_up(above, least / DEVIATIONS),
-            radius=None,
-            shortest=None,
             gaps=weights,
             spread=spread,
         )
@@ -69,15 +68,7 @@ class FeatureBounds(Frozen):
         reach = geometry.deviation * ABSURD + geometry.centre.abs()
         if geometry.radius is not None:  # it knows only directions
             reach = torch.full_like(reach, ABSURD**3)
-        low, high = geometry.centre - reach, geometry.centre + reach
-        return cls(low=low, high=high, radius=None, shortest=None, gaps=None, spread=None)
-
-    @classmethod
-    def _ball(
-        cls, centre: Tensor, radius: Tensor, shortest: Tensor, spread: Tensor | None
-    ) -> "FeatureBounds":
-        low, high = centre - radius, centre + radius
-        return cls(low=low, high=high, radius=radius, shortest=shortest, gaps=None, spread=spread)
+        return cls(low=geometry.centre - reach, high=geometry.centre + reach)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # (rows, width), (rows,)
         """Return features on which a head stays finite, and mark the rows beyond the bounds."""

@@ -81,7 +81,7 @@ class MahalanobisModel(Frozen):
     basis: Tensor  # (rank, rank)
     total_variance: Tensor  # (rank,)
     means: Tensor  # (classes that have two unrelated rows, rank), whitened
-    centroids: Tensor | None  # (some, width), float16: each of five scaled rows or more
+    centroids: Tensor | None = None  # (some, width), float16: each of five scaled rows or more
 
     @classmethod
     def fit(
@@ -159,7 +159,6 @@ class MahalanobisModel(Frozen):
             basis=basis.float(),
             total_variance=total_variance.float(),
             means=(means @ basis).float(),
-            centroids=None,
         )
         if groups is not None:
             # Spread over the rows in class order, so that every class has its share.

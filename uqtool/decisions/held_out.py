@@ -60,16 +60,16 @@ class HeldOut(Frozen):
     """A `_rows` field is None where each row has exactly one."""
 
     nonconformity: Tensor  # (truths, targets)
-    labels: Tensor | None  # (truths,)
-    truth_rows: Tensor | None  # (truths,)
-    confidence: Tensor | None  # (claims,)
-    correct: Tensor | None  # (claims,)
-    claim_rows: Tensor | None  # (claims,)
-    groups: Tensor | None  # (rows,), equal for related rows; always there beside a `_rows`
-    segments: Tensor | None  # (rows,), by --coverage-by
-    flagged: Tensor | None  # (rows, SCORES): as an outlier, by each score
-    known: Tensor | None  # (classes,): those that a set may hold, if not all
-    updates: Tensor | None  # (rows,): the update that brought each, or 0 for the fit
+    labels: Tensor | None = None  # (truths,)
+    truth_rows: Tensor | None = None  # (truths,)
+    confidence: Tensor | None = None  # (claims,)
+    correct: Tensor | None = None  # (claims,)
+    claim_rows: Tensor | None = None  # (claims,)
+    groups: Tensor | None = None  # (rows,), equal for related rows; always beside a `_rows`
+    segments: Tensor | None = None  # (rows,), by --coverage-by
+    flagged: Tensor | None = None  # (rows, SCORES): as an outlier, by each score
+    known: Tensor | None = None  # (classes,): those that a set may hold, if not all
+    updates: Tensor | None = None  # (rows,): the update that brought each, or 0 for the fit
 
     @classmethod
     def of(
@@ -93,19 +93,22 @@ class HeldOut(Frozen):
         order = np.lexsort((sureness, np.bincount(truths.row, scores[:, 0], rows)))
         places = order.argsort()
 
-        def by_row(row: Array, key: Array, *columns: Array | None) -> list[Array | None]:
+        def by_row(name: str, row: Array, key: Array, **columns: Array | None) -> dict[str, Any]:
             at = np.lexsort((key, places[row]))
             is_one_each = np.array_equal(places[row][at], np.arange(rows))
-            return [*(some(x, at) for x in columns), None if is_one_each else places[row][at]]
+            ordered = {column: some(values, at) for column, values in columns.items()}
+            return ordered if is_one_each else ordered | {name: places[row][at]}
 
-        of_truths = by_row(truths.row, scores[:, 0], scores, truths.labels)
-        of_claims = by_row(*claims[:2], *claims[1:]) if claims else [None] * 3
-        if any(each is not None for each in (groups, of_truths[-1], of_claims[-1])):
-            groups = numbered(np.arange(rows) if groups is None else groups[order])
-        parts = [*of_truths, *of_claims, groups, some(segments, order), some(flagged, order), known]
-        parts.append(some(updates, order))
-        tensors: Any = (x if x is None else torch.tensor(x) for x in parts)
-        return cls(**dict(zip(cls.__annotations__, tensors, strict=True)))
+        of_truths = {"nonconformity": scores, "labels": truths.labels}
+        found = by_row("truth_rows", truths.row, scores[:, 0], **of_truths)
+        if claims:
+            of_claims = {"confidence": claims.confidence, "correct": claims.correct}
+            found |= by_row("claim_rows", claims.row, claims.confidence, **of_claims)
+        if groups is not None or "truth_rows" in found or "claim_rows" in found:
+            found["groups"] = numbered(np.arange(rows) if groups is None else groups[order])
+        of_rows = {"segments": segments, "flagged": flagged, "updates": updates}
+        found |= {name: some(values, order) for name, values in of_rows.items()} | {"known": known}
+        return cls(**{name: torch.tensor(x) for name, x in found.items() if x is not None})
 
     @classmethod
     def of_rows(cls, prediction: Prediction, targets: Tensor, **more: Any) -> "HeldOut":
@@ -229,10 +232,6 @@ def known_classes(data: FitData) -> Array | None:  # (classes,), boolean
     if not data.classifies or data.own_head is not None or (known := data.class_counts() > 0).all():
         return None
     return as_array(known)
-
-
-def renumbered(groups: Tensor | None) -> Tensor | None:
-    return None if groups is None else groups.new_tensor(numbered(groups.cpu().numpy()))
 
 
 def rows_needed(coverage: float) -> int:

@@ -5,7 +5,8 @@ relative-mahalanobis 2106.09022 and neighbours 2204.06507.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from itertools import compress
+from typing import get_args
 
 import scipy
 import torch
@@ -20,19 +21,8 @@ from uqtool.heads.core.folds import make_folds
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
 from uqtool.options.values import OodScore
 
-# Checkpoints store a detector's tensors in this order, so a new score goes at the end.
-SCORES: tuple[OodScore, ...] = (
-    "combined",
-    "max-probability",
-    "entropy",
-    "energy",
-    "epistemic",
-    "mahalanobis",
-    "relative-mahalanobis",
-    "neighbours",
-    "early-mahalanobis",
-    "length",
-)
+# Checkpoints store a detector's tensors in this order, so a new score goes last in `OodScore`.
+SCORES: tuple[OodScore, ...] = get_args(OodScore)
 HEAD_SCORES = ("max-probability", "entropy", "energy")  # which need nothing fitted
 FALSE_ALARMS = 0.05
 FALSE_CHANGES = 0.001  # the chance that an update moves a threshold for nothing
@@ -70,8 +60,8 @@ def head_scores(prediction: object, logits: Tensor | None = None) -> Scores:
 
 class FeatureDistances(Frozen):
     last: MahalanobisModel
-    early: MahalanobisModel | None
-    length: Tensor | None  # (2,): the mean and the deviation of the features' log length
+    early: MahalanobisModel | None = None
+    length: Tensor | None = None  # (2,): the mean and the deviation of the features' log length
 
     def forward(
         self, features: Tensor, layers: Layers, wanted: Collection[str] | None = None
@@ -101,13 +91,8 @@ class Detector(Frozen):
     bounds: FeatureBounds
     probe: Linear | None  # for the energy, unless the model's own head gives it
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(**fields)
-        # An exported graph cannot branch on a tensor.
-        is_weighted = self.weights.ne(0).any(dim=0).tolist()
-        self._combined: set[str] = {
-            name for name, used in zip(SCORES, is_weighted, strict=True) if used
-        }
+    def __post_init__(self) -> None:
+        self._combined: set[str] = set(compress(SCORES, self.weights.ne(0).any(dim=0).tolist()))
 
     def forward(
         self, own: Scores, features: Tensor, layers: Layers, only: str | None = None
@@ -146,14 +131,14 @@ class Detector(Frozen):
             flagged = int((values > thresholds[place]).sum())
             if scipy.stats.binomtest(flagged, count, FALSE_ALARMS).pvalue < FALSE_CHANGES:
                 thresholds[place] = _threshold(values)
-        return Detector(**{**self._buffers, **self._modules, "thresholds": thresholds})
+        return self.changed(thresholds=thresholds)
 
     def threshold(self, name: str) -> float:
         return float(self.thresholds[SCORES.index(name)])
 
     @property
     def available(self) -> list[str]:
-        return [name for name, each in zip(SCORES, self.thresholds, strict=True) if each.isfinite()]
+        return list(compress(SCORES, self.thresholds.isfinite().tolist()))
 
 
 def check_score(name: str, known: Sequence[str]) -> None:
@@ -270,12 +255,12 @@ def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
     )
     if (early := data.layers.get("early")) is not None:
         textures = MahalanobisModel.fit(early, one_class, rows, unit_length=False)
-        return FeatureDistances(last=last, early=textures, length=None)
+        return FeatureDistances(last=last, early=textures)
     if data.tabular:
-        return FeatureDistances(last=last, early=None, length=None)
+        return FeatureDistances(last=last)
     lengths = torch.cat([_log_length(data.features[part]) for part in rows.split(ROWS_AT_ONCE)])
     spread = lengths.std(correction=0).clamp_min(LEAST_LENGTH_SPREAD)
-    return FeatureDistances(last=last, early=None, length=torch.stack([lengths.mean(), spread]))
+    return FeatureDistances(last=last, length=torch.stack([lengths.mean(), spread]))
 
 
 def _log_length(features: Tensor) -> Tensor:  # (rows,)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from uqtool.decisions.held_out import HeldOut, renumbered
+from uqtool.decisions.held_out import HeldOut
 from uqtool.decisions.ood import SCORES, Scores
 from uqtool.decisions.window import latest
 from uqtool.errors import InputError
@@ -16,6 +16,7 @@ from uqtool.heads.core.chunks import shared_quantiles
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction, as_array
 from uqtool.metrics.drift import drift, largest, score_check
 from uqtool.metrics.estimates import Array
+from uqtool.sampling import numbered
 
 MOST_PROBABILITIES = 2**21
 MOST_ROWS = 20_000
@@ -52,14 +53,14 @@ class Columns(Frozen):
 
 class Reference(Frozen):
     scores: Tensor  # (rows, SCORES) outlier scores; NaN for one that the model lacks
-    groups: Tensor | None  # (rows,)
-    segments: Tensor | None  # (rows,), by --coverage-by
-    columns: Columns | None
-    log_probs: Tensor | None  # (rows, classes), float32
-    labels: Tensor | None  # (rows,)
-    squared_errors: Tensor | None  # (rows, targets)
-    variances: Tensor | None  # (rows, targets), as predicted
-    updates: Tensor | None  # (rows,), as in `HeldOut`
+    groups: Tensor | None = None  # (rows,)
+    segments: Tensor | None = None  # (rows,), by --coverage-by
+    columns: Columns | None = None
+    log_probs: Tensor | None = None  # (rows, classes), float32
+    labels: Tensor | None = None  # (rows,)
+    squared_errors: Tensor | None = None  # (rows, targets)
+    variances: Tensor | None = None  # (rows, targets), as predicted
+    updates: Tensor | None = None  # (rows,), as in `HeldOut`
 
     @classmethod
     def of(
@@ -76,7 +77,7 @@ class Reference(Frozen):
         They are stored in order of their scores, so that none can be matched with its line.
         """
         blank = torch.full_like(scores["combined"], torch.nan)
-        parts = dict.fromkeys(("log_probs", "labels", "squared_errors", "variances"), None) | {
+        parts = {
             "scores": torch.stack([scores.get(name, blank) for name in SCORES], dim=1),
             "groups": None if data.relations.groups is None else data.groups(),
             "segments": segments,
@@ -90,9 +91,9 @@ class Reference(Frozen):
         kept = torch.randperm(len(blank), generator=torch.Generator().manual_seed(data.seed))[:most]
         kept = kept.to(blank.device)
         kept = kept[scores["combined"][kept].argsort(stable=True)]
-        some = {name: None if x is None else x[kept] for name, x in parts.items()}
-        some["groups"] = renumbered(some["groups"])
-        return cls(**some, columns=columns, updates=None)  # type: ignore[arg-type]
+        some: Any = {name: None if x is None else x[kept] for name, x in parts.items()}
+        some["groups"] = _renumbered(some["groups"])
+        return cls(**some, columns=columns)
 
     def followed_by(self, new: "Reference", update: int) -> "Reference":
         """Add the rows of an update."""
@@ -114,13 +115,10 @@ class Reference(Frozen):
 
     def _of_tensors(self, found: dict[str, Tensor]) -> "Reference":
         order = found["scores"][:, 0].argsort(stable=True)
-        some: dict[str, Any] = dict.fromkeys(self._buffers) | {
-            k: x[order] for k, x in found.items()
-        }
+        some: Any = {name: x[order] for name, x in found.items()}
         is_grouped = "groups" in found and len(found["groups"].unique()) < len(order)
-        some["groups"] = renumbered(some["groups"]) if is_grouped else None
-        some["columns"] = self.columns
-        return Reference(**some)
+        some["groups"] = _renumbered(some["groups"]) if is_grouped else None
+        return Reference(**some, columns=self.columns)
 
     def score(self, name: str) -> Tensor | None:  # (rows,)
         place = SCORES.index(name)
@@ -155,6 +153,10 @@ class Reference(Frozen):
         flagged = self.scores[kept] > thresholds[: self.scores.shape[1]]
         more = {"groups": groups, "segments": segments, "flagged": flagged, "known": known}
         return HeldOut.of_rows(prediction, self.labels[kept], **more).to(shift.device)
+
+
+def _renumbered(groups: Tensor | None) -> Tensor | None:
+    return None if groups is None else groups.new_tensor(numbered(as_array(groups)))
 
 
 def required(reference: Reference | None, what: str) -> Reference:

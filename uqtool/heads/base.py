@@ -21,16 +21,33 @@ Layers = Mapping[str, Tensor]  # pooled from before the last one, by name
 class Frozen(nn.Module):
     """Declare fields as in a dataclass: each a `Tensor` or another `Frozen`, optionally `| None`.
 
-    The field names are the keys in a checkpoint, so a renamed one needs a line in `STORED_NAMES`.
+    An optional one may default to None. The field names are the keys in a checkpoint, so a renamed
+    one needs a line in `STORED_NAMES`.
     """
+
+    _defaults: ClassVar[dict[str, None]]
+
+    def __init_subclass__(cls) -> None:
+        unset = (name for name, value in vars(cls).items() if value is None)
+        cls._defaults = dict.fromkeys(name for name in unset if name in cls.__annotations__)
+        for name in cls._defaults:
+            delattr(cls, name)  # on the class, it would hide the module's own tensor
 
     def __init__(self, **fields: "Tensor | Frozen | None") -> None:
         super().__init__()
-        for name, value in fields.items():
+        for name, value in (self._defaults | fields).items():
             if isinstance(value, Frozen):
                 self.add_module(name, value)
             else:
                 self.register_buffer(name, None if value is None else value.detach())
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        """Derive what is not stored, such as flags: an exported graph cannot branch on a tensor."""
+
+    def changed(self, **changes: "Tensor | Frozen | None") -> Self:
+        fields: Any = self._buffers | self._modules | changes
+        return type(self)(**fields)
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str = "") -> Self:

@@ -1,27 +1,17 @@
 """Every head, by the name that users give it and by the kind that checkpoints store."""
 
 from uqtool.errors import InputError
+from uqtool.heads import calibrator  # noqa: F401  (no --head fits these, and KINDS needs them)
 from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
-from uqtool.heads.baselines import ConstantNoiseHead, SoftmaxHead, fit_temperature
-from uqtool.heads.calibrator import CalibratorHead
-from uqtool.heads.depth.folded import FoldedHead
-from uqtool.heads.depth.head import DepthHead, VotedHead
-from uqtool.heads.diffusion.classifier import DiffusionClassifierHead, fit_diffusion_classifier
-from uqtool.heads.diffusion.regression import DiffusionRegressionHead, fit_diffusion_regression
-from uqtool.heads.laplace import LaplaceHead, fit_laplace_classifier, fit_laplace_regression
-from uqtool.heads.trees.baseline import BoostedClassifier, BoostedRegressor
-from uqtool.heads.trees.classes import SubsetHead, TreeClassifierHead
+from uqtool.heads.baselines import fit_temperature
+from uqtool.heads.depth import folded  # noqa: F401
+from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
+from uqtool.heads.diffusion.regression import fit_diffusion_regression
+from uqtool.heads.laplace import fit_laplace_classifier, fit_laplace_regression
 from uqtool.heads.trees.fit import fit_default
-from uqtool.heads.trees.numbers import TreeRegressionHead
-from uqtool.heads.vbll.discriminative import DiscriminativeHead
-from uqtool.heads.vbll.fit import PooledHead
-from uqtool.heads.vbll.generative import GenerativeHead, fit_generative
-from uqtool.heads.vbll.hidden.classifier import LayeredClassifierHead
-from uqtool.heads.vbll.hidden.regression import LayeredRegressionHead
-from uqtool.heads.vbll.hurdle import HurdleHead
-from uqtool.heads.vbll.regression import RegressionHead
-from uqtool.heads.vc import VcHead, fit_vc
+from uqtool.heads.vbll.generative import fit_generative
+from uqtool.heads.vc import fit_vc
 from uqtool.options.values import Problem
 
 METHODS: dict[str, dict[Problem, Fitter]] = {
@@ -37,33 +27,7 @@ METHODS: dict[str, dict[Problem, Fitter]] = {
     "auto": {"classification": fit_auto, "regression": fit_auto},
 }
 
-KINDS: dict[str, type[Head]] = {
-    head.kind: head
-    for head in (
-        BoostedClassifier,
-        BoostedRegressor,
-        HurdleHead,
-        CalibratorHead,
-        ConstantNoiseHead,
-        DepthHead,
-        DiffusionClassifierHead,
-        DiffusionRegressionHead,
-        DiscriminativeHead,
-        FoldedHead,
-        GenerativeHead,
-        LaplaceHead,
-        LayeredClassifierHead,
-        LayeredRegressionHead,
-        PooledHead,
-        RegressionHead,
-        SoftmaxHead,
-        SubsetHead,
-        TreeClassifierHead,
-        TreeRegressionHead,
-        VcHead,
-        VotedHead,
-    )
-}
+KINDS: dict[str, type[Head]] = {head.kind: head for head in Head.__subclasses__()}
 
 
 def find_fitter(name: str, task: Problem) -> Fitter:

@@ -1,8 +1,8 @@
 """A logit for each label: a plain linear part, a Bayesian correction to it, and Platt scaling."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -116,16 +116,16 @@ def plain_inputs(features: Tensor, layers: Layers) -> Tensor:
 class BinaryHead(Frozen):
     kind: ClassVar[str] = "binary"
 
-    centre: Linear | None  # the plain part
-    layout: BlockWidths | None
-    fusion: Fusion | None
-    coordinates: Coordinates | None
-    posterior: Posterior | None
-    platt: Platt | None
+    centre: Linear | None = None  # the plain part
+    layout: BlockWidths | None = None
+    fusion: Fusion | None = None
+    coordinates: Coordinates | None = None
+    posterior: Posterior | None = None
+    platt: Platt | None = None
 
     @classmethod
-    def of(cls, **parts: Frozen | None) -> "BinaryHead":
-        return cls(**dict.fromkeys(cls.__annotations__.keys() - {"kind"}) | parts)  # type: ignore[arg-type]
+    def of(cls, **parts: Any) -> "BinaryHead":
+        return cls(**parts)
 
     def read(self, features: Tensor, layers: Layers) -> BinaryPrediction:
         return self(features, layers)
@@ -140,8 +140,4 @@ class BinaryHead(Frozen):
         if self.centre is not None:
             mean = mean + self.centre(plain_inputs(features, layers))
         found = softened(mean, variance + torch.zeros_like(mean))
-        return (
-            found
-            if self.platt is None
-            else BinaryPrediction(self.platt(found.logits), found.softening)
-        )
+        return found if self.platt is None else replace(found, logits=self.platt(found.logits))

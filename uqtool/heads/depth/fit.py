@@ -46,10 +46,6 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
         fusion=best.fusion,
         fused=None if best is last else AnyHead.of(fit.head),
         votes=votes,
-        voters_row=None,
-        second=None,
-        layer_distances=None,
-        temperature=None,
     )
     if votes is not None and data.unlabelled.reader is not None:
         head = head.changed(voters_row=deepcopy(data.unlabelled.reader).to(data.features.device))

@@ -36,10 +36,8 @@ class BlockScaler(Frozen):
     weights: Tensor  # (blocks,); zero for one that is left out
     centre: Tensor  # (the width of the others,)
 
-    def __init__(self, *, weights: Tensor, centre: Tensor) -> None:
-        super().__init__(weights=weights, centre=centre)
-        # An exported graph cannot branch on a tensor.
-        self._kept = [at for at, each in enumerate(weights.tolist()) if each > 0]
+    def __post_init__(self) -> None:
+        self._kept = [at for at, each in enumerate(self.weights.tolist()) if each > 0]
 
     @classmethod
     def fit(cls, blocks: Blocks, weights: Tensor) -> "BlockScaler":
@@ -78,10 +76,9 @@ class Fusion(Frozen):
     basis: Tensor  # (width, rank), in float16 to halve the checkpoint
     usually_missed: Tensor  # a squared length
 
-    def __init__(self, *, scaler: BlockScaler, basis: Tensor, usually_missed: Tensor) -> None:
-        super().__init__(scaler=scaler, basis=basis, usually_missed=usually_missed)
+    def __post_init__(self) -> None:
         self._basis: Tensor
-        self.register_buffer("_basis", basis.T.float().contiguous(), persistent=False)
+        self.register_buffer("_basis", self.basis.T.float().contiguous(), persistent=False)
 
     @classmethod
     def fit(cls, blocks: Blocks, weights: Tensor, rank: int) -> tuple["Fusion", Tensor]:

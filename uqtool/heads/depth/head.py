@@ -19,12 +19,12 @@ LARGEST = 1e15  # of a feature, so that its square is finite
 
 class BlockWidths(Frozen):
     widths: Tensor  # (taps,)
-    has_distance: Tensor | None  # (taps,): whether the distance at a tap sets a `RowTemperature`
+    has_distance: Tensor | None = None  # (taps,): whether its distance sets a `RowTemperature`
 
-    def __init__(self, *, widths: Tensor, has_distance: Tensor | None = None) -> None:
-        super().__init__(widths=widths, has_distance=has_distance)
-        self._widths = widths.tolist()
-        self._has_distance = [True, *([] if has_distance is None else has_distance.tolist())]
+    def __post_init__(self) -> None:
+        self._widths = self.widths.tolist()
+        marks = [] if self.has_distance is None else self.has_distance.tolist()
+        self._has_distance = [True, *marks]
 
     def forward(self, last: Tensor, depths: Tensor) -> Blocks:
         return [last.float(), *depths.split(self._widths, dim=1)]
@@ -74,17 +74,14 @@ class DepthHead(Head):
     fusion: Fusion | None  # unless it is folded into the second head's layer
     fused: AnyHead | None
     votes: Votes | None
-    voters_row: EvenRow | None  # what the votes read, unless that is the last layer
-    second: SecondHead | None
-    layer_distances: LayerDistances | None  # these two are only in checkpoints of 0.2.0
-    temperature: RowTemperature | None
+    voters_row: EvenRow | None = None  # what the votes read, unless that is the last layer
+    second: SecondHead | None = None
+    layer_distances: LayerDistances | None = None  # these two are only in checkpoints of 0.2.0
+    temperature: RowTemperature | None = None
 
     @property
     def doubts_strange_rows(self) -> bool:
         return self.second is not None or self.temperature is not None
-
-    def changed(self, **changes: Frozen | None) -> Self:
-        return type(self)(**{**self._buffers, **self._modules, **changes})  # type: ignore[arg-type]
 
     def condense(self, last: Tensor, depths: Tensor) -> Tensor:
         """Return all that is needed of the depths, in the order in which `_unpack` parts it."""

@@ -26,10 +26,9 @@ class HalfLinear(Frozen):
     scale: Tensor  # (outputs,)
     bias: Tensor  # (outputs,)
 
-    def __init__(self, *, weight: Tensor, scale: Tensor, bias: Tensor) -> None:
-        super().__init__(weight=weight, scale=scale, bias=bias)
+    def __post_init__(self) -> None:
         self._weight: Tensor
-        self.register_buffer("_weight", weight.float() * scale[:, None], persistent=False)
+        self.register_buffer("_weight", self.weight.float() * self.scale[:, None], persistent=False)
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor) -> Self:
@@ -85,12 +84,9 @@ class SecondHead(Frozen):
     classes: Tensor  # how many of those the ridge has: all, or none
     mix: Mix
 
-    def __init__(
-        self, *, scaler: BlockScaler, layer: HalfLinear, classes: Tensor, mix: Mix
-    ) -> None:
-        super().__init__(scaler=scaler, layer=layer, classes=classes, mix=mix)
-        # A graph cannot branch on a tensor.
-        self.widths = [mix.usual.shape[1], int(classes), len(layer.bias) - 1 - int(classes)]
+    def __post_init__(self) -> None:
+        classes = int(self.classes)
+        self.widths = [self.mix.usual.shape[1], classes, len(self.layer.bias) - 1 - classes]
 
     def forward(self, blocks: Blocks) -> Tensor:
         """Return the measures, the ridge's classes and the rest, in their `widths`."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,9 +44,8 @@ class Votes(Frozen):
     share: Tensor  # of the head's own log-probabilities
     tabular: Tensor
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(**fields)
-        self._tabular = bool(self.tabular)  # a graph cannot branch on a tensor
+    def __post_init__(self) -> None:
+        self._tabular = bool(self.tabular)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.layer(features if self._tabular else normalize(features.float()))

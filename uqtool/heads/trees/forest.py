@@ -5,8 +5,6 @@ the last is the row's own (QuickScorer: Lucchese and others, SIGIR 2015). A leaf
 column costs one lookup and one AND for all the trees together.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -81,13 +79,10 @@ class Forest(Frozen):
     """Several bags of trees. Each bag gives every output."""
 
     bins: Bins
-    rules: (
-        Tensor  # (rules, 4), int32: a tree, a range of all columns' bins, and the leaves it keeps
-    )
+    rules: Tensor  # (rules, 4), int32: a tree, a range of all columns' bins, the leaves it keeps
     leaves: Tensor  # (bags, outputs, rounds, LEAVES), float32
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(**fields)
+    def __post_init__(self) -> None:
         sizes, trees = self.bins.sizes.cpu(), self.leaves[..., 0].numel()
         kept = np.full((trees, int(sizes.sum())), EVERY_LEAF, dtype=np.int16)
         for tree, start, stop, leaves in self.rules.tolist():

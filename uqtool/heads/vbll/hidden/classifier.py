@@ -29,18 +29,16 @@ RATE = 0.1
 class MomentLayer(Frozen):
     """The mean and variance of φ = [g·x, relu([x, 1]·W)] under a factorised Gaussian over W."""
 
-    warp: Warp | None  # for tables
+    warp: Warp | None = None  # for tables
     mean: Tensor  # (width + 1, units)
     variance: Tensor  # (width + 1, units); zero for a random layer
     skip: Tensor  # g
 
-    def __init__(self, *, warp: Warp | None, mean: Tensor, variance: Tensor, skip: Tensor) -> None:
-        super().__init__(warp=warp, mean=mean, variance=variance, skip=skip)
-        self._is_random = not variance.any()  # an exported graph cannot branch on a tensor
+    def __post_init__(self) -> None:
+        self._is_random = not self.variance.any()
 
-    def forward(
-        self, x: Tensor
-    ) -> tuple[Tensor, Tensor | None]:  # (rows, width + units), (rows, units)
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the mean, (rows, width + units), and the units' variance unless they have none."""
         x = x if self.warp is None else self.warp(x)
         inputs = pad(x, (0, 1), value=1.0)
         if self._is_random:
@@ -187,8 +185,6 @@ def _variational_layers(data: FitData, x: Tensor, masks: Tensor) -> list[MomentL
     descend(loss, [(parameters, RATE)], steps, "variational layer", data.progress)
     scales = gain * pad(x.new_ones(width, 1), (0, 0, 0, 1), value=0.5)
     return [
-        MomentLayer(
-            warp=None, mean=scales * m, variance=(scales * d.exp()).square(), skip=x.new_ones(())
-        )
+        MomentLayer(mean=scales * m, variance=(scales * d.exp()).square(), skip=x.new_ones(()))
         for m, d in zip(mean, log_deviation, strict=True)
     ]

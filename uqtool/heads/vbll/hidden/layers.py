@@ -76,8 +76,8 @@ class HiddenLayer(Frozen):
     h is x, or relu([x, 1]·V) where there is an inner layer.
     """
 
-    warp: Warp | None  # for tables
-    inner: Tensor | None  # (draws, width + 1, units), V
+    warp: Warp | None = None  # for tables
+    inner: Tensor | None = None  # (draws, width + 1, units), V
     weight: Tensor  # (draws, columns of h + 1, units)
     skip: Tensor  # g
 

@@ -74,7 +74,7 @@ class RandomTrainer:
                 fit.point = self._minimise(fit, weights, steps)
             bends, weight, skip, log_ridge = self._unpack(fit.point)
             warp = fit.warper.freeze(bends) if fit.warper else None
-            layer = HiddenLayer(warp=warp, inner=None, weight=weight, skip=skip)
+            layer = HiddenLayer(warp=warp, weight=weight, skip=skip)
             trained.append(Trained(layer, log_ridge))
         return trained * (self.wanted // len(trained))
 

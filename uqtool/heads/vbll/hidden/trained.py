@@ -91,7 +91,7 @@ class NetworkTrainer:
         skip, log_ridge = weight.new_tensor(self.x.shape[1] ** -0.5), weight.new_tensor(-3.0)
         pairs = (each.split(self.stored_draws) for each in (self.inner.double(), weight))
         return [
-            Trained(HiddenLayer(warp=None, inner=inner, weight=outer, skip=skip), log_ridge)
+            Trained(HiddenLayer(inner=inner, weight=outer, skip=skip), log_ridge)
             for inner, outer in zip(*pairs, strict=True)
         ]
 
@@ -143,7 +143,7 @@ class VariationalTrainer:
         )
         weights = self._weights(self.draws.antithetic(self.stored_draws, 1, *self.mean.shape[1:]))
         return [
-            Trained(HiddenLayer(warp=None, inner=None, weight=weight, skip=skip), log_ridge)
+            Trained(HiddenLayer(weight=weight, skip=skip), log_ridge)
             for weight, skip, log_ridge in zip(
                 weights.unbind(dim=1), self.log_skip.exp().flatten(), self.log_ridge, strict=True
             )
