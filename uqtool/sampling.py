@@ -127,10 +127,8 @@ def _units(strata: Strata, relations: Relations) -> tuple[Positions, Positions]:
     codes = numbered(strata)
     if relations.groups is None:
         return np.arange(len(codes)), codes
-    groups, rarest_first = (
-        numbered(relations.groups),
-        np.lexsort((codes, np.bincount(codes)[codes])),
-    )
+    groups = numbered(relations.groups)
+    rarest_first = np.lexsort((codes, np.bincount(codes)[codes]))
     return groups, codes[rarest_first][np.unique(groups[rarest_first], return_index=True)[1]]
 
 

@@ -41,7 +41,7 @@ def test_logit_scores_agree_with_pytorch_ood():
 
 @pytest.mark.parametrize("rows", [8, 200])  # fewer and more than the features
 def test_distances_agree_with_scikit_learn(monkeypatch, rows):
-    monkeypatch.setattr(ood_geometry, "ROWS_AT_ONCE", 64)
+    monkeypatch.setattr("uqtool.heads.core.chunks.CHUNK_ROWS", 64)
     (features, labels), queries = clusters(rows, 1), clusters(30, 2, classes=7)[0]
     x, q = normalize(features).double(), normalize(queries).double()
     means = torch.stack([x[labels == k].mean(dim=0) for k in range(4)])

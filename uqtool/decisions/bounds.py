@@ -7,7 +7,7 @@ from torch import Tensor
 
 from uqtool.decisions.distances import MahalanobisModel
 from uqtool.heads.base import FitData, Frozen
-from uqtool.heads.core.chunks import chunks, column_moments, column_ranges
+from uqtool.heads.core.chunks import chunks, column_moments, column_ranges, even_sample
 
 DEVIATIONS = 5.0  # past a column's furthest fitting row
 TAIL, TAIL_FACTOR = 0.05, 3.0  # a long tail moves the bound out by this many of its lengths
@@ -43,7 +43,8 @@ class FeatureBounds(Frozen):
             return cls(low=low, high=high, radius=radius, shortest=shortest, spread=spread)
 
         low, high = column_ranges(data.features)
-        some = data.features[:: -(-len(data.features) // TAIL_ROWS)].double().sort(dim=0).values
+        some = data.features[even_sample(len(data.features), TAIL_ROWS)]
+        some = some.double().sort(dim=0).values
         inner = int(TAIL * len(some))
         # A column of 0 and 1 may take either value, and a constant one says nothing of its scale.
         least = (DEVIATIONS * variance.sqrt()).where(low < high, 10 * high.abs().clamp_min(1))

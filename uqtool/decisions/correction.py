@@ -68,15 +68,15 @@ class Correction(Frozen):
         if isinstance(found, NumberPrediction):
             assert self.unit is not None
             slope, shift, widening = values.view(3, -1)
-            return _corrected_numbers(found, slope, shift * self.unit, (2 * widening).exp())
+            shift, factor = shift * self.unit, (2 * widening).exp()
+            if isinstance(found, AmountPrediction):  # which must stay positive
+                noise, doubt = found.noise * factor, found.doubt * factor
+                return found.changed(size=found.size * slope.exp(), noise=noise, doubt=doubt)
+            return found.rescaled(slope.exp() * found.mean + shift, factor)
         scale, bias = values[0].exp(), values[1:] if len(values) > 1 else 0
         if isinstance(found, BinaryPrediction):
             return replace(found, logits=scale * found.logits + bias)
-        logits = scale * found.log_probs + bias
-        if found.aleatoric is None or found.epistemic is None:
-            return replace(found, log_probs=logits.log_softmax(dim=1))
-        softening = 1 + found.epistemic / (found.aleatoric + 1e-30)
-        return replace(ClassPrediction.split(logits, softening), ood_score=found.ood_score)
+        return found.with_logits(scale * found.log_probs + bias)
 
     def described(self, labels: Sequence[str]) -> dict[str, Any]:
         if self.unit is not None:
@@ -96,21 +96,6 @@ class Correction(Frozen):
         if is_smooth and isinstance(found, AmountPrediction):
             found = GaussianPrediction(mean=found.mean, aleatoric=found.std.square())
         return found.nll(units.targets).sum()
-
-
-def _corrected_numbers(
-    found: NumberPrediction, slope: Tensor, shift: Tensor, variance: Tensor
-) -> NumberPrediction:
-    if isinstance(found, AmountPrediction):  # which must stay positive
-        kept = {name: getattr(found, name) for name in ("positive", "step", "is_gamma", "is_count")}
-        spread = {"noise": found.noise * variance, "doubt": found.doubt * variance}
-        return found.of(size=found.size * slope.exp(), **spread, **kept)
-    return replace(
-        found,
-        mean=slope.exp() * found.mean + shift,
-        aleatoric=found.aleatoric * variance,
-        epistemic=None if found.epistemic is None else found.epistemic * variance,
-    )
 
 
 class Filters(Frozen):
@@ -158,12 +143,11 @@ def learn(filters: Filters, form: Correction, halves: Sequence[Units], rows: int
         for before, pair in zip([zero, *filters.means], crossed, strict=True)
         for x, at in zip(halves, pair, strict=True)
     ]
-    totals = DISCOUNT * filters.losses + torch.stack(losses).view(-1, 2).sum(dim=1).nan_to_num(
-        1e300
-    )
+    newest = torch.stack(losses).view(-1, 2).sum(dim=1).nan_to_num(1e300)
+    totals = DISCOUNT * filters.losses + newest
     filters = Filters(means=torch.stack(means), precisions=torch.stack(precisions), losses=totals)
     chosen = [[zero, *means][filters.best], *crossed[filters.best]]
-    correction, *without = (Correction(values=each, unit=form.unit) for each in chosen)
+    correction, *without = (form.changed(values=each) for each in chosen)
     return Learnt(filters, correction, without)
 
 

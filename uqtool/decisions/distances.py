@@ -1,6 +1,5 @@
 """Distances from the fitting rows in feature space: Mahalanobis, relative, and to neighbours."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from uqtool.heads.base import Frozen
-from uqtool.heads.core.chunks import gram, indicators
+from uqtool.heads.core.chunks import chunks, even_sample, gram, indicators
 from uqtool.sampling import FEWEST_SHARING_ROWS
 
 POWER_ITERATIONS = 2
@@ -17,7 +16,6 @@ MOST_CENTROIDS, MOST_FOR_A_FEATURE, MOST_NUMBERS = 4096, 64, 2**22
 SHRINKAGE = 0.1  # of the covariance, towards a sphere
 INDICATOR_DEVIATION = 0.5
 MUTING = 30.0
-ROWS_AT_ONCE = 4096
 
 
 def sample_size(width: int) -> int:
@@ -58,7 +56,7 @@ def centroids(rows: Tensor, classes: Tensor) -> Tensor:  # (rows, width), (rows,
 def _along_widest_direction(centred: Tensor, part: Tensor, parts: int) -> Tensor:  # (rows,)
     along = centred.square().sum(dim=1)  # the furthest rows give the first guess
     for _ in range(1 + POWER_ITERATIONS):
-        direction = torch.nn.functional.normalize(_sums(centred * along[:, None], part, parts))
+        direction = normalize(_sums(centred * along[:, None], part, parts))
         along = torch.linalg.vecdot(centred, direction[part])
     return along
 
@@ -98,7 +96,7 @@ class MahalanobisModel(Frozen):
 
         `groups` are equal for related rows, which count as one. Only they bring centroids.
         """
-        width, parts = features.shape[1], rows.split(ROWS_AT_ONCE)
+        width, parts = features.shape[1], chunks(rows)
         radius = features.new_ones((), dtype=torch.float32) if unit_length else None
         centre = sum(_project(features[part], radius).sum(dim=0) for part in parts) / len(rows)
         assert isinstance(centre, Tensor)
@@ -163,7 +161,7 @@ class MahalanobisModel(Frozen):
         if groups is not None:
             # Spread over the rows in class order, so that every class has its share.
             ordered = rows[labels[rows].argsort(stable=True)]
-            some = ordered[:: math.ceil(len(rows) / sample_size(width))]
+            some = ordered[even_sample(len(rows), sample_size(width))]
             cells = cell_means(geometry._scale(features[some]), labels[some], groups[some])
             if len(found := centroids(*cells)):
                 geometry.centroids = found.half()

@@ -16,7 +16,7 @@ from torch import Tensor
 from uqtool.decisions.ood import SCORES
 from uqtool.decisions.selection import RiskController
 from uqtool.heads.base import Fit, FitData, Frozen
-from uqtool.heads.predictions import ClassPrediction, Prediction, as_array
+from uqtool.heads.predictions import ClassPrediction, Prediction, as_array, optional_array
 from uqtool.metrics.estimates import Array, Groups, design_effect, some
 from uqtool.sampling import numbered
 
@@ -178,10 +178,14 @@ class HeldOut(Frozen):
     def ranking(self, score: str = "combined") -> RiskController | None:
         """Return the claims that could stand: those whose rows this outlier score does not flag."""
         assert self.confidence is not None and self.correct is not None
-        rows = self.rows_of("claim")
-        groups = None if self.groups is None else self.groups[rows]
-        flagged = None if self.flagged is None else self.flagged[rows, SCORES.index(score)]
-        return RiskController.of(self.confidence, self.correct, groups, flagged)
+        rows, kept = self.rows_of("claim"), np.ones(len(self.correct), dtype=bool)
+        if self.flagged is not None:
+            kept = ~as_array(self.flagged)[rows, SCORES.index(score)]
+        if not kept.any():
+            return None
+        scores, wrong = as_array(self.confidence)[kept], ~as_array(self.correct)[kept]
+        groups = some(optional_array(self.groups), rows[kept])
+        return RiskController(scores, wrong, 1 - scores, groups)
 
     def quantile(self, coverage: float, among: Any = slice(None)) -> Tensor | None:  # (targets,)
         """Return the lowest score at which (summed missed shares + 1) / (rows + 1) ≤ 1 − coverage.
@@ -205,7 +209,7 @@ class HeldOut(Frozen):
             return np.take_along_axis(ordered, places.clip(max=len(held) - 1)[None], axis=0)[0]
 
         shares = np.bincount(row, (scores <= at(1)).mean(axis=1)) / sizes
-        groups = None if self.groups is None else as_array(self.groups)[owners]
+        groups = some(optional_array(self.groups), owners)
         return self.nonconformity.new_tensor(at(design_effect(shares, groups)))
 
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from uqtool.decisions.bounds import FeatureBounds
-from uqtool.decisions.distances import ROWS_AT_ONCE, MahalanobisModel
+from uqtool.decisions.distances import MahalanobisModel
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData, Frozen, Layers, Linear
 from uqtool.heads.baselines import PointEstimate
+from uqtool.heads.core.chunks import chunks
 from uqtool.heads.core.folds import make_folds
 from uqtool.heads.predictions import ClassPrediction, Prediction, entropy
 from uqtool.options.values import OodScore
@@ -54,7 +55,7 @@ def head_scores(prediction: object, logits: Tensor | None = None) -> Scores:
     scores = {"max-probability": -log_probs.amax(dim=1), "entropy": entropy(log_probs)}
     if logits is not None:
         scores["energy"] = energy(logits)
-    own = prediction.epistemic if prediction.ood_score is None else prediction.ood_score
+    own = prediction.outlier_score
     return scores if own is None else scores | {"epistemic": own.double()}
 
 
@@ -160,12 +161,10 @@ def fit_detector(
     """
     distances, rows, reference = _held_out_scores(data, fit, point)
     if is_random is not None:
-        rows, reference = (
-            rows[is_random[rows]],
-            {k: x[is_random[rows]] for k, x in reference.items()},
-        )
+        kept = is_random[rows]
+        rows, reference = rows[kept], {name: x[kept] for name, x in reference.items()}
     if data.relations.times is not None:  # as each fold's rows had all those before them
-        distances = _fit_distances(data, torch.arange(len(data.targets), device=rows.device))
+        distances = _fit_distances(data, data.all_rows())
     members = {name: weight for name, weight in CLASS_MEMBERS.items() if name in reference}
     if data.tabular or not (data.classifies and members):
         members = {"mahalanobis": 1.0}
@@ -219,7 +218,7 @@ def _held_out_scores(
     for fold in make_folds(data):
         data.progress("outlier scores")
         distances = _fit_distances(data, fold.train)
-        for rows in fold.held_out.split(ROWS_AT_ONCE):
+        for rows in chunks(fold.held_out):
             held_out = data.take(rows)
             by_fold.append((rows, distances(held_out.features, held_out.layers)))
     # With very few rows, one fold may lack a score that another has.
@@ -228,7 +227,7 @@ def _held_out_scores(
     if fit is not None:
         parts.append((fit.held_out_rows, head_scores(fit.held_out)))
     if point is not None:
-        energies = torch.cat(list(map(energy, point.held_out.split(ROWS_AT_ONCE))))
+        energies = torch.cat(list(map(energy, chunks(point.held_out))))
         parts.append((point.held_out_rows, {"energy": energies}))
 
     scores: Scores = {}
@@ -258,7 +257,7 @@ def _fit_distances(data: FitData, rows: Tensor) -> FeatureDistances:
         return FeatureDistances(last=last, early=textures)
     if data.tabular:
         return FeatureDistances(last=last)
-    lengths = torch.cat([_log_length(data.features[part]) for part in rows.split(ROWS_AT_ONCE)])
+    lengths = torch.cat([_log_length(data.features[part]) for part in chunks(rows)])
     spread = lengths.std(correction=0).clamp_min(LEAST_LENGTH_SPREAD)
     return FeatureDistances(last=last, length=torch.stack([lengths.mean(), spread]))
 

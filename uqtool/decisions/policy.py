@@ -251,10 +251,8 @@ class Policy:
             return scores, labels[kept] == positive, some(optional_array(reference.groups), kept)
         assert self.held_out is not None
         nll = as_array(self.held_out.nonconformity)[:, 0].clip(min=1e-300)
-        own, is_positive = (
-            -nll - np.log(-np.expm1(-nll)),
-            as_array(self.held_out.labels) == positive,
-        )
+        own = -nll - np.log(-np.expm1(-nll))
+        is_positive = as_array(self.held_out.labels) == positive
         # Past this, an NLL has too few digits left to tell the odds.
         scores = np.where(is_positive, own.clip(max=SUREST), -own)
         return scores, is_positive, optional_array(self.held_out.groups)

@@ -12,7 +12,7 @@ from uqtool.decisions.ood import SCORES, Scores
 from uqtool.decisions.window import latest
 from uqtool.errors import InputError
 from uqtool.heads.base import FitData, Frozen
-from uqtool.heads.core.chunks import shared_quantiles
+from uqtool.heads.core.chunks import even_sample, shared_quantiles
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction, as_array
 from uqtool.metrics.drift import drift, largest, score_check
 from uqtool.metrics.estimates import Array
@@ -37,7 +37,7 @@ class Columns(Frozen):
 
     @classmethod
     def of(cls, data: FitData) -> "Columns":
-        some = slice(None, None, -(-len(data.features) // MOST_ROWS))
+        some = even_sample(len(data.features), MOST_ROWS)
         ordered = data.features[some].double().sort(dim=0).values
         count = len(ordered)
         places = [0, *(int(level * count) for level in CUT_LEVELS)]

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from scipy.special import betainc, betaincinv
-from torch import Tensor
 
 from uqtool.metrics.estimates import Array, Groups, design_effect, some
 
@@ -33,19 +31,6 @@ class RiskController:
     groups: Groups = None
     risk: float = RISK
 
-    @classmethod
-    def of(
-        cls, confidence: Tensor, correct: Tensor, groups: Tensor | None, flagged: Tensor | None
-    ) -> "RiskController | None":
-        """Rank claims by their confidence. A `flagged` one abstains whatever its confidence is."""
-        kept = torch.ones_like(correct) if flagged is None else ~flagged
-        if not kept.any():
-            return None
-        scores, right = confidence[kept].cpu().numpy(), correct[kept].cpu().numpy()
-        return cls(
-            scores, ~right, 1 - scores, None if groups is None else groups[kept].cpu().numpy()
-        )
-
     def lowest_safe_score(self, target: float) -> float:
         """Return the lowest score from which at most `target` are wrong; infinite if none is.
 
@@ -59,14 +44,11 @@ class RiskController:
         start = int(margin.argmax())
         shares = np.zeros(len(rows))
         shares[start] = 1 - EARLY_SHARE
-        shares[min(start, rows.searchsorted(max(rows[start] / 2, 2 * fewest_rows(target))))] += (
-            EARLY_SHARE
-        )
+        early = rows.searchsorted(max(rows[start] / 2, 2 * fewest_rows(target)))
+        shares[min(start, early)] += EARLY_SHARE
         lowest, level = math.inf, 0.0
         for threshold, chance, share in zip(thresholds, allowed, shares, strict=True):
-            level += (
-                self.risk * share
-            )  # a pass hands its level on, as in Wiens's fallback procedure
+            level += self.risk * share  # a pass hands it on, as in Wiens's fallback procedure
             lowest, level = (float(threshold), level) if 0 < level >= chance else (lowest, 0.0)
         return lowest
 

@@ -57,7 +57,7 @@ def candidates(data: FitData) -> dict[str, Fitter]:
     else:
         heads["laplace"] = fit_laplace_regression
     if data.settings.hidden == "auto" and data.settings.prior_centre != "checkpoint":
-        heads[COLLAPSED] = _fit_collapsed
+        heads[COLLAPSED] = lambda each: fit_vbll(each.with_settings(hidden="variational"))
     heads["diffusion"] = fit_diffusion_classifier if data.classifies else fit_diffusion_regression
     return heads
 
@@ -106,7 +106,3 @@ def _attempt(data: FitData, name: str, fitter: Fitter, deadline: float) -> Trial
     if fit and not fit.held_out.nll(data.targets[fit.held_out_rows]).isfinite().all():
         fit, skipped = None, "Its held-out NLL is not finite."
     return Trial(name=name, seconds=monotonic() - started, fit=fit, skipped=skipped)
-
-
-def _fit_collapsed(data: FitData) -> Fit:
-    return fit_vbll(replace(data, settings=replace(data.settings, hidden="variational")))

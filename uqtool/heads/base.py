@@ -146,13 +146,19 @@ class FitData:
             relations=self.relations.take(torch.as_tensor(rows).cpu().numpy()),
         )
 
+    def with_settings(self, **changes: Any) -> "FitData":
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def all_rows(self) -> Tensor:
+        return torch.arange(len(self.targets), device=self.targets.device)
+
     def observed(self) -> "FitData":
         rows = slice(len(self.targets) - self.prior_rows)
         return replace(self, features=self.features[rows], targets=self.targets[rows], prior_rows=0)
 
     def groups(self) -> Tensor:  # (rows,), numbered from 0
         if self.relations.groups is None:
-            return torch.arange(len(self.targets), device=self.targets.device)
+            return self.all_rows()
         return torch.from_numpy(numbered(self.relations.groups)).to(self.targets.device)
 
     def lone_rows(self) -> Tensor:  # (rows,), boolean
@@ -181,6 +187,9 @@ class Fit:
     details: dict[str, Any] = field(default_factory=dict)  # what was chosen; strict JSON
     warnings: tuple[str, ...] = ()
     fold_heads: tuple[Head, ...] = ()  # if it has them: one without each of `make_folds`
+
+    def with_details(self, **more: Any) -> "Fit":
+        return replace(self, details=self.details | more)
 
 
 Fitter = Callable[[FitData], Fit]

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from uqtool.heads.base import Fit, FitData, Head
+from uqtool.heads.core.chunks import even_sample
 from uqtool.heads.core.folds import held_out_rows, make_folds
-from uqtool.heads.core.solvers import lbfgs
-from uqtool.heads.predictions import ClassPrediction
+from uqtool.heads.core.solvers import lbfgs, with_gradient
+from uqtool.heads.predictions import ClassPrediction, concatenate
 from uqtool.options.values import LEAST_PROBABILITY
 
 PIECES = 10
@@ -48,18 +49,17 @@ def fit_calibrator(data: FitData) -> Fit:
         data.progress(f"bend {bend:g}, class spread {spread:g}")
         heads = [_fit(data, fold.train, knots, bend, spread) for fold in folds]
         parts = [head(data.features[f.held_out]) for head, f in zip(heads, folds, strict=True)]
-        held_out = ClassPrediction(log_probs=torch.cat([each.log_probs for each in parts]))
+        held_out = concatenate(parts)
         nll = float(held_out.nll(data.targets[rows]).sum())
         if best is None or nll < best[0] - WORTHWHILE_GAIN:
             best = nll, bend, spread, held_out
     assert best is not None
     _, bend, spread, held_out = best
-    head = _fit(data, torch.arange(len(data.targets), device=rows.device), knots, bend, spread)
+    head = _fit(data, data.all_rows(), knots, bend, spread)
     if data.classes == 2:
         # A rising map keeps two classes' order, so a threshold gains nothing from having seen
         # these rows. The folds' maps would scatter tied scores to both sides of it.
-        rows = torch.arange(len(data.targets), device=rows.device)
-        held_out = head(data.features)
+        rows, held_out = data.all_rows(), head(data.features)
     details = {"bend": bend, "class_spread": spread}
     return Fit(head=head, held_out_rows=rows, held_out=held_out, details=details)
 
@@ -72,7 +72,7 @@ def _pieces(log_probs: Tensor, knots: Tensor) -> Tensor:  # (rows, classes, piec
 
 def _knots(data: FitData) -> Tensor:
     """Put the knots among the scores that decide: the truth's, and its best rival's."""
-    some = slice(None, None, -(-data.features.numel() // MOST_SCORES))
+    some = even_sample(data.features.numel(), MOST_SCORES)
     x, labels = data.features[some].double(), data.targets[some, None]
     rivals = x.scatter(1, labels, -torch.inf).amax(dim=1)
     # A mistake says most about the map, so the truth's low scores count as much as all others.
@@ -90,7 +90,7 @@ def _knots(data: FitData) -> Tensor:
 
 
 def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float) -> CalibratorHead:
-    rows = rows[:: -(-len(rows) * data.classes // MOST_SCORES)]
+    rows = rows[even_sample(len(rows) * data.classes, MOST_SCORES)]
     pieces, labels = _pieces(data.features[rows], knots), data.targets[rows]
     by_class = pieces.transpose(0, 1).contiguous()
     count = len(knots) - 1
@@ -104,23 +104,19 @@ def _fit(data: FitData, rows: Tensor, knots: Tensor, bend: float, spread: float)
         own = spread * (point[1:, :1] + (walk[1:] - walk[1:, :1]) / count**0.5)
         return (shared + own).clamp(max=10).exp(), BIAS_SPREAD * spread * point[1:, count]
 
-    def objective(at: Tensor) -> tuple[float, Tensor]:
-        point = (at * unit).requires_grad_()
-        with torch.enable_grad():
-            slopes, bias = unpack(point)
-            logits = by_class.bmm(slopes[..., None])[..., 0].T + bias
-            value = cross_entropy(logits, labels, reduction="sum", label_smoothing=doubt)
-            value = value + point.square().sum() / 2
-            return float(value.detach()), torch.autograd.grad(value, point)[0] * unit
+    def loss(at: Tensor) -> Tensor:
+        point = at * unit
+        slopes, bias = unpack(point)
+        logits = by_class.bmm(slopes[..., None])[..., 0].T + bias
+        value = cross_entropy(logits, labels, reduction="sum", label_smoothing=doubt)
+        return value + point.square().sum() / 2
 
     # Scaled by a guess at the curvature, which is about one for each row that a number touches.
     own = (1 + spread**2 * len(rows) / data.classes) ** -0.5
     unit = pieces.new_full((data.classes + 1, count + 1), own)
     unit[1:, count] = (1 + (BIAS_SPREAD * spread) ** 2 * len(rows) / data.classes / 10) ** -0.5
-    unit[0], unit[0, count] = (
-        (1 + bend**2 * len(rows) / 10) ** -0.5,
-        len(rows) ** -0.5 / SLOPE_SPREAD,
-    )
-    best = lbfgs(objective, torch.zeros_like(unit), TOLERANCE, MOST_STEPS)
+    unit[0] = (1 + bend**2 * len(rows) / 10) ** -0.5
+    unit[0, count] = len(rows) ** -0.5 / SLOPE_SPREAD
+    best = lbfgs(with_gradient(loss), torch.zeros_like(unit), TOLERANCE, MOST_STEPS)
     slopes, bias = unpack(best * unit)
     return CalibratorHead(knots=knots, slopes=slopes, bias=bias)

@@ -140,8 +140,7 @@ def fit_laplace_classifier(data: FitData) -> Fit:
     _, tightening, calibration, held_out = best
 
     data.progress("curvature on all rows")
-    all_rows = torch.arange(len(data.targets), device=rows.device)
-    curvature = Curvature(data.features, all_rows, point.layer, columns)
+    curvature = Curvature(data.features, data.all_rows(), point.layer, columns)
     precision = fixed or curvature.evidence_precision() * tightening
     return Fit(
         head=LaplaceHead(
@@ -152,7 +151,7 @@ def fit_laplace_classifier(data: FitData) -> Fit:
         details={
             "mode": "probe" if data.own_head is None else "checkpoint",
             "prior_precision": precision,
-            "temperature": 1 / float(calibration.inverse_temperature),
+            "temperature": calibration.temperature,
         },
     )
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self, TypeVar
@@ -44,6 +44,17 @@ class ClassPrediction:
         aleatoric = total / softening
         return cls(log_probs=log_probs, aleatoric=aleatoric, epistemic=total - aleatoric)
 
+    @property
+    def outlier_score(self) -> Tensor | None:
+        return self.epistemic if self.ood_score is None else self.ood_score
+
+    def with_logits(self, logits: Tensor) -> "ClassPrediction":
+        """Predict from other logits. The same share of the doubt is epistemic."""
+        if self.aleatoric is None or self.epistemic is None:
+            return replace(self, log_probs=logits.log_softmax(dim=1))
+        found = self.split(logits, 1 + self.epistemic / (self.aleatoric + 1e-30))
+        return replace(found, ood_score=self.ood_score)
+
     def nll(self, labels: Tensor) -> Tensor:  # (rows,) -> (rows,)
         return -self.log_probs.gather(1, labels[:, None])[:, 0]
 
@@ -79,6 +90,12 @@ class NumberPrediction(ABC):
     @property
     def std(self) -> Tensor:
         return (self.aleatoric + (0 if self.epistemic is None else self.epistemic)).sqrt()
+
+    def rescaled(self, mean: Tensor, factor: Tensor) -> Self:
+        """Take this mean, and multiply both variances by the factor."""
+        aleatoric = self.aleatoric * factor
+        epistemic = None if self.epistemic is None else self.epistemic * factor
+        return replace(self, mean=mean, aleatoric=aleatoric, epistemic=epistemic)
 
     def interval(self, coverage: float) -> tuple[Tensor, Tensor]:
         """Return the ends of the central interval that holds this much probability."""
@@ -145,9 +162,8 @@ class StudentPrediction(NumberPrediction):
         return self.std * (1 - 2 / self.dof).sqrt()
 
     def nll(self, targets: Tensor) -> Tensor:
-        return (
-            student_nll(((targets - self.mean) / self.scale).square(), self.dof) + self.scale.log()
-        )
+        z = (targets - self.mean) / self.scale
+        return student_nll(z.square(), self.dof) + self.scale.log()
 
     def cdf(self, targets: Tensor) -> Tensor:
         z = ((targets - self.mean) / self.scale).detach()
@@ -185,9 +201,8 @@ P = TypeVar("P", bound=Prediction)
 def concatenate(parts: Sequence[P]) -> P:
     """Join predictions of one kind along their rows."""
     names = [name for name, value in vars(parts[0]).items() if value is not None]
-    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-    kind: Callable[..., Any] = type(parts[0])
-    return kind(**joined)
+    joined: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    return replace(parts[0], **joined)
 
 
 def softening(logit_variance: Tensor) -> Tensor:  # (rows, classes) -> (rows,)

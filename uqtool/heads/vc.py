@@ -15,7 +15,7 @@ from uqtool.heads.core.calibration import Calibration, fit_calibration
 from uqtool.heads.core.coordinates import Scaler
 from uqtool.heads.core.folds import Fold, held_out_rows, make_folds, training_masks
 from uqtool.heads.core.footprint import check_linear_fit, require_memory
-from uqtool.heads.core.solvers import Draws, descent, shared_product, step_limit
+from uqtool.heads.core.solvers import Draws, Rates, descent, shared_product, step_limit
 from uqtool.heads.predictions import ClassPrediction
 from uqtool.heads.vbll.generative import ClassGaussians, ClassStatistics, choose_shrinkage
 
@@ -82,11 +82,8 @@ class Discriminators:
 
     def loss(self, u: Tensor, labels: Tensor, draws: Draws) -> Tensor:  # (fits, rows)
         weights = self.weights.index_select(1, labels)
-        real, drawn = (
-            _quadratic(weights, u.detach()),
-            _quadratic(weights, draws.normal(*u.shape[1:])),
-        )
-        return softplus(-real) + softplus(drawn)
+        real, drawn = u.detach(), draws.normal(*u.shape[1:])
+        return softplus(-_quadratic(weights, real)) + softplus(_quadratic(weights, drawn))
 
 
 def _quadratic(weights: Tensor, u: Tensor) -> Tensor:
@@ -125,7 +122,7 @@ class Trainer:
         self.offsets = x.new_zeros(len(masks), 1, data.classes)
         self.discriminators = Discriminators(len(masks), data.classes, width, x.device)
 
-    def rates(self) -> list[tuple[list[Tensor], float]]:
+    def rates(self) -> Rates:
         free = self.offsets if self.objective == "softmax" else self.log_variances
         return [
             ([self.change], PROJECTION_RATE),
@@ -276,7 +273,7 @@ def _stop(trainer: Trainer, folds: list[Fold], scaler: Scaler, step: int) -> tup
         "objective": data.settings.vc_objective,
         "latent_width": latent_width(data),
         "steps": step,
-        "temperature": 1 / float(calibration.inverse_temperature),
+        "temperature": calibration.temperature,
     }
     fit = Fit(head=head, held_out_rows=rows, held_out=held_out, details=details)
     return calibration.nll(density + offset, labels), fit

@@ -65,11 +65,8 @@ def ece_from_sums(
     low = max(0, value - noise, abs(gaps.sum()) / total - Z * deviation)
     # With no mistake seen, the error rate may still be 3 in N.
     high = min(1, value + max(Z * deviation, 3 * inflation / total))
-    floor = (
-        math.sqrt(2 * inflation / math.pi)
-        * np.sqrt(sums[:, NULL_VARIANCE].clip(min=0)).sum()
-        / total
-    )
+    null_errors = np.sqrt(sums[:, NULL_VARIANCE].clip(min=0))
+    floor = math.sqrt(2 * inflation / math.pi) * null_errors.sum() / total
     return estimate(value, low, high, rows, noise_floor=min(float(floor), 1))
 
 

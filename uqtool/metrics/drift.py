@@ -48,8 +48,7 @@ class Shares:
 class Check:
     reference: Shares
     batch: Shares
-    slack: float = 0.0  # a rise of the batch's shares that does not count
-    fall_slack: float = 0.0
+    slack: float = 0.0  # a change of the batch's shares that does not count
 
 
 def score_check(
@@ -59,14 +58,14 @@ def score_check(
     cuts = np.unique(np.quantile(reference, SCORE_LEVELS, method="lower"))
     cuts = cuts + 1e-5 * np.abs(cuts)  # ties stay ties after a device's rounding
     ours = Shares.of(reference, cuts, groups[0], weights)
-    return Check(ours, Shares.of(batch, cuts, groups[1]), FOLD_SLACK, FOLD_SLACK)
+    return Check(ours, Shares.of(batch, cuts, groups[1]), FOLD_SLACK)
 
 
 def count_check(reference: Array, batch: Array, groups: tuple[Groups, Groups]) -> Check:
     """The folds' heads had fewer rows, so the final one may find somewhat more, or fewer."""
     cuts = np.unique(np.append(np.quantile(reference, COUNT_LEVELS, method="lower"), 0))
     usual, now = Shares.of(reference, cuts, groups[0]), Shares.of(batch, cuts, groups[1])
-    return Check(usual, now, COUNT_SLACK, COUNT_SLACK)
+    return Check(usual, now, COUNT_SLACK)
 
 
 def drift(checks: Mapping[str, Check], rows: int, risk: float) -> dict[str, Estimate]:
@@ -112,7 +111,7 @@ def outlier_share(
 
 
 def _largest_change(check: Check, rows: int, level: float) -> Estimate:
-    old, new = check.reference, check.batch
+    old, new, slack = check.reference, check.batch, check.slack
     sizes = round(old.rows), round(new.rows)
     counts = [np.round(each.below * size) for each, size in zip((old, new), sizes, strict=True)]
     drawn = scipy.stats.hypergeom(sum(sizes), counts[0] + counts[1], sizes[1])
@@ -123,13 +122,11 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
         return fall - np.hypot(old_down, new_up), fall + np.hypot(old_up, new_down)
 
     (least, most), (low, high) = bounds(scipy.stats.norm.isf(level)), bounds(Z)
-    fell = (drawn.cdf(counts[1]) <= level) & (
-        least > check.fall_slack if check.fall_slack else True
-    )
-    rose = (drawn.sf(counts[1] - 1) <= level) & (-most > check.slack if check.slack else True)
-    proven = np.concatenate([least[fell] - check.fall_slack, -most[rose] - check.slack])
-    value = max(fall.max() - check.fall_slack, -fall.min() - check.slack, 0)
-    top = max(high.max() - check.fall_slack, -low.min() - check.slack, value)
+    fell = (drawn.cdf(counts[1]) <= level) & (least > slack if slack else True)
+    rose = (drawn.sf(counts[1] - 1) <= level) & (-most > slack if slack else True)
+    proven = np.concatenate([least[fell], -most[rose]]) - slack
+    value = max(np.abs(fall).max() - slack, 0)
+    top = max(high.max() - slack, -low.min() - slack, value)
     return estimate(value, proven.clip(min=LEAST_DRIFT).max(initial=0), top, rows)
 
 

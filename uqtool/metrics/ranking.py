@@ -4,7 +4,6 @@ Each comes with every row's influence on it, so that a resample is one matrix pr
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -32,11 +31,8 @@ def statistics(frame: Frame) -> dict[str, Statistic]:
         if "probabilities" in frame:
             known = np.flatnonzero(sizes[: frame["probabilities"].shape[1]])
             contests = [(frame["probabilities"][:, k], labels == k) for k in known]
-    measures: dict[str, Callable[[Array, Array], Linearised]] = {
-        "auroc": auroc,
-        "average_precision": average_precision,
-    }
-    for name, measure in measures.items() if contests else ():
+    measures = {"auroc": auroc, "average_precision": average_precision} if contests else {}
+    for name, measure in measures.items():
         value, influence = 0.0, np.zeros(count)
         for scores, positive in contests:
             is_mixed = 0 < positive.sum() < count

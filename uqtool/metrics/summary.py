@@ -91,10 +91,8 @@ def paired_changes(new: Frame, old: Frame, statistics: Statistics, seed: int) ->
 def paired_auroc_change(new: tuple[Frame, Frame], old: tuple[Frame, Frame]) -> Change:
     """Each argument holds the scores of the known rows, then of the outliers."""
     now, before = (placements(*(frame["ood_score"] for frame in each)) for each in (new, old))
-    losses, groups = (
-        (before[0] - now[0], before[1] - now[1]),
-        (new[0].get("group"), new[1].get("group")),
-    )
+    losses = before[0] - now[0], before[1] - now[1]
+    groups = new[0].get("group"), new[1].get("group")
     return Change(float(losses[1].mean()), placement_error(losses, groups), paired=True)
 
 

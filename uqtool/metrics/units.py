@@ -30,10 +30,9 @@ def unit_scores(logits: Array, correct: Array, row: Array, rows: int) -> Frame:
     counts = np.bincount((2 * row + correct) * LEVELS + level, minlength=2 * rows * LEVELS)
     surest = np.zeros(rows)
     np.maximum.at(surest, row, np.abs(correct - chances))
+    losses = np.logaddexp(0, logits) - correct * logits
     return {
-        "unit_nll": np.bincount(row, np.logaddexp(0, logits) - correct * logits, rows).astype(
-            float
-        ),
+        "unit_nll": np.bincount(row, losses, rows).astype(float),
         "unit_brier": np.bincount(row, np.square(chances - correct), rows).astype(float),
         "unit_bins": binned(chances, correct, row, rows),
         "unit_levels": counts.reshape(rows, -1).astype(np.int32),

@@ -1,7 +1,8 @@
 """Fitting a binary head: each choice by out-of-fold NLL, and the baseline if none beats it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -161,8 +162,7 @@ def calibrated(data: FitData, centre: Centre) -> BinaryFit:
     """The plain part alone, with Platt scaling."""
     folds, inputs = make_folds(data), plain_inputs(data.features, data.layers)
     logits = torch.cat([centre(fold.train)(inputs[fold.held_out]) for fold in folds])
-    every = torch.arange(len(inputs), device=inputs.device)
-    return _with_platt(data, logits, lambda: {"centre": centre(every)}, {})
+    return _with_platt(data, logits, lambda: BinaryHead(centre=centre(data.all_rows())), {})
 
 
 def fit_layer(
@@ -170,7 +170,7 @@ def fit_layer(
 ) -> BinaryFit:
     """Widen the prior until the held-out NLL stops falling."""
     folds, inputs = make_folds(data), plain_inputs(data.features, data.layers)
-    every, truth = torch.arange(len(inputs), device=inputs.device), data.targets.float()
+    truth = data.targets.float()
 
     def plain_part(rows: Tensor) -> Linear:
         if centre is not None:
@@ -181,36 +181,32 @@ def fit_layer(
     def bound(seen: View, rows: Tensor, plain: Linear) -> BinaryBound:
         return BinaryBound(seen.z[rows], truth[rows], plain(inputs[rows]).float(), is_bayesian)
 
-    def refit(s: float, start: Posterior | None) -> Callable[[], dict[str, Any]]:
-        def parts() -> dict[str, Any]:
-            data.progress("refitting on all rows")
-            plain = plain_part(every)
-            return view.parts | {
-                "centre": plain,
-                "posterior": bound(view, every, plain).solve(s, start),
-            }
+    def refit(s: float, start: Posterior | None) -> BinaryHead:
+        data.progress("refitting on all rows")
+        plain = plain_part(data.all_rows())
+        posterior = bound(view, data.all_rows(), plain).solve(s, start)
+        return BinaryHead(**view.parts, centre=plain, posterior=posterior)
 
-        return parts
-
-    def fits() -> Iterator[BinaryFit]:
-        plains = [plain_part(fold.train) for fold in folds]
-        views = [view.for_fold(fold.train) for fold in folds]
-        found: list[Posterior | None] = [None] * len(folds)
-        for s in (
-            PROBE_VARIANCES if not is_bayesian else CENTRED_VARIANCES if centre else PRIOR_VARIANCES
-        ):
-            data.progress(f"prior variance {s:g}")
-            logits = []
-            for at, (fold, plain) in enumerate(zip(folds, plains, strict=True)):
-                found[at] = posterior = bound(views[at], fold.train, plain).solve(s, found[at])
-                mean, variance = posterior(
-                    views[at].z[fold.held_out], views[at].unseen[fold.held_out]
-                )
-                logits.append(softened(mean + plain(inputs[fold.held_out]), variance).logits)
-            start = found[-1] if views[-1] is view else None
-            yield _with_platt(data, torch.cat(logits), refit(s, start), {"prior_variance": s})
-
-    return _until_worse(fits())
+    plains = [plain_part(fold.train) for fold in folds]
+    views = [view.for_fold(fold.train) for fold in folds]
+    found: list[Posterior | None] = [None] * len(folds)
+    grid = PROBE_VARIANCES if not is_bayesian else CENTRED_VARIANCES if centre else PRIOR_VARIANCES
+    best = None
+    for s in grid:
+        data.progress(f"prior variance {s:g}")
+        logits = []
+        for at, (fold, plain, seen) in enumerate(zip(folds, plains, views, strict=True)):
+            found[at] = posterior = bound(seen, fold.train, plain).solve(s, found[at])
+            mean, variance = posterior(seen.z[fold.held_out], seen.unseen[fold.held_out])
+            logits.append(softened(mean + plain(inputs[fold.held_out]), variance).logits)
+        head = partial(refit, s, found[-1] if views[-1] is view else None)
+        fit = _with_platt(data, torch.cat(logits), head, {"prior_variance": s})
+        if best is None or fit.nll < best.nll:
+            best = fit
+        elif s >= 1:
+            break
+    assert best is not None
+    return best
 
 
 def best_of(baseline: BinaryFit, candidates: Sequence[BinaryFit]) -> BinaryFit:
@@ -223,24 +219,14 @@ def best_of(baseline: BinaryFit, candidates: Sequence[BinaryFit]) -> BinaryFit:
     return replace(baseline, details=figures | {"kept_baseline": True})
 
 
-def _until_worse(fits: Iterator[BinaryFit]) -> BinaryFit:
-    best = next(fits)
-    for each in fits:
-        if each.nll < best.nll:
-            best = each
-        elif each.details["prior_variance"] >= 1:
-            break
-    return best
-
-
 def _with_platt(
-    data: FitData, logits: Tensor, parts: Callable[[], dict[str, Any]], details: dict[str, Any]
+    data: FitData, logits: Tensor, head: Callable[[], BinaryHead], details: dict[str, Any]
 ) -> BinaryFit:
     truth = data.targets[held_out_rows(make_folds(data))]
     platt = Platt.fit(logits, truth)
     scaled = platt(logits)
     losses = log_loss(scaled, truth).sum(dim=1)
-    return BinaryFit(lambda: BinaryHead.of(**parts(), platt=platt), scaled, losses, details)
+    return BinaryFit(lambda: head().changed(platt=platt), scaled, losses, details)
 
 
 def fit_baseline(data: FitData) -> BinaryFit:

@@ -69,10 +69,8 @@ class Platt(Frozen):
     def fit(cls, logits: Tensor, truth: Tensor) -> "Platt":  # held out, (rows, labels) each
         """Around its base rate, each label gets a line of its own, drawn towards a shared one."""
         base = base_logits(truth)
-        x = torch.stack(
-            [logits.double() - base, torch.ones_like(logits).double(), base.expand_as(logits)],
-            dim=2,
-        )
+        centred = logits.double() - base
+        x = torch.stack([centred, torch.ones_like(centred), base.expand_as(logits)], dim=2)
         x, y = x.transpose(0, 1), truth.T
         # The third input is the base rate, whose weight is held at 1.
         start, weak = x.new_tensor([1, 0, 1]), x.new_tensor([WEAK_PRECISION, WEAK_PRECISION, 1e12])

@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import cross_entropy, one_hot
 
 from uqtool.heads.base import Frozen
 from uqtool.heads.predictions import ClassPrediction, softening
@@ -19,6 +19,10 @@ class Calibration(Frozen):
 
     inverse_temperature: Tensor  # a
     shift: Tensor  # (classes,), ξ·log π
+
+    @property
+    def temperature(self) -> float:
+        return 1 / float(self.inverse_temperature)
 
     def forward(self, logits: Tensor) -> Tensor:  # (rows, classes), float64
         return self.inverse_temperature * logits.double() + self.shift
@@ -38,10 +42,10 @@ class Calibration(Frozen):
         weight = self.shift @ log_frequency / (log_frequency.square().sum() + 1e-12)  # ξ
         by_chance = (counts.var() / counts.mean()).clamp_max(1)
         added = by_chance * weight * (counts / (counts - 1).clamp_min(1)).log()
-        return torch.nn.functional.one_hot(labels, len(counts)) * added / self.inverse_temperature
+        return one_hot(labels, len(counts)) * added / self.inverse_temperature
 
     def nll(self, logits: Tensor, labels: Tensor) -> float:
-        return float(torch.nn.functional.cross_entropy(self(logits), labels))
+        return float(cross_entropy(self(logits), labels))
 
 
 def fit_calibration(

@@ -1,5 +1,6 @@
 """Passes over the rows a chunk at a time, so that the features may be far larger than memory."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -13,6 +14,11 @@ CHUNK_ROWS = 4_096
 def chunks(rows: Tensor) -> tuple[Tensor, ...]:
     """Split features, targets or row indices into views."""
     return rows.split(CHUNK_ROWS)
+
+
+def even_sample(count: int, most: int) -> slice:
+    """Return the stride that thins `count` rows, or the numbers in them, to about `most`."""
+    return slice(None, None, math.ceil(count / most))
 
 
 def column_moments(parts: Iterable[Tensor]) -> tuple[Tensor, Tensor]:  # (columns,) each, float64

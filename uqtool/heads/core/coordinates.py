@@ -148,10 +148,8 @@ class Design:
             return self.z[rows], self.unseen[rows]
         return self.coordinates(self.data.features[rows])
 
-    def blocks(self, rows: Tensor | None = None, centre: Linear | None = None) -> Iterable[Block]:
-        """Return blocks of these rows, or of all, that can be passed over many times."""
-        if rows is None:
-            rows = torch.arange(len(self.data.targets), device=self.z.device)
+    def blocks(self, rows: Tensor, centre: Linear | None) -> Iterable[Block]:
+        """Return blocks of these rows that can be passed over many times."""
         lazy = _Blocks(self, rows, centre)
         row_bytes = 8 * self.z.shape[1] + (0 if centre is None else 4 * self.data.classes)
         return list(lazy) if len(rows) * row_bytes <= SMALL_BYTES else lazy

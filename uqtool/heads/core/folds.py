@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +11,8 @@ from torch import Tensor
 from uqtool import sampling
 from uqtool.errors import InputError
 from uqtool.heads.base import Fit, FitData
-from uqtool.heads.predictions import (
-    NumberPrediction,
-)
+from uqtool.heads.core.chunks import even_sample
+from uqtool.heads.predictions import NumberPrediction, some_rows
 from uqtool.metrics.estimates import design_effect
 
 FEW_ROWS = 1_000
@@ -50,7 +49,7 @@ def make_folds(data: FitData, count: int | None = None) -> list[Fold]:
     if later := sampling.later_folds(data.relations, *wanted):
         return [Fold(*(torch.from_numpy(each).to(device) for each in pair)) for pair in later]
 
-    groups, order = data.groups(), _stratified(data, torch.arange(rows, device=device))
+    groups, order = data.groups(), _stratified(data, data.all_rows())
     # Without its only row or group, a fold would know nothing of the class.
     order = order[torch.isin(groups[order], groups[~data.lone_rows()])]
     if len(groups[order].unique()) < 2:
@@ -70,8 +69,8 @@ def make_folds(data: FitData, count: int | None = None) -> list[Fold]:
     for each in held_out[: 1 if is_sampled else None]:
         in_training = torch.ones(rows, dtype=torch.bool, device=device)
         in_training[each] = False
-        step = -(-len(each) // MOST_HELD_OUT_ROWS) if is_sampled else 1
-        folds.append(Fold(in_training.nonzero()[:, 0], each[::step]))
+        scored = each[even_sample(len(each), MOST_HELD_OUT_ROWS)] if is_sampled else each
+        folds.append(Fold(in_training.nonzero()[:, 0], scored))
     return folds
 
 
@@ -83,7 +82,7 @@ def scored_rows(data: FitData) -> Tensor:
     """Return the rows to score a head on if it needs no folds: all, unless very many or related."""
     if len(data.targets) > MOST_SCORED_ROWS or data.relations or data.folds:
         return held_out_rows(make_folds(data))
-    return torch.arange(len(data.targets) - data.prior_rows, device=data.targets.device)
+    return data.observed().all_rows()
 
 
 def search_rows(data: FitData, fold: Fold) -> Tensor:
@@ -166,8 +165,8 @@ def unless_beaten(data: FitData, fit: Fit, baseline: Fit, metric: str = "nll") -
     negligible = SMALLEST_GAIN * (1 if metric == "nll" else theirs.nll)
     figures = {f"held_out_{metric}": ours.nll, f"baseline_{metric}": theirs.nll}
     if ours.gap <= min(negligible, ours.gap_error):
-        return replace(fit, details=fit.details | figures)
-    return replace(baseline, details=baseline.details | figures | {"kept_baseline": True})
+        return fit.with_details(**figures)
+    return baseline.with_details(**figures, kept_baseline=True)
 
 
 def has_worse_means(data: FitData, fit: Fit, other: Fit, errors: float = 0) -> bool:
@@ -191,9 +190,7 @@ def _row_losses(data: FitData, fit: Fit, metric: str) -> Tensor:  # (rows,), zer
 def held_out_for(fit: Fit, rows: Tensor) -> Any:
     """A head that needs no folds holds out more rows than they do, and in another order."""
     ordered, places = fit.held_out_rows.sort()
-    wanted = places[torch.searchsorted(ordered, rows.contiguous())]
-    fields = {name: x[wanted] for name, x in vars(fit.held_out).items() if x is not None}
-    return replace(fit.held_out, **fields)
+    return some_rows(fit.held_out, places[torch.searchsorted(ordered, rows.contiguous())])
 
 
 def shared_rows(first: Fit, second: Fit) -> Tensor:

@@ -37,17 +37,20 @@ class AmountPrediction(NumberPrediction):
             **parts,
         )
 
+    def changed(self, **changes: Tensor) -> Self:
+        """Replace some parts, and work out the moments again."""
+        moments = ("mean", "aleatoric", "epistemic")
+        return self.of(**{k: x for k, x in vars(self).items() if k not in moments} | changes)
+
     def with_flat_prediction(self, rows: Tensor, spread: Tensor | None) -> Self:
         """Widening a skewed amount around a small mean would only crowd it towards zero."""
         assert spread is not None
-        moments = ("mean", "aleatoric", "epistemic")
-        parts = {name: each for name, each in vars(self).items() if name not in moments}
         unsure = {
             "positive": self.positive.clamp_min(0.5),
             "size": torch.maximum(self.size, spread / 2),
             "doubt": self.doubt + 2,
         }
-        return self.of(**parts | {k: x.where(rows[:, None], parts[k]) for k, x in unsure.items()})
+        return self.changed(**{k: x.where(rows[:, None], vars(self)[k]) for k, x in unsure.items()})
 
     def nll(self, targets: Tensor) -> Tensor:
         y, (low, high) = targets.clamp_min(1e-300), self._cell(targets)
@@ -120,9 +123,8 @@ class AmountPrediction(NumberPrediction):
         low, high = self._cell(targets)
         low = low.where(~self.is_count | (low > 1), 0.0)  # 1 takes every amount below 1.5
         below = [1 - self.positive + self.positive * self._below(each) for each in (low, high)]
-        return below[0] * (targets > 0), below[1].where(
-            targets > 0, (1 - self.positive) * (targets == 0)
-        )
+        at_most_zero = (1 - self.positive) * (targets == 0)
+        return below[0] * (targets > 0), below[1].where(targets > 0, at_most_zero)
 
     def _quantile(self, levels: Tensor) -> Tensor:
         inner = (1 - (1 - levels) / self.positive).clamp(0, 1 - LEAST_LEVEL)

@@ -7,13 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Fitter, Frozen
-from uqtool.heads.core.coordinates import Standardiser
-from uqtool.heads.core.folds import SMALLEST_GAIN, simplest_best
+from uqtool.heads.base import Fit, FitData, Fitter, Frozen, Head
+from uqtool.heads.core.coordinates import Standardiser, input_standardiser
+from uqtool.heads.core.folds import (
+    SMALLEST_GAIN,
+    held_out_rows,
+    make_folds,
+    simplest_best,
+    training_masks,
+)
 from uqtool.heads.predictions import (
     GaussianPrediction,
     NumberPrediction,
     StudentPrediction,
+    concatenate,
     student_nll,
 )
 
@@ -57,16 +64,10 @@ class Noise(Frozen):
 
     def forward(self, raw: NumberPrediction) -> NumberPrediction:
         factor = self.stretch if self.dof is None else self.stretch / (1 - 2 / self.dof)
-        aleatoric = raw.aleatoric * factor
-        epistemic = None if raw.epistemic is None else raw.epistemic * factor
+        found = raw.rescaled(raw.mean, factor)
         if self.dof is None:
-            return GaussianPrediction(mean=raw.mean, aleatoric=aleatoric, epistemic=epistemic)
-        return StudentPrediction(
-            mean=raw.mean,
-            aleatoric=aleatoric,
-            epistemic=epistemic,
-            dof=self.dof.expand_as(raw.mean),
-        )
+            return found
+        return StudentPrediction(**vars(found), dof=self.dof.expand_as(raw.mean))
 
     def details(self) -> dict[str, object]:
         if self.dof is None:
@@ -75,12 +76,27 @@ class Noise(Frozen):
 
 
 def in_units(standardised: GaussianPrediction, targets: Standardiser) -> GaussianPrediction:
-    variance, epistemic = targets.deviation.square(), standardised.epistemic
-    return GaussianPrediction(
-        mean=standardised.mean * targets.deviation + targets.mean,
-        aleatoric=standardised.aleatoric * variance,
-        epistemic=None if epistemic is None else epistemic * variance,
-    )
+    mean = standardised.mean * targets.deviation + targets.mean
+    return standardised.rescaled(mean, targets.deviation.square())
+
+
+class StandardisedRows:
+    """A regression's rows in standard units, to be fitted once without each fold and once whole."""
+
+    def __init__(self, data: FitData) -> None:
+        self.data, self.folds = data, make_folds(data)
+        self.columns, self.targets = input_standardiser(data), Standardiser.fit(data.targets)
+        self.x, self.y = self.columns(data.features), self.targets(data.targets)
+        self.masks = training_masks(self.folds, len(self.x))
+
+    def fit_with_noise(
+        self, by_fold: list[GaussianPrediction], head: Callable[..., Head], *, student: bool
+    ) -> Fit:
+        """Size the noise on the folds' held-out rows. `head` takes it and both standardisers."""
+        raw, rows = in_units(concatenate(by_fold), self.targets), held_out_rows(self.folds)
+        noise = Noise.fit(raw, self.data.targets[rows], student=student)
+        fitted = head(columns=self.columns, targets=self.targets, noise=noise)
+        return Fit(head=fitted, held_out_rows=rows, held_out=noise(raw), details=noise.details())
 
 
 def choose_noise(data: FitData, fit: Callable[[bool], Fit]) -> Fit:  # fit(student)
@@ -104,8 +120,7 @@ def estimating_the_mean(data: FitData, fitter: Fitter) -> Fit:
     if not isinstance(fit.held_out, StudentPrediction):
         return fit
     if data.settings.noise == "auto" and _is_one_sided(data, fit):
-        gaussian = replace(data, settings=replace(data.settings, noise="gaussian"))
-        return _warned(fitter(gaussian), ONE_SIDED)
+        return _warned(fitter(data.with_settings(noise="gaussian")), ONE_SIDED)
     return _saying_bias(data, fit)
 
 

@@ -63,14 +63,14 @@ class RidgePath:
         residuals, leverage = zip(*(fold.held_out(ridge) for fold in self.folds), strict=True)
         return torch.cat(residuals), torch.cat(leverage)
 
-    def held_out_noise(self, ridge: Tensor) -> Tensor:  # (targets,)
+    def held_out_noise(self, residuals: Tensor, leverage: Tensor) -> Tensor:  # (targets,)
         """A row's held-out error has the variance σ²/(1 − leverage)."""
-        residuals, leverage = self.held_out(ridge)
         floor = 1e-12 * self.target_squares / self.rows + 1e-300
         return (residuals.square() * (1 - leverage)).mean(dim=0) + floor
 
     def held_out_nll(self, ridge: Tensor) -> Tensor:  # (targets,), twice, and less a constant
-        return self.held_out_noise(ridge).log() - (-self.held_out(ridge)[1]).log1p().mean(dim=0)
+        residuals, leverage = self.held_out(ridge)
+        return self.held_out_noise(residuals, leverage).log() - (-leverage).log1p().mean(dim=0)
 
     def leave_one_out(self, ridge: Tensor) -> tuple[Tensor, Tensor]:  # (rows, targets) each
         """Return each scored row's residual had it been left out, and its leverage."""
@@ -106,10 +106,8 @@ class _FoldPath:
         mean = column_moments(map(joined, chunks(fold.train)))[1]
         products = gram(joined(rows) - mean for rows in chunks(fold.train))
         eigenvalues, basis = torch.linalg.eigh(products[:width, :width])
-        self.eigenvalues, self.moments = (
-            eigenvalues.clamp_min(0)[:, None],
-            basis.T @ products[:width, width:],
-        )
+        self.eigenvalues = eigenvalues.clamp_min(0)[:, None]
+        self.moments = basis.T @ products[:width, width:]
         centred = joined(fold.held_out) - mean
         self.z, self.targets = centred[:, :width] @ basis, centred[:, width:]
         self.squares = self.z.square()

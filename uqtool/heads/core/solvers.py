@@ -27,11 +27,24 @@ CURVATURE_ROWS = 10_000
 REPORT_EVERY = 10  # steps
 BETA2 = 0.95  # Adam's β₂, short because a shrinking posterior's gradients fall by many orders
 
+Objective = Callable[[Tensor], tuple[float, Tensor]]  # point -> value, gradient
+Loss = Callable[[int], Tensor]  # step -> scalar
+Progress = Callable[[str], None]
 Rates = Sequence[tuple[Sequence[Tensor], float]]  # parameters, and their peak learning rate
 
 
+def with_gradient(loss: Callable[[Tensor], Tensor]) -> Objective:
+    @torch.enable_grad()
+    def objective(point: Tensor) -> tuple[float, Tensor]:
+        point = point.detach().requires_grad_()
+        value = loss(point)
+        return float(value.detach()), torch.autograd.grad(value, point)[0]
+
+    return objective
+
+
 def lbfgs(
-    objective: Callable[[Tensor], tuple[float, Tensor]],  # point -> value, gradient
+    objective: Objective,
     start: Tensor,
     tolerance: float,  # stop at this relative decrease
     max_steps: int = MAX_STEPS,
@@ -43,6 +56,7 @@ def lbfgs(
     """
     point = start
     value, gradient = objective(point)
+    gradient = gradient.flatten()  # as are the steps, so that a product is one call
     if not math.isfinite(value):
         raise FitError("The head's objective is not finite. Check the features for huge values.")
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=HISTORY)
@@ -50,17 +64,18 @@ def lbfgs(
     for _ in range(max_steps):
         step = -_inverse_hessian_times(gradient, history)
         for _ in range(MAX_HALVINGS):
-            new_value, new_gradient = objective(point + step)
-            if new_value <= value + 1e-4 * _dot(gradient, step):
+            reached = point + step.view_as(point)
+            new_value, new_gradient = objective(reached)
+            if new_value <= value + 1e-4 * gradient.dot(step).item():
                 break
             step /= 2
         else:
             break  # what is left to gain is below rounding
-        change = new_gradient - gradient
-        if (curvature := _dot(step, change)) > 0:
+        change = new_gradient.flatten() - gradient
+        if (curvature := step.dot(change).item()) > 0:
             history.append((step, change, curvature))
         converged = value - new_value <= tolerance * abs(new_value)
-        point, value, gradient = point + step, new_value, new_gradient
+        point, value, gradient = reached, new_value, new_gradient.flatten()
         if converged:
             break
     return point
@@ -70,18 +85,14 @@ def _inverse_hessian_times(vector: Tensor, history: deque[tuple[Tensor, Tensor, 
     result = vector.clone()
     weights = []
     for step, change, curvature in reversed(history):
-        weights.append(_dot(step, result) / curvature)
+        weights.append(step.dot(result).item() / curvature)
         result.sub_(change, alpha=weights[-1])
     if history:
         _, change, curvature = history[-1]
-        result *= curvature / _dot(change, change)
+        result *= curvature / change.dot(change).item()
     for (step, change, curvature), weight in zip(history, reversed(weights), strict=True):
-        result.add_(step, alpha=weight - _dot(change, result) / curvature)
+        result.add_(step, alpha=weight - change.dot(result).item() / curvature)
     return result
-
-
-def _dot(left: Tensor, right: Tensor) -> float:
-    return float(left.flatten() @ right.flatten())
 
 
 def is_huge(data: FitData) -> bool:
@@ -92,10 +103,8 @@ def blocks_of(
     design: Design, rows: Tensor | None = None, centre: Linear | None = None
 ) -> Iterable[Block]:
     """Return the rows as the solver for a problem of this size takes them."""
-    if not is_huge(design.data):
-        return design.blocks(rows, centre)
-    every = torch.arange(len(design.data.targets), device=design.z.device)
-    return Sweeps(design, every if rows is None else rows, centre)
+    rows = design.data.all_rows() if rows is None else rows
+    return Sweeps(design, rows, centre) if is_huge(design.data) else design.blocks(rows, centre)
 
 
 class Sweeps:
@@ -130,9 +139,8 @@ class Sweeps:
             for block in self:
                 gradient = (mean / (s * self.steps)).addmm_(chances(block, mean), block.z)
                 gradient.index_add_(0, block.labels, block.z, alpha=-1)
-                mean.addcdiv_(
-                    gradient, curvature, value=-NEWTON_STEPS * left / (SWEEPS * self.steps)
-                )
+                rate = NEWTON_STEPS * left / (SWEEPS * self.steps)
+                mean.addcdiv_(gradient, curvature, value=-rate)
                 left -= 1
         return mean
 
@@ -170,25 +178,13 @@ def step_limit(data: FitData, default: int) -> int:
     return min(default, data.settings.max_steps or default)
 
 
-def descend(
-    loss: Callable[[int], Tensor],  # step -> scalar
-    rates: Rates,
-    steps: int,
-    name: str,
-    progress: Callable[[str], None],
-) -> None:
+def descend(loss: Loss, rates: Rates, steps: int, name: str, progress: Progress) -> None:
     """Run Adam to the end of a cosine schedule."""
     for _ in descent(loss, rates, steps, name, progress):
         pass
 
 
-def descent(
-    loss: Callable[[int], Tensor],
-    rates: Rates,
-    steps: int,
-    name: str,
-    progress: Callable[[str], None],
-) -> Iterator[int]:
+def descent(loss: Loss, rates: Rates, steps: int, name: str, progress: Progress) -> Iterator[int]:
     """Yield the count of steps after each one, so that the caller can watch and stop early."""
     parameters = [each for group, _ in rates for each in group]
     peaks = [rate for group, rate in rates for _ in group]

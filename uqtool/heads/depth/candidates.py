@@ -23,11 +23,7 @@ from uqtool.heads.depth.fusion import (
     unit,
 )
 from uqtool.heads.depth.head import BlockWidths
-from uqtool.heads.predictions import (
-    ClassPrediction,
-    Prediction,
-    concatenate,
-)
+from uqtool.heads.predictions import ClassPrediction, concatenate
 from uqtool.heads.vbll.hurdle import HurdleHead
 
 SAMPLE_ROWS = 5_000  # on which the basis is fitted
@@ -70,8 +66,8 @@ class Candidate:
     fusion: Fusion | None = None
     refit: "Callable[[Tensor], Candidate] | None" = None  # on these rows, to be cross-fitted
 
-    def __call__(self, blocks: Blocks) -> Prediction:
-        return self.fit.head(self.fusion(blocks) if self.fusion else blocks[0])
+    def inputs(self, blocks: Blocks) -> Tensor:
+        return self.fusion(blocks) if self.fusion else blocks[0]
 
 
 Recipe = Callable[[FitData], Candidate]
@@ -83,13 +79,13 @@ def fit_candidates(data: FitData, fitter: Fitter, depths: Depths) -> list[Candid
     is_small = len(data.targets) <= CROSS_FITTED_ROWS and data.groups().max() < CROSS_FITTED_GROUPS
     fits = 1 + len(recipes) + (len(make_folds(data)) if recipes and is_small else 0)
     budget = data.settings.time_budget / fits  # `auto` has one for them all
-    data = replace(data, settings=replace(data.settings, time_budget=budget))
+    data = data.with_settings(time_budget=budget)
     found = [Candidate(fitter(data), data)]
     for recipe in recipes:
         with suppress(InputError, FitError):  # too large: the last layer's head stands
             each = recipe(data)
             if is_small and recipe is recipes[-1] and not isinstance(each.fit.head, HurdleHead):
-                each = replace(each, refit=partial(_on_rows, recipe, data))
+                each = replace(each, refit=lambda rows: recipes[-1](data.take(rows)))
             found.append(each)
     return found
 
@@ -152,8 +148,8 @@ def _fuse(
     prior_rows = len(known) - len(sample)
     features = depths.allocate(count + prior_rows, known)
     features[sample], features[count:] = known[: len(sample)], known[len(sample) :]
-    every_row = torch.arange(count, device=sample.device)
-    for rows in chunks(every_row[~torch.isin(every_row, sample)]) if count > len(sample) else ():
+    others = data.all_rows()[~torch.isin(data.all_rows(), sample)]
+    for rows in chunks(others) if len(others) else ():
         features[rows] = fusion(depths.blocks(data, rows))
         features[rows, -1] = 0
     targets = data.targets if names is None else torch.cat([data.targets, names.origin])
@@ -161,10 +157,6 @@ def _fuse(
     return fusion, replace(
         data, features=features, targets=targets, prior_rows=prior_rows, **changes
     )
-
-
-def _on_rows(recipe: Recipe, data: FitData, rows: Tensor) -> Candidate:
-    return recipe(data.take(rows))
 
 
 def cross_fitted(data: FitData, depths: Depths, whole: Candidate) -> Candidate:
@@ -178,7 +170,8 @@ def cross_fitted(data: FitData, depths: Depths, whole: Candidate) -> Candidate:
     for fold in folds:
         usual = held_out_for(whole.fit, fold.held_out)
         try:
-            fresh = whole.refit(fold.train)(depths.blocks(data, fold.held_out))
+            refitted = whole.refit(fold.train)
+            fresh = refitted.fit.head(refitted.inputs(depths.blocks(data, fold.held_out)))
         except (InputError, FitError):  # too few rows for the fold to have folds
             fresh = usual
         if isinstance(usual, ClassPrediction) and isinstance(fresh, ClassPrediction):
@@ -186,6 +179,6 @@ def cross_fitted(data: FitData, depths: Depths, whole: Candidate) -> Candidate:
             log_probs = (fresh.log_probs * spreads[0] / spreads[1]).log_softmax(dim=1)
             parts.append(replace(usual, log_probs=log_probs))
         else:
-            parts.append(replace(usual, mean=vars(fresh)["mean"]))
+            parts.append(replace(usual, mean=fresh.mean))
     fit = replace(whole.fit, held_out_rows=held_out_rows(folds), held_out=concatenate(parts))
     return replace(whole, fit=fit)

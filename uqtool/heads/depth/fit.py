@@ -1,6 +1,5 @@
 """Fitting any head on the last layer and on the fused depths, and keeping the better."""
 
-from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from uqtool.heads.base import Fit, FitData, Fitter
+from uqtool.heads.core.chunks import even_sample
 from uqtool.heads.core.folds import (
     has_worse_means,
     held_out_for,
@@ -24,12 +24,11 @@ from uqtool.heads.depth.candidates import (
 )
 from uqtool.heads.depth.folded import can_be_folded, folded
 from uqtool.heads.depth.fusion import BlockScaler
-from uqtool.heads.depth.head import AnyHead, DepthHead, with_outlier_score
+from uqtool.heads.depth.head import AnyHead, DepthHead
 from uqtool.heads.depth.second import HalfLinear, SecondHead
 from uqtool.heads.depth.second_fit import fit_second_head
 from uqtool.heads.pool.votes import with_votes
 from uqtool.heads.predictions import ClassPrediction
-from uqtool.heads.vbll.discriminative import fit_discriminative
 from uqtool.heads.vbll.fit import PooledHead
 
 FOLDING_ROWS = 1_500
@@ -54,10 +53,10 @@ def fit_with_depths(data: FitData, fitter: Fitter, depths: Depths) -> Fit:
         head, fit = _with_second_head(data, depths, best, head, fit)
         details["second_head"] = head.second is not None
     if head.fused is None and head.votes is None and head.second is None:
-        return replace(fit, details=fit.details | details)
+        return fit.with_details(**details)
     if isinstance(fit.held_out, ClassPrediction):
         own = held_out_for(last.fit, fit.held_out_rows)
-        fit = replace(fit, held_out=with_outlier_score(fit.held_out, own))
+        fit = replace(fit, held_out=replace(fit.held_out, ood_score=own.outlier_score))
     return replace(fit, head=head, details=fit.details | details, fold_heads=())
 
 
@@ -87,7 +86,7 @@ def _with_second_head(
     scaler, basis = (
         best.fusion.on_even_rows(sample) if best.fusion else (BlockScaler.even(sample), None)
     )
-    found = fit_second_head(data, depths, scaler, _teacher(best), held_out_for(fit, rows))
+    found = fit_second_head(data, depths, scaler, best, held_out_for(fit, rows))
     if found is None:
         return head, fit
     ridge, mix, held_out = found
@@ -95,7 +94,7 @@ def _with_second_head(
     if best.fusion and basis is not None and can_be_folded(fit.head, basis.shape[1]):
         assert isinstance(fit.head, PooledHead)
         # Copies lie outside the span of the fitting rows, as new rows do.
-        some = slice(None, None, -(-len(depths.copies.last) // FOLDING_ROWS))
+        some = even_sample(len(depths.copies.last), FOLDING_ROWS)
         new = best.fusion(depths.layout(depths.copies.last[some], depths.copies.depths[some]))
         small, layer = folded(fit.head, new)
         weight = torch.cat([weight, layer.weight[:, :-1].float() @ basis.T])
@@ -104,9 +103,3 @@ def _with_second_head(
     classes = rows.new_tensor(len(ridge.bias) - 1)
     second = SecondHead(scaler=scaler, layer=HalfLinear.of(weight, bias), classes=classes, mix=mix)
     return head.changed(second=second), replace(fit, held_out_rows=rows, held_out=held_out)
-
-
-def _teacher(best: Candidate) -> tuple[Fit, Sequence[Candidate]]:
-    """A copy is scored by the model that held out its source: VBLL's, if a head keeps none."""
-    fit = best.fit if best.fit.fold_heads else fit_discriminative(best.data)
-    return fit, [replace(best, fit=replace(fit, head=each)) for each in fit.fold_heads]

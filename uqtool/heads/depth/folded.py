@@ -25,13 +25,11 @@ class FoldedHead(Head):
 
     def forward(self, features: Tensor) -> ClassPrediction:
         classes = self.by_length.shape[0]
-        softened, plain = (
-            features[:, :classes].double(),
-            features[:, classes : 2 * classes].double(),
-        )
+        softened, plain = features[:, :classes], features[:, classes : 2 * classes]
         variance, length = self.squares(features[:, 2 * classes :].square()).split(1, dim=1)
         tau = variance.clamp_min(1).sqrt()
-        return ClassPrediction.split(softened / tau + plain + length * self.by_length, tau[:, 0])
+        logits = softened.double() / tau + plain.double() + length * self.by_length
+        return ClassPrediction.split(logits, tau[:, 0])
 
 
 def can_be_folded(head: Head, rank: int) -> bool:
@@ -66,9 +64,7 @@ def folded(head: PooledHead, rows: Tensor) -> tuple[FoldedHead, Linear]:
     design = pad(linear[:, 2 * len(by_length) :].square(), (0, 1), value=1)
     products = design.T @ design
     products.diagonal().mul_(1 + 1e-6).add_(1e-30)
-    weight, offset = torch.linalg.solve(products, design.T @ squares).T.split(
-        design.shape[1] - 1, 1
-    )
-    layer = Linear(weight=weight.contiguous(), bias=offset[:, 0].contiguous())
+    solution = torch.linalg.solve(products, design.T @ squares).T
+    layer = Linear(weight=solution[:, :-1].contiguous(), bias=solution[:, -1].contiguous())
     fitted = FoldedHead(squares=layer, by_length=by_length - by_length.mean())
     return fitted, Linear(weight=(torch.stack(units) - bias).T, bias=bias)

@@ -110,8 +110,9 @@ class DepthHead(Head):
             prediction = self.votes(prediction, votes)
         if mix := self.second.mix if self.second else self.temperature:
             prediction = mix(prediction, *signals)
-        is_class = isinstance(last, ClassPrediction)
-        return with_outlier_score(prediction, last) if is_class else prediction
+        if isinstance(last, ClassPrediction):
+            return replace(prediction, ood_score=last.outlier_score)
+        return prediction
 
     def latent_space(self, features: Tensor, layers: Layers | None = None) -> LatentSpace | None:
         if self.fused is None:
@@ -137,8 +138,3 @@ class VotedHead(Head):
 
     def forward(self, features: Tensor) -> ClassPrediction:
         return self.votes(self.last.head(features), self.votes.logits(features))
-
-
-def with_outlier_score(prediction: ClassPrediction, last: ClassPrediction) -> ClassPrediction:
-    own = last.epistemic if last.ood_score is None else last.ood_score
-    return replace(prediction, ood_score=own)

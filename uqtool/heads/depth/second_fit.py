@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot, pad
 
-from uqtool.heads.base import Fit, FitData, Linear
-from uqtool.heads.core.chunks import chunks
+from uqtool.heads.base import FitData, Linear
+from uqtool.heads.core.chunks import chunks, even_sample
 from uqtool.heads.core.folds import held_out_for, make_folds
 from uqtool.heads.depth.candidates import Candidate, Depths
 from uqtool.heads.depth.fusion import BlockScaler
 from uqtool.heads.depth.second import Mix, measured
 from uqtool.heads.predictions import ClassPrediction
+from uqtool.heads.vbll.discriminative import fit_discriminative
 
 RIDGE = 1.5
 MOST_CLASSES = 256  # of more, the copies are too few to teach anything but doubt
@@ -77,12 +78,14 @@ def fit_second_head(
     data: FitData,
     depths: Depths,
     scaler: BlockScaler,
-    teacher: tuple[Fit, Sequence[Candidate]],  # the clean head, and it without each fold
+    best: Candidate,  # the clean head
     held_out: ClassPrediction,  # of the head that is to be stored, in the order of the folds
 ) -> tuple[Linear, Mix, ClassPrediction] | None:
     """Return the ridge, the mix and the held-out rows under it, unless clean rows would lose."""
     copies = depths.copies
     assert copies is not None and depths.kinds is not None
+    # A copy is scored by the model that held out its source: VBLL's, if a head keeps none.
+    teacher = best.fit if best.fit.fold_heads else fit_discriminative(best.data)
     folds, taken = make_folds(data), copies.origin.unique()
     blocks = depths.layout(copies.last, copies.depths)
     damaged, lengths = measured(scaler, blocks)
@@ -98,15 +101,15 @@ def fit_second_head(
 
     # A copy stays in its source's fold, or the ridge would have seen the rows that it is scored on.
     clean, familiar, unfamiliar = [], [], []
-    for number, (fold, model) in enumerate(zip(folds, teacher[1], strict=True)):
+    for number, (fold, model) in enumerate(zip(folds, teacher.fold_heads, strict=True)):
         is_fitted, mine = torch.isin(origin, fold.train), torch.isin(copies.origin, fold.held_out)
         layer = ridge.on(is_fitted)
         for rows in chunks(fold.held_out):
             found = measured(scaler, depths.blocks(data, rows))
-            clean.append(examples(layer, *found, held_out_for(teacher[0], rows).log_probs, rows))
+            clean.append(examples(layer, *found, held_out_for(teacher, rows).log_probs, rows))
         if not mine.any():
             continue
-        log_probs = vars(model([each[mine] for each in blocks]))["log_probs"]
+        log_probs = model(best.inputs([each[mine] for each in blocks])).log_probs
         scored = damaged[mine], lengths[mine], log_probs, copies.origin[mine]
         familiar.append(examples(layer, *scored))
         for turn in range(number, max(TURNS, len(folds)), len(folds)):
@@ -136,7 +139,7 @@ def fit_mix(
     """
     spread, centre = torch.std_mean(clean.measures.double(), dim=0, correction=0)
     usual = torch.stack([centre, spread.clamp_min(LEAST_SPREAD)])
-    clean = clean.take(slice(None, None, -(-len(clean.labels) // MOST_CLEAN_ROWS)))
+    clean = clean.take(even_sample(len(clean.labels), MOST_CLEAN_ROWS))
     limit = cross_entropy(guarded.log_probs, guarded.labels) + ALLOWED_COST
     for weight in COPY_WEIGHTS:
         shares = (1, weight * (1 - UNFAMILIAR_SHARE), weight * UNFAMILIAR_SHARE)
@@ -147,10 +150,8 @@ def fit_mix(
 
 
 def _minimise(parts: Sequence[Examples], shares: Sequence[float], usual: Tensor) -> Mix:
-    count, (clean, measures, ridge, labels) = (
-        min(COUNTED_ROWS, len(parts[0].labels)),
-        Examples.join(parts),
-    )
+    clean, measures, ridge, labels = Examples.join(parts)
+    count = min(COUNTED_ROWS, len(parts[0].labels))
     sizes = [len(each.labels) for each in parts]
     weights = torch.cat(
         [clean.new_full((n,), count * x / max(n, 1)) for n, x in zip(sizes, shares, strict=True)]

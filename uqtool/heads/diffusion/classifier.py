@@ -17,7 +17,7 @@ from uqtool.heads.core.solvers import Draws, descend, step_limit
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
 from uqtool.heads.predictions import ClassPrediction, softening
 from uqtool.heads.vbll.bound import Posterior, fold_growth
-from uqtool.heads.vbll.discriminative import choose_linear, refit_linear
+from uqtool.heads.vbll.discriminative import choose_linear
 
 STEPS = 100
 BATCH_ROWS = 1_024
@@ -57,13 +57,12 @@ class DiffusionClassifierHead(Head):
 def fit_diffusion_classifier(data: FitData) -> Fit:
     count, folds = _sample_count(data), make_folds(data)
     linear = choose_linear(data, folds, [None])
-    posteriors = [*linear.prior.posteriors, refit_linear(data, folds, linear)]
-    designs = [*linear.fold_designs, linear.design]
+    posteriors = [*linear.prior.posteriors, linear.refit()]
     columns = max(each.mean.shape[1] for each in posteriors)
     posteriors = [_widened(each, columns) for each in posteriors]
 
     def project(fit: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-        z, unseen = designs[fit].project(rows)
+        z, unseen = linear.designs[fit].project(rows)
         return pad(z, (columns - z.shape[1], 0)), unseen
 
     scales = torch.stack([each.prior_variance for each in posteriors]).sqrt()[:, None, None, None]
@@ -77,12 +76,12 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
     learned = data.settings.weight_prior == "learned"
     prior_network = PriorNetwork(len(masks), scales.device, learned=learned)
     paths = min(MOST_PATHS, 2 * max(1, NUMBERS_IN_A_STEP // (2 * posteriors[0].mean.numel())))
-    all_rows = torch.arange(len(data.targets), device=scales.device)
+    all_rows = data.all_rows()
 
     def loss(step: int) -> Tensor:
         rows = all_rows[draws.rows(len(all_rows), BATCH_ROWS)]
         latents, kl = sampler.sample(paths)
-        if all(each is linear.design for each in designs):
+        if all(each is linear.design for each in linear.designs):
             z = linear.design.project(rows)[0]
         else:
             z = torch.stack([project(fit, rows)[0] for fit in range(len(masks))])[:, None]
@@ -124,7 +123,7 @@ def fit_diffusion_classifier(data: FitData) -> Fit:
             "weight_prior": "learned" if learned else "gaussian",
             "weight_samples": count,
             "prior_variance": linear.prior.prior_variance,
-            "temperature": 1 / float(calibration.inverse_temperature),
+            "temperature": calibration.temperature,
         },
     )
 

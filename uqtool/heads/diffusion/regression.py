@@ -4,21 +4,27 @@ Reconstructed from the description in arXiv 2408.03746, without its code or equa
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from uqtool.heads.base import Fit, FitData, Frozen, Head
-from uqtool.heads.core.coordinates import Standardiser, input_standardiser
-from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
+from uqtool.heads.core.coordinates import Standardiser
 from uqtool.heads.core.footprint import check_linear_fit, require_memory
-from uqtool.heads.core.noise import Noise, choose_noise, estimating_the_mean, in_units
+from uqtool.heads.core.noise import (
+    Noise,
+    StandardisedRows,
+    choose_noise,
+    estimating_the_mean,
+    in_units,
+)
 from uqtool.heads.core.ridge import RidgePath
-from uqtool.heads.core.solvers import Draws, descend, step_limit
+from uqtool.heads.core.solvers import Draws, Rates, descend, step_limit
 from uqtool.heads.diffusion.sampler import PriorNetwork, Sampler
-from uqtool.heads.predictions import GaussianPrediction, NumberPrediction, concatenate, student_nll
+from uqtool.heads.predictions import GaussianPrediction, NumberPrediction, student_nll
 
 STEPS = 300
 PATHS = 16
@@ -85,10 +91,8 @@ class Regressions:
         student: bool,
     ) -> None:
         self.design, self.targets, self.masks, self.draws = design, targets, masks, draws
-        self.log_prior_scale, self.log_noise_scale = (
-            start.prior_scale.log(),
-            start.noise_scale.log(),
-        )
+        self.log_prior_scale = start.prior_scale.log()
+        self.log_noise_scale = start.noise_scale.log()
         self.log_dof = torch.full_like(self.log_noise_scale, math.log(STARTING_DOF - 1))
         self.student = student
         self.prior_network = PriorNetwork(len(masks), design.device, learned=learned)
@@ -113,7 +117,7 @@ class Regressions:
     def loss(self, step: int) -> Tensor:
         return -self.bound(PATHS, self.draws.rows(len(self.design), BATCH_ROWS)).sum()
 
-    def rates(self) -> list[tuple[list[Tensor], float]]:
+    def rates(self) -> Rates:
         return [
             (self.sampler.guide_parameters + self.prior_network.parameters, GUIDE_RATE),
             ([self.sampler.guide_logits], SHARE_RATE),
@@ -142,14 +146,11 @@ def fit_diffusion_regression(data: FitData) -> Fit:
     return estimating_the_mean(data, lambda each: choose_noise(each, _Problem(each).fit))
 
 
-class _Problem:
+class _Problem(StandardisedRows):
     """One regression for each fold and target, and for all the rows."""
 
     def __init__(self, data: FitData) -> None:
-        self.data, self.folds = data, make_folds(data)
-        self.columns, self.targets = input_standardiser(data), Standardiser.fit(data.targets)
-        self.x, self.y = self.columns(data.features), self.targets(data.targets)
-        self.masks = training_masks(self.folds, len(self.x))
+        super().__init__(data)
         self.paths = [
             RidgePath(FitData(task="regression", features=self.x[mask], targets=self.y[mask]))
             for mask in self.masks
@@ -161,11 +162,8 @@ class _Problem:
         identity = torch.eye(self.x.shape[1], dtype=self.x.dtype, device=self.x.device)
         eigen = self._train(self.paths[-1].basis, student)
         # A Gaussian prior is the same in any basis, and the guide is exact in the eigenbasis.
-        raw = (
-            eigen
-            if self.data.settings.weight_prior == "gaussian"
-            else self._train(identity, student)
-        )
+        is_gaussian = self.data.settings.weight_prior == "gaussian"
+        raw = eigen if is_gaussian else self._train(identity, student)
         use_raw = raw.bound > eigen.bound
         weights = torch.where(use_raw[..., None, None], raw.weights, eigen.weights)
         noise_variance = torch.where(use_raw, raw.noise_variance, eigen.noise_variance)
@@ -173,23 +171,14 @@ class _Problem:
             WeightSamples(weights=each.permute(2, 0, 1).contiguous(), noise_variance=variance)
             for each, variance in zip(weights, noise_variance, strict=True)
         )
-
-        rows = held_out_rows(self.folds)
         parts = [each(self.x[f.held_out]) for each, f in zip(fold_samples, self.folds, strict=True)]
-        held_out = in_units(concatenate(parts), self.targets)
-        noise = Noise.fit(held_out, self.data.targets[rows], student=student)
-        return Fit(
-            head=DiffusionRegressionHead(
-                columns=self.columns, samples=samples, targets=self.targets, noise=noise
-            ),
-            held_out_rows=rows,
-            held_out=noise(held_out),
-            details={
-                "basis": ["raw" if each else "eigen" for each in use_raw[-1].tolist()],
-                "bound": torch.maximum(raw.bound, eigen.bound)[-1].tolist(),
-                **noise.details(),
-            },
-        )
+        head = partial(DiffusionRegressionHead, samples=samples)
+        fit = self.fit_with_noise(parts, head, student=student)
+        details = {
+            "basis": ["raw" if each else "eigen" for each in use_raw[-1].tolist()],
+            "bound": torch.maximum(raw.bound, eigen.bound)[-1].tolist(),
+        }
+        return replace(fit, details=details | fit.details)
 
     def _train(self, basis: Tensor, student: bool) -> "_Trained":
         data, settings, shape = self.data, self.data.settings, (len(self.masks), self.y.shape[1])
@@ -223,9 +212,8 @@ class _Problem:
             # With few rows the evidence can take the noise to zero, which gradients never leave.
             noise = noise.maximum(residuals.square().mean(dim=0) / 10).clamp_min(1e-8)
             weights = path.basis @ path.weights(noise / prior)
-            mean = torch.cat(
-                [basis.T @ weights, (path.intercept - path.columns.mean @ weights)[None]]
-            )
+            intercept = path.intercept - path.columns.mean @ weights
+            mean = torch.cat([basis.T @ weights, intercept[None]])
             x, y = design[mask], self.y[mask]
             means = torch.stack([mean, *(_subset_fit(x, y, draws) for _ in range(guides - 1))])
             if guides > 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from uqtool.heads.base import Linear
+from uqtool.heads.core.chunks import even_sample
 
 COMPONENTS = 384
 NEIGHBOURS = 10
@@ -24,7 +25,7 @@ class Pool:
     def __init__(self, features: Tensor, *, tabular: bool, is_empty: bool = False) -> None:
         """If it `is_empty`, the features are labelled rows', and only give the coordinates."""
         self.tabular = tabular
-        sample = self.inputs(features[:: -(-features.numel() // MOST_SAMPLED_NUMBERS)])
+        sample = self.inputs(features[even_sample(features.numel(), MOST_SAMPLED_NUMBERS)])
         spread, mean = torch.std_mean(sample, dim=0, correction=0)
         scale = (1 / spread).where(spread > 0, 0) if tabular else torch.ones_like(spread)
         sample = (sample - mean) * scale

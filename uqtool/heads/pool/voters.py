@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot, pad
 
 from uqtool.heads.core.calibration import fit_shares
+from uqtool.heads.core.chunks import even_sample
 from uqtool.heads.core.folds import Fold
 from uqtool.heads.pool.space import Pool
 
@@ -52,7 +53,8 @@ class Voters:
         """Return the held-out votes, the shares to start from, and the voters of all the rows."""
         every = torch.arange(len(self.z))
         folds = [*folds, Fold(every, every[:0])]
-        supervised = panels = [self._supervised(each.train) for each in folds]
+        supervised = [self._supervised(each.train) for each in folds]
+        panels = supervised.copy()
         total = SHARPNESS * math.sqrt(math.log(self.classes))
         start = torch.tensor([total / 3] * 3 + [COUNT_SHARE] + [0.0] * (self.names is not None))
 
@@ -67,14 +69,9 @@ class Voters:
             later = torch.cat([start[:3] / 2, start[3:], torch.tensor([total / 8] * 4 + [0.0])])
             for _ in range(ROUNDS):
                 shares, start = fit_shares(held_out(), truth, start), later
-                panels = [
-                    Panel(
-                        torch.cat(
-                            [own.maps, self._students(x.summed(shares), graph, nodes, gram, fold)]
-                        )
-                    )
-                    for own, x, fold in zip(supervised, panels, folds, strict=True)
-                ]
+                for at, fold in enumerate(folds):
+                    students = self._students(panels[at].summed(shares), graph, nodes, gram, fold)
+                    panels[at] = Panel(torch.cat([supervised[at].maps, students]))
         return held_out(), start.double(), panels[-1]
 
     def _supervised(self, rows: Tensor) -> Panel:
@@ -84,9 +81,8 @@ class Voters:
         likeness = [sums.sums] if self.names is None else [sums.sums, self.names]
         means, *names = (self._scaled(pad(normalize(each), (0, 1)), sums) for each in likeness)
         fitted = (self._scaled(x, sums) for x in (sums.gaussian(SHRINKAGE), sums.ridge(RIDGE)))
-        return Panel(
-            torch.stack([*fitted, means, self._constant(labels.sum(dim=0).log1p()), *names])
-        )
+        counts = self._constant(labels.sum(dim=0).log1p())
+        return Panel(torch.stack([*fitted, means, counts, *names]))
 
     def _students(
         self, teacher: Tensor, graph: Tensor, nodes: Tensor, gram: Tensor, fold: Fold
@@ -120,12 +116,10 @@ class Voters:
         """Give its logits a spread of 1, and a class of which nothing is known the logit 0."""
         is_known = (sums.counts > 0)[:, None]
         voter = (voter - voter[is_known[:, 0]].mean(dim=0)) * is_known
-        sample = (
-            self.pool.rows[:: -(-len(self.pool.rows) // 1000)] if len(self.pool.rows) else self.z
-        )
-        return voter / (pad(sample, (0, 1), value=1) @ voter.T).square().mean().sqrt().clamp_min(
-            1e-9
-        )
+        rows = self.pool.rows
+        sample = rows[even_sample(len(rows), 1000)] if len(rows) else self.z
+        spread = (pad(sample, (0, 1), value=1) @ voter.T).square().mean().sqrt()
+        return voter / spread.clamp_min(1e-9)
 
     def _constant(self, logits: Tensor) -> Tensor:
         return pad(logits[:, None], (self.z.shape[1], 0))

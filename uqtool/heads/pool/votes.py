@@ -52,7 +52,7 @@ class Votes(Frozen):
 
     def forward(self, prediction: ClassPrediction, logits: Tensor) -> ClassPrediction:
         own = self.share * prediction.log_probs.clamp_min(FLOOR)
-        return _with_logits(prediction, logits.double() + own)
+        return prediction.with_logits(logits.double() + own)
 
 
 def with_votes(data: FitData, fit: Fit) -> tuple[Votes | None, Fit]:
@@ -74,14 +74,14 @@ def with_votes(data: FitData, fit: Fit) -> tuple[Votes | None, Fit]:
     gain, error = float(gains.mean()), float(gains.std()) * math.sqrt(inflation / len(gains))
     is_used = gain > max(SMALLEST_GAIN, error * (1 if len(voters.z) >= ENOUGH_LABELS else 2))
     found = {"rows": len(voters.pool.rows), "used": is_used, "gain": gain, "gain_error": error}
-    fit = replace(fit, details=fit.details | {"unlabelled": found})
+    fit = fit.with_details(unlabelled=found)
     if not is_used:
         return None, fit
     shares, projection = fit_shares(votes, truth, start), voters.pool.projection
     weight, bias = panel.summed(shares[:-1]).split(len(projection.bias), dim=1)
     layer = Linear(weight=weight @ projection.weight, bias=weight @ projection.bias + bias[:, 0])
     stored = Votes(layer=layer, share=shares[-1], tabular=torch.tensor(data.tabular)).to(device)
-    held_out = _with_logits(own, logits.to(device))
+    held_out = own.with_logits(logits.to(device))
     return stored, replace(fit, held_out_rows=rows.to(device), held_out=held_out)
 
 
@@ -137,11 +137,3 @@ def _voters(data: FitData) -> Voters | None:
 
 def _folds(data: FitData) -> list[Fold]:
     return [Fold(each.train.cpu(), each.held_out.cpu()) for each in make_folds(data)]
-
-
-def _with_logits(prediction: ClassPrediction, logits: Tensor) -> ClassPrediction:
-    """The head still says what part of the doubt is epistemic."""
-    if prediction.aleatoric is None or prediction.epistemic is None:
-        return replace(prediction, log_probs=logits.log_softmax(dim=1))
-    found = ClassPrediction.split(logits, 1 + prediction.epistemic / (prediction.aleatoric + 1e-30))
-    return replace(found, ood_score=prediction.ood_score)

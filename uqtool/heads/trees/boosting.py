@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,11 +32,6 @@ SETTINGS = {
 }
 
 
-class Grown(NamedTuple):
-    forest: Forest
-    held_out: Tensor  # (rows, outputs), each from the trees that did not see it; else NaN
-
-
 def grow(
     data: FitData,
     bins: Bins,
@@ -45,8 +40,11 @@ def grow(
     objective: Objective,
     rate: float,
     **settings: Any,
-) -> Grown:
-    """All folds stop at one round, which flatters their held-out rows less than one each would."""
+) -> tuple[Forest, Tensor]:
+    """Return the forest, and each row's outputs from the trees that did not see it, or else NaN.
+
+    All folds stop at one round, which flatters their held-out rows less than one each would.
+    """
     import lightgbm
 
     is_category = (bins.categories > 0).cpu().numpy()
@@ -98,7 +96,7 @@ def grow(
     raw = data.features.new_full((len(cells), outputs), torch.nan, dtype=torch.float64)
     for bag, fold in enumerate(folds):
         raw[fold.held_out] = forest(data.features[fold.held_out])[:, bag]
-    return Grown(as_forest(bins, bags, classes) if is_refitted else forest, raw)
+    return as_forest(bins, bags, classes) if is_refitted else forest, raw
 
 
 def as_forest(bins: Bins, dumps: list[list[list[Any]]], classes: int = 1) -> Forest:

@@ -8,7 +8,7 @@ from uqtool.heads.core.calibration import fit_shares
 from uqtool.heads.core.folds import held_out_for, shared_rows
 from uqtool.heads.depth.head import AnyHead
 from uqtool.heads.predictions import ClassPrediction, Prediction, softening
-from uqtool.heads.trees.baseline import Boosted, BoostedClassifier
+from uqtool.heads.trees.baseline import BoostedClassifier
 
 START = (0.75, 0.25)  # the shares that a few held-out rows can hardly move
 FLOOR = -20.0  # of a log probability, so that one voter cannot veto a class
@@ -51,10 +51,10 @@ def _pooled(trees: Tensor, bags: Tensor, layer: ClassPrediction, shares: Tensor)
     return ClassPrediction.split(_votes(trees, layer) @ shares, tau)
 
 
-def pool_classes(data: FitData, boosted: Boosted, layer: Fit) -> Fit:
-    rows, trees = shared_rows(boosted.fit, layer), boosted.fit.head
+def pool_classes(data: FitData, layer: Fit) -> Fit:
+    rows, trees = shared_rows(data.boosted.fit, layer), data.boosted.fit.head
     assert isinstance(trees, BoostedClassifier)
-    own, other = held_out_for(boosted.fit, rows).log_probs, held_out_for(layer, rows)
+    own, other = held_out_for(data.boosted.fit, rows).log_probs, held_out_for(layer, rows)
     shares = fit_shares(_votes(own, other), data.targets[rows], torch.tensor(START))
     return Fit(
         head=TreeClassifierHead(trees=trees, layer=AnyHead.of(layer.head), shares=shares),

@@ -17,7 +17,6 @@ from uqtool.heads.trees.classes import SubsetHead, pool_classes
 from uqtool.heads.trees.numbers import pool_numbers
 from uqtool.heads.vbll.fit import fit_layers, fit_vbll, layers_to_try
 from uqtool.heads.vbll.hurdle import could_be_amounts, fit_amounts
-from uqtool.options.heads import Hidden
 
 MINOR_SHARE = 0.25
 NEGLIGIBLE_GAIN = 0.002  # of the NLL of classes; for numbers, in NLL itself
@@ -43,40 +42,36 @@ def fit_default(data: FitData) -> Fit:
 
 def _for_classes(data: FitData) -> Iterator[tuple[Fit, Fit]]:
     """Yield each layer, and its pool with the trees."""
-    layer = fit_layers(_with_layer(data, "none"))
-    yield layer, pool_classes(data, data.boosted, layer)
+    layer = fit_layers(data.with_settings(hidden="none"))
+    yield layer, pool_classes(data, layer)
     numbers, width = (~indicators(data.features)).nonzero()[:, 0], data.features.shape[1]
     if width > MOST_QUICK_FEATURES and len(numbers) < width:
         # Trees are at home with categories. It is smooth effects of numbers that they miss.
         narrow = replace(data, features=data.features[:, numbers])
         if not len(numbers) or "random" not in layers_to_try(narrow):
             return
-        layer = fit_layers(_with_layer(narrow, "random"))
+        layer = fit_layers(narrow.with_settings(hidden="random"))
         layer = replace(layer, head=SubsetHead(features=numbers, inner=AnyHead.of(layer.head)))
-        yield layer, (pool := pool_classes(data, data.boosted, layer))
+        yield layer, (pool := pool_classes(data, layer))
         if _trees_share(pool) >= 0.5:
             return
     if "random" in layers_to_try(data):
-        layer = fit_layers(_with_layer(data, "random"))
-        yield layer, pool_classes(data, data.boosted, layer)
+        layer = fit_layers(data.with_settings(hidden="random"))
+        yield layer, pool_classes(data, layer)
 
 
 def _for_numbers(data: FitData) -> Iterator[tuple[Fit, Fit]]:
-    layer = fit_vbll(_with_layer(data, "none"))
-    yield layer, pool_numbers(data, data.boosted, layer)
+    layer = fit_vbll(data.with_settings(hidden="none"))
+    yield layer, pool_numbers(data, layer)
     for hidden in layers_to_try(data)[:0:-1]:
-        tried = _with_layer(data, hidden)
+        tried = data.with_settings(hidden=hidden)
         if could_be_amounts(data):
             layer = fit_amounts(tried, fit_layers)
         else:
             layer = estimating_the_mean(tried, fit_layers)
-        yield layer, (pool := pool_numbers(data, data.boosted, layer))
+        yield layer, (pool := pool_numbers(data, layer))
         if _trees_share(pool) >= 0.5:
             return
-
-
-def _with_layer(data: FitData, hidden: Hidden) -> FitData:
-    return replace(data, settings=replace(data.settings, hidden=hidden))
 
 
 def _trees_share(pool: Fit) -> float:

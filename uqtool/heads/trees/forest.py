@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import Frozen, TreeInputs
-from uqtool.heads.core.chunks import shared_quantiles
+from uqtool.heads.core.chunks import even_sample, shared_quantiles
 from uqtool.sampling import FEWEST_SHARING_ROWS
 
 LEAVES = 15  # the bits of a positive int16
@@ -32,7 +32,7 @@ class Bins(Frozen):
     @classmethod
     def fit(cls, features: Tensor, inputs: TreeInputs) -> "Bins":
         loadings, categories = (torch.tensor(each, device=features.device) for each in inputs)
-        values = features[:: -(-len(features) // BINNED_ROWS)].double() @ loadings
+        values = features[even_sample(len(features), BINNED_ROWS)].double() @ loadings
         most = min(MOST_BINS, max(FEWEST_BINS, BINS_IN_ALL // len(categories)))
         cuts = values.new_full((len(categories), most), torch.inf)
         for column in (categories == 0).nonzero()[:, 0]:

@@ -18,7 +18,7 @@ from uqtool.heads.core.hurdle import AmountPrediction
 from uqtool.heads.core.noise import Noise, has_ties
 from uqtool.heads.depth.head import AnyHead
 from uqtool.heads.predictions import GaussianPrediction, NumberPrediction
-from uqtool.heads.trees.baseline import BAGS, Boosted, BoostedRegressor
+from uqtool.heads.trees.baseline import BAGS, BoostedRegressor
 from uqtool.heads.trees.boosting import grow
 from uqtool.heads.trees.forest import Bins, Forest
 from uqtool.metrics.estimates import Array
@@ -62,7 +62,7 @@ class Spread(Frozen):
     unit: Tensor  # (targets,): a typical error
     is_amount: Tensor
     powers: Tensor  # (targets, signals)
-    forest: Forest | None
+    forest: Forest | None = None
 
     def without_forest(self, pool: Pool) -> Tensor:
         logs = (pool.signals(self.unit, self.is_amount) * self.powers).sum(dim=2)
@@ -76,8 +76,8 @@ class Spread(Frozen):
 class Shape(Frozen):
     """Gaussian or Student-t noise, or else the layer's own distribution of an amount."""
 
-    noise: Noise | None
-    dispersion: Tensor | None  # (2,): the factor and the power of an amount's relative variance
+    noise: Noise | None = None
+    dispersion: Tensor | None = None  # (2,): an amount's relative variance's factor and power
 
     def forward(self, pool: Pool, spread: Tensor) -> NumberPrediction:
         variance = spread.square()
@@ -90,15 +90,7 @@ class Shape(Frozen):
         assert isinstance(layer, AmountPrediction) and self.dispersion is not None
         size, own = pool.mean / layer.positive, layer.noise + layer.doubt
         relative = self.dispersion[0] * own * (variance / size.square() / own) ** self.dispersion[1]
-        return AmountPrediction.of(
-            positive=layer.positive,
-            size=size,
-            noise=relative * (1 - share),
-            doubt=relative * share,
-            step=layer.step,
-            is_gamma=layer.is_gamma,
-            is_count=layer.is_count,
-        )
+        return layer.changed(size=size, noise=relative * (1 - share), doubt=relative * share)
 
 
 class TreeRegressionHead(Head):
@@ -116,20 +108,19 @@ class TreeRegressionHead(Head):
         return self.shape(pool, self.spread(pool, features))
 
 
-def _trees_share(data: FitData, boosted: Boosted, layer: Fit) -> Tensor:  # (targets,)
-    """Return the share with the least held-out error."""
-    rows = shared_rows(boosted.fit, layer)
-    trees, other = held_out_for(boosted.fit, rows), held_out_for(layer, rows)
-    shares = torch.arange(SHARES).to(trees.mean) / (SHARES - 1)
-    errors = data.targets[rows] - other.mean - shares[:, None, None] * (trees.mean - other.mean)
+def _trees_share(trees: Tensor, layer: Tensor, targets: Tensor) -> Tensor:  # (targets,)
+    """Return the share of these two means that has the least held-out error."""
+    shares = torch.arange(SHARES).to(trees) / (SHARES - 1)
+    errors = targets - layer - shares[:, None, None] * (trees - layer)
     return shares[errors.abs().pow(ERROR_POWER).mean(dim=1).argmin(dim=0)]
 
 
-def pool_numbers(data: FitData, boosted: Boosted, layer: Fit) -> Fit:
-    rows, trees = shared_rows(boosted.fit, layer), boosted.fit.head
+def pool_numbers(data: FitData, layer: Fit) -> Fit:
+    rows, trees = shared_rows(data.boosted.fit, layer), data.boosted.fit.head
     assert isinstance(trees, BoostedRegressor)
-    scored, share = data.take(rows), _trees_share(data, boosted, layer)
-    own, other = held_out_for(boosted.fit, rows).mean, held_out_for(layer, rows)
+    own, other = held_out_for(data.boosted.fit, rows).mean, held_out_for(layer, rows)
+    scored = data.take(rows)
+    share = _trees_share(own, other.mean, scored.targets)
     pool = Pool.of(own, trees.votes(scored.features), other, share)
     spread, spreads = _fit_spread(scored, pool, trees.forest.bins, trees.link.is_log)
 
@@ -146,7 +137,7 @@ def pool_numbers(data: FitData, boosted: Boosted, layer: Fit) -> Fit:
     plain = GaussianPrediction(mean=pool.mean, aleatoric=spreads.square())
     kinds = {"gaussian": [False], "student-t": [True], "auto": [False, True][: 2 - has_ties(data)]}
     noises = [Noise.fit(plain, scored.targets, student=x) for x in kinds[data.settings.noise]]
-    fits = [shaped(Shape(noise=each, dispersion=None), each.details()) for each in noises]
+    fits = [shaped(Shape(noise=each), each.details()) for each in noises]
     if isinstance(other, AmountPrediction):
         shape = _fit_amounts(pool, spreads, scored.targets)
         fits.append(shaped(shape, {"noise": layer.details["noise"]}))
@@ -162,8 +153,7 @@ def _fit_spread(data: FitData, pool: Pool, bins: Bins, is_amount: Tensor) -> tup
     unit = errors.mean(dim=0) + 1e-6 * data.targets.std(dim=0) + 1e-100
     signals = pool.signals(unit, is_amount)
     powers = torch.stack(list(map(_fit_powers, signals.unbind(1), (errors / unit).T)))
-    parts = {"unit": unit, "is_amount": is_amount, "powers": powers}
-    spread = Spread(**parts, forest=None)
+    spread = Spread(unit=unit, is_amount=is_amount, powers=powers)
     plain = spread.without_forest(pool)
     if len(data.groups().unique()) < FEWEST_FOR_A_FOREST:
         return spread, plain
@@ -176,7 +166,7 @@ def _fit_spread(data: FitData, pool: Pool, bins: Bins, is_amount: Tensor) -> tup
     gain = (ratios.mean(dim=0).log() + 1 - (logs + ratios / logs.exp()).mean(dim=0)).mean()
     if gain < SMALLEST_GAIN:
         return spread, plain
-    return Spread(**parts, forest=forest), plain * logs.exp()
+    return spread.changed(forest=forest), plain * logs.exp()
 
 
 def _fit_powers(signals: Tensor, errors: Tensor) -> Tensor:  # (rows, signals), (rows,)
@@ -194,7 +184,7 @@ def _fit_powers(signals: Tensor, errors: Tensor) -> Tensor:  # (rows, signals), 
 
 def _fit_amounts(pool: Pool, spreads: Tensor, targets: Tensor) -> Shape:
     def shape(point: Array) -> Shape:
-        return Shape(noise=None, dispersion=spreads.new_tensor([np.exp(point[0]), point[1]]))
+        return Shape(dispersion=spreads.new_tensor([np.exp(point[0]), point[1]]))
 
     def loss(point: Array) -> float:
         return float(shape(point)(pool, spreads).nll(targets).mean())

@@ -37,9 +37,7 @@ class Posterior(Frozen):
         """Return about the same posterior in another basis, as a start for the solver."""
         turn = torch.block_diag(rotation, rotation.new_ones(1, 1))
         variance = self.variance @ turn.square() + self.variance.amin() * 1e-3
-        return Posterior(
-            mean=self.mean @ turn, variance=variance, prior_variance=self.prior_variance
-        )
+        return self.changed(mean=self.mean @ turn, variance=variance)
 
 
 class Bound:

@@ -1,6 +1,5 @@
 """The discriminative variational Bayesian last layer (arXiv 2404.11599) on the features alone."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -51,10 +50,25 @@ class DiscriminativeHead(Head):
 
 @dataclass(frozen=True, kw_only=True)
 class LinearChoice:
-    design: Design
-    fold_designs: list[Design]
+    folds: list[Fold]
+    designs: list[Design]  # for each fold, and then for all the rows
     prior_centre: Linear | None
     prior: PriorChoice
+
+    @property
+    def design(self) -> Design:
+        return self.designs[-1]
+
+    def refit(self) -> Posterior:
+        """Solve on all the rows, starting from the last fold's posterior."""
+        other, design = self.designs[-2:]
+        design.data.progress("refitting on all rows")
+        bound = Bound(blocks_of(design, centre=self.prior_centre), design.data.classes)
+        tolerance = FOLD_TOLERANCE if is_large(self.folds[0]) else FINAL_TOLERANCE
+        start = self.prior.posteriors[-1]
+        if other is not design:
+            start = start.rotated(other.coordinates.basis.T @ design.coordinates.basis)
+        return bound.solve(self.prior.prior_variance, start, tolerance)
 
 
 def fit_discriminative(data: FitData) -> Fit:
@@ -68,18 +82,24 @@ def fit_discriminative(data: FitData) -> Fit:
     head = DiscriminativeHead(
         coordinates=best.design.coordinates,
         prior_centre=best.prior_centre,
-        posterior=refit_linear(data, folds, best),
+        posterior=best.refit(),
         calibration=best.prior.calibration,
     )
+    fold_heads = []
+    for fold, design, each in zip(folds, best.designs, best.prior.posteriors, strict=False):
+        growth = fold_growth(data, fold)
+        variance, prior_variance = each.variance / growth, each.prior_variance / growth
+        posterior = each.changed(variance=variance, prior_variance=prior_variance)
+        fold_heads.append(head.changed(coordinates=design.coordinates, posterior=posterior))
     return Fit(
         head=head,
         held_out_rows=held_out_rows(folds),
         held_out=best.prior.held_out,
-        fold_heads=tuple(_fold_heads(data, folds, best)),
+        fold_heads=tuple(fold_heads),
         details={
             "prior_variance": best.prior.prior_variance,
             "prior_centre": "zero" if best.prior_centre is None else "checkpoint",
-            "temperature": 1 / float(head.calibration.inverse_temperature),
+            "temperature": head.calibration.temperature,
         },
     )
 
@@ -92,34 +112,8 @@ def choose_linear(data: FitData, folds: list[Fold], centres: list[Linear | None]
         key=lambda candidate: candidate.prior.nll,
     )
     if is_large(folds[0]):
-        family = [*best.fold_designs, best.design]
-        return _search(data, folds, family, best.prior_centre, chosen=best.prior)
+        return _search(data, folds, best.designs, best.prior_centre, chosen=best.prior)
     return best
-
-
-def refit_linear(data: FitData, folds: list[Fold], choice: LinearChoice) -> Posterior:
-    data.progress("refitting on all rows")
-    bound = Bound(blocks_of(choice.design, centre=choice.prior_centre), data.classes)
-    tolerance = FOLD_TOLERANCE if is_large(folds[0]) else FINAL_TOLERANCE
-    start, other = choice.prior.posteriors[-1], choice.fold_designs[-1]
-    if other is not choice.design:
-        start = start.rotated(other.coordinates.basis.T @ choice.design.coordinates.basis)
-    return bound.solve(choice.prior.prior_variance, start, tolerance)
-
-
-def _fold_heads(data: FitData, folds: list[Fold], choice: LinearChoice) -> Iterator[Head]:
-    for fold, design, each in zip(folds, choice.fold_designs, choice.prior.posteriors, strict=True):
-        growth = fold_growth(data, fold)
-        yield DiscriminativeHead(
-            coordinates=design.coordinates,
-            prior_centre=choice.prior_centre,
-            posterior=Posterior(
-                mean=each.mean,
-                variance=each.variance / growth,
-                prior_variance=each.prior_variance / growth,
-            ),
-            calibration=choice.prior.calibration,
-        )
 
 
 def _search(
@@ -145,9 +139,7 @@ def _search(
     grid = PRIOR_VARIANCES if centre is None else CENTRED_PRIOR_VARIANCES
     variances = [chosen.prior_variance] if chosen else grid
     prior = choose_prior(data, folds, bounds, held_out_logits, variances, counts, chosen)
-    return LinearChoice(
-        design=designs[-1], fold_designs=designs[:-1], prior_centre=centre, prior=prior
-    )
+    return LinearChoice(folds=folds, designs=designs, prior_centre=centre, prior=prior)
 
 
 def _prior_centres(data: FitData) -> list[Linear | None]:

@@ -1,6 +1,5 @@
 """`--head vbll`: the linear head, or the same head under the hidden layer that is asked for."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -29,7 +28,8 @@ class PooledHead(Head):
     """The default classifier on fused depths: both VBLL heads, with pooled log probabilities.
 
     The generative one gains from few rows and from images' many weak features, and the
-    discriminative one from many classes. Class names, if there are any, vote too.
+    discriminative one from many classes. Class names, if there are any, vote too. The
+    discriminative posterior says what part of the doubt is epistemic.
     """
 
     kind = "vbll-pooled"
@@ -41,7 +41,7 @@ class PooledHead(Head):
 
     def forward(self, features: Tensor) -> ClassPrediction:
         first, second = self.discriminative(features), self.generative(features)
-        return _pool(first, _votes(first, second, self.names, features), self.shares)
+        return first.with_logits(_votes(first, second, self.names, features) @ self.shares)
 
 
 def fit_pooled(data: FitData) -> Fit:
@@ -63,7 +63,7 @@ def fit_pooled(data: FitData) -> Fit:
     return Fit(
         head=pooled(first.head, second.head),
         held_out_rows=rows,
-        held_out=_pool(first.held_out, votes, shares),
+        held_out=first.held_out.with_logits(votes @ shares),
         fold_heads=tuple(map(pooled, first.fold_heads, second.fold_heads)),
         details={"hidden": "none", **second.details, **first.details, "pool": named},
     )
@@ -87,12 +87,6 @@ def _votes(
     return torch.stack(votes if names is None else [*votes, names(features).double()], dim=2)
 
 
-def _pool(first: ClassPrediction, votes: Tensor, shares: Tensor) -> ClassPrediction:
-    """The discriminative posterior says what part of the doubt is epistemic."""
-    assert first.aleatoric is not None and first.epistemic is not None
-    return ClassPrediction.split(votes @ shares, 1 + first.epistemic / (first.aleatoric + 1e-30))
-
-
 def fit_vbll(data: FitData) -> Fit:
     if data.classifies:
         pools = data.is_fused and data.settings.hidden in ("auto", "none")
@@ -101,9 +95,7 @@ def fit_vbll(data: FitData) -> Fit:
 
 
 def fit_layers(data: FitData) -> Fit:
-    fit: Callable[[FitData, str], Fit] = (
-        _fit_classifier if data.classifies else fit_layered_regression
-    )
+    fit = _fit_classifier if data.classifies else fit_layered_regression
     fits: list[Fit] = []
     for hidden in layers_to_try(data):
         if fits and simplest_best(data, fits) is not fits[-1]:

@@ -95,11 +95,8 @@ class GenerativeHead(Head):
 
     def forward(self, features: Tensor) -> ClassPrediction:
         distances = self.gaussians(self.scaler(features))
-        return _predict(
-            self.gaussians.log_density(distances),
-            distances / self.gaussians.pseudo_counts,
-            self.calibration,
-        )
+        logits = self.gaussians.log_density(distances)
+        return _predict(logits, distances / self.gaussians.pseudo_counts, self.calibration)
 
 
 def _predict(logits: Tensor, logit_variance: Tensor, calibration: Calibration) -> ClassPrediction:
@@ -132,11 +129,8 @@ def fit_generative(data: FitData) -> Fit:
         head=head(statistics),
         held_out_rows=held_out_rows(folds),
         held_out=best.held_out,
-        fold_heads=tuple(head(each) for each in best.statistics),
-        details={
-            "shrinkage": best.shrinkage,
-            "temperature": 1 / float(best.calibration.inverse_temperature),
-        },
+        fold_heads=tuple(map(head, best.statistics)),
+        details={"shrinkage": best.shrinkage, "temperature": best.calibration.temperature},
     )
 
 

@@ -5,7 +5,6 @@ rows then turn that logarithm into a mean (Duan's smearing, JASA 78, 1983), and 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from uqtool.heads.base import Fit, FitData, Frozen, Head
+from uqtool.heads.base import Fit, FitData, Fitter, Frozen, Head
 from uqtool.heads.core.folds import MANY_ROWS, has_worse_means, make_folds, simplest_best
 from uqtool.heads.core.hurdle import AmountPrediction
 from uqtool.heads.predictions import ClassPrediction, NumberPrediction
@@ -44,9 +43,8 @@ class AmountNoise(Frozen):
     is_count: Tensor
 
     def forward(self, positive: Tensor, log_size: Tensor, doubt: Tensor) -> AmountPrediction:
-        size = (
-            torch.minimum(torch.maximum(log_size, self.ends[0]), self.ends[1]).exp() * self.smearing
-        )
+        bounded = torch.minimum(torch.maximum(log_size, self.ends[0]), self.ends[1])
+        size = bounded.exp() * self.smearing
         return AmountPrediction.of(
             positive=positive,
             size=size,
@@ -69,24 +67,21 @@ class HurdleHead(Head):
     noise: AmountNoise
 
     def forward(self, features: Tensor) -> AmountPrediction:
-        hurdle, size = (
-            self.linear_hurdle or self.layered_hurdle,
-            self.linear_size or self.layered_size,
-        )
+        hurdle = self.linear_hurdle or self.layered_hurdle
+        size = self.linear_size or self.layered_size
         assert size is not None
         logs = size(features)
         positive = _chance(hurdle(features)) if hurdle else self.positive_share
         return self.noise(positive, logs.mean, logs.epistemic)
 
 
-def with_amounts(data: FitData, plain: Fit, fit: Callable[[FitData], Fit]) -> Fit:
+def with_amounts(data: FitData, plain: Fit, fit: Fitter) -> Fit:
     """Return the hurdle model in place of `plain` where held-out rows favour it."""
     if not could_be_amounts(data):
         return plain
     amounts = fit_amounts(data, fit)
-    if simplest_best(data, [plain, amounts]) is plain or has_worse_means(
-        data, amounts, plain, CLEARLY_WORSE
-    ):
+    is_better = simplest_best(data, [plain, amounts]) is amounts
+    if not is_better or has_worse_means(data, amounts, plain, CLEARLY_WORSE):
         return plain
     # Student-t is no choice to offer where the skew comes from zeros.
     return amounts if (data.targets == 0).any() else replace(amounts, warnings=plain.warnings)
@@ -102,13 +97,13 @@ def could_be_amounts(data: FitData) -> bool:
     return bool(skew > LEAST_SKEW or (y == 0).sum() >= FEWEST_ROWS)
 
 
-def fit_amounts(data: FitData, fit: Callable[[FitData], Fit]) -> Fit:
-    y, every_row = data.targets, torch.arange(len(data.targets), device=data.targets.device)
+def fit_amounts(data: FitData, fit: Fitter) -> Fit:
+    y = data.targets
     # With many rows each part would hold out a fold of its own, and the two would hardly meet.
     fold = make_folds(data)[0] if len(y) > MANY_ROWS else None
-    fitting = every_row if fold is None else fold.train
+    fitting = data.all_rows() if fold is None else fold.train
     above = fitting[y[fitting, 0] > 0]
-    part = replace(data, own_head=None, settings=replace(data.settings, noise="gaussian"))
+    part = replace(data.with_settings(noise="gaussian"), own_head=None)
     size, hurdle = fit(replace(part.take(above), targets=y[above].log())), None
     share = y.new_tensor((len(above) + 0.5) / (len(fitting) + 1))
     if len(data.groups()[fitting[y[fitting, 0] == 0]].unique()) >= FEWEST_ROWS:

@@ -40,7 +40,7 @@ def fit_regression(data: FitData) -> Fit:
     path = RidgePath(data)
     if data.relations:  # the evidence would take each of a group's rows for news
         ridge = path.best_ridge(path.held_out_nll)
-        noise = path.held_out_noise(ridge)
+        noise = path.held_out_noise(*path.held_out(ridge))
     else:
         ridge = path.best_ridge(path.negative_log_evidence)
         noise = path.noise_variance(ridge)

@@ -67,10 +67,8 @@ class LayeredClassifierHead(Head):
     calibration: Calibration
 
     def forward(self, features: Tensor) -> ClassPrediction:
-        mean, variance = _logits(
-            self.scaler(features), self.layer, self.coordinates, self.posterior
-        )
-        return self.calibration.predict(mean, variance)
+        logits = _logits(self.scaler(features), self.layer, self.coordinates, self.posterior)
+        return self.calibration.predict(*logits)
 
 
 def _logits(
@@ -124,7 +122,7 @@ def fit_layered_classifier(data: FitData, hidden: str) -> Fit:
         held_out=prior.held_out,
         details={
             "prior_variance": prior.prior_variance,
-            "temperature": 1 / float(prior.calibration.inverse_temperature),
+            "temperature": head.calibration.temperature,
         },
     )
 

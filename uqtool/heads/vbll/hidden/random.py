@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uqtool.heads.base import FitData
-from uqtool.heads.core.solvers import Draws, lbfgs, step_limit
+from uqtool.heads.core.solvers import Draws, lbfgs, step_limit, with_gradient
 from uqtool.heads.vbll.hidden.layers import (
     KNOTS,
     HiddenLayer,
@@ -86,14 +86,11 @@ class RandomTrainer:
     def _minimise(self, fit: _RandomFit, weights: Tensor, steps: int) -> Tensor:
         unit = math.sqrt(len(fit.y)) * fit.y.shape[1]  # makes the first step about 1 long
 
-        @torch.enable_grad()
-        def objective(point: Tensor) -> tuple[float, Tensor]:
-            point = point.detach().requires_grad_()
+        def loss(point: Tensor) -> Tensor:
             penalty = point[:-1].square().sum() / (2 * SCALE_PRIOR_VARIANCE)
-            loss = (self._evidence(fit, point, weights).loss + penalty) / unit
-            return float(loss.detach()), torch.autograd.grad(loss, point)[0]
+            return (self._evidence(fit, point, weights).loss + penalty) / unit
 
-        return lbfgs(objective, fit.point, 1e-4, steps)
+        return lbfgs(with_gradient(loss), fit.point, 1e-4, steps)
 
     def _unpack(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         bends, log_scales, log_ridge = point.split(self.sizes)

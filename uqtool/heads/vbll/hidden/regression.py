@@ -1,16 +1,15 @@
 """VBLL regression beyond its closed form: under a hidden layer, with Student-t noise, or both."""
 
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 from torch.nn.functional import pad
 
 from uqtool.heads.base import Fit, FitData, Head
-from uqtool.heads.core.coordinates import Standardiser, input_standardiser
-from uqtool.heads.core.folds import held_out_rows, make_folds, training_masks
+from uqtool.heads.core.coordinates import Standardiser
 from uqtool.heads.core.footprint import require_memory
-from uqtool.heads.core.noise import Noise, choose_noise, in_units
-from uqtool.heads.predictions import NumberPrediction, concatenate
+from uqtool.heads.core.noise import Noise, StandardisedRows, choose_noise, in_units
+from uqtool.heads.predictions import NumberPrediction
 from uqtool.heads.vbll.hidden.layers import HiddenLayer, Trained
 from uqtool.heads.vbll.hidden.random import RandomTrainer
 from uqtool.heads.vbll.hidden.readout import Readout, solve
@@ -54,13 +53,10 @@ def fit_layered_regression(data: FitData, hidden: str) -> Fit:
     return choose_noise(data, fit)
 
 
-class _Problem:
+class _Problem(StandardisedRows):
     def __init__(self, data: FitData, hidden: str) -> None:
         _check_memory(data, hidden)
-        self.data, self.folds = data, make_folds(data)
-        self.columns, self.targets = input_standardiser(data), Standardiser.fit(data.targets)
-        self.x, self.y = self.columns(data.features), self.targets(data.targets)
-        self.masks = training_masks(self.folds, len(self.x))
+        super().__init__(data)
         trainer = TRAINERS.get(hidden)
         self.trainer = trainer(data, self.x, self.y, self.masks) if trainer else None
 
@@ -74,18 +70,10 @@ class _Problem:
             self.data.progress(f"fold {number} of {len(self.folds)}")
             readout = self._solve(each, fold.train, student)
             parts.append(readout(_design(each.layer, self.x[fold.held_out])))
-        raw, rows = in_units(concatenate(parts), self.targets), held_out_rows(self.folds)
-        noise = Noise.fit(raw, self.data.targets[rows], student=student)
-
         self.data.progress("refitting on all rows")
-        head = LayeredRegressionHead(
-            columns=self.columns,
-            layer=layers[-1].layer,
-            readout=self._solve(layers[-1], self.masks[-1], student),
-            targets=self.targets,
-            noise=noise,
-        )
-        return Fit(head=head, held_out_rows=rows, held_out=noise(raw), details=noise.details())
+        readout = self._solve(layers[-1], self.masks[-1], student)
+        head = partial(LayeredRegressionHead, layer=layers[-1].layer, readout=readout)
+        return self.fit_with_noise(parts, head, student=student)
 
     def _solve(self, trained: Trained, rows: Tensor, student: bool) -> Readout:
         design = _design(trained.layer, self.x[rows])
