@@ -73,19 +73,19 @@ class RiskController:
     @cached_property
     def _candidates(self) -> tuple[Array, Array, Array, Array]:
         """Return falling thresholds, and each one's effective rows, mistakes and expected ones."""
-        ordered = np.sort(self.scores)[::-1]
+        order = np.argsort(self.scores)[::-1]
+        ordered, wrong, groups = self.scores[order], self.wrong[order], some(self.groups, order)
         even = np.linspace(1, len(ordered), CANDIDATES + 1)[1:]
         few = np.geomspace(1, len(ordered), CANDIDATES)  # a rare class lies among the first rows
         counts = np.concatenate([even, few[few < len(ordered) / 5]]).round().astype(int)
         thresholds = np.unique(ordered[counts - 1])[::-1]
-        overall, totals = design_effect(self.wrong, self.groups), []
-        for threshold in thresholds:
-            inside = self.scores >= threshold
-            own = design_effect(self.wrong[inside], some(self.groups, inside))
-            sums = inside.sum(), self.wrong[inside].sum(), self.expected[inside].sum()
-            totals.append(np.divide(sums, max(overall, own)))
-        rows, mistakes, expected = np.transpose(totals)
-        return thresholds, rows, mistakes, expected
+        rows = len(ordered) - ordered[::-1].searchsorted(thresholds)  # at or above each
+        mistakes, expected = np.cumsum([wrong, self.expected[order]], axis=1, dtype=float)[
+            :, rows - 1
+        ]
+        own = [design_effect(wrong[:count], some(groups, slice(count))) for count in rows]
+        inflation = np.maximum(design_effect(wrong, groups), own)
+        return thresholds, rows / inflation, mistakes / inflation, expected / inflation
 
 
 def highest_safe_score(positives: Array, recall: float, groups: Groups = None) -> float | None:

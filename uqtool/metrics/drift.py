@@ -114,7 +114,8 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
     old, new, slack = check.reference, check.batch, check.slack
     sizes = round(old.rows), round(new.rows)
     counts = [np.round(each.below * size) for each, size in zip((old, new), sizes, strict=True)]
-    drawn = scipy.stats.hypergeom(sum(sizes), counts[0] + counts[1], sizes[1])
+    # Freezing the distribution would take longer than the test.
+    hypergeom, urn = scipy.stats.hypergeom, (sum(sizes), counts[0] + counts[1], sizes[1])
     fall = old.below - new.below
 
     def bounds(z: float) -> tuple[Array, Array]:  # Newcombe's, on the fall
@@ -122,8 +123,8 @@ def _largest_change(check: Check, rows: int, level: float) -> Estimate:
         return fall - np.hypot(old_down, new_up), fall + np.hypot(old_up, new_down)
 
     (least, most), (low, high) = bounds(scipy.stats.norm.isf(level)), bounds(Z)
-    fell = (drawn.cdf(counts[1]) <= level) & (least > slack if slack else True)
-    rose = (drawn.sf(counts[1] - 1) <= level) & (-most > slack if slack else True)
+    fell = (hypergeom.cdf(counts[1], *urn) <= level) & (least > slack if slack else True)
+    rose = (hypergeom.sf(counts[1] - 1, *urn) <= level) & (-most > slack if slack else True)
     proven = np.concatenate([least[fell], -most[rose]]) - slack
     value = max(np.abs(fall).max() - slack, 0)
     top = max(high.max() - slack, -low.min() - slack, value)
