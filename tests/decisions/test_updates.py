@@ -13,7 +13,8 @@ from uqtool.heads.core.hurdle import AmountPrediction
 from uqtool.heads.predictions import ClassPrediction, GaussianPrediction
 
 
-def followed(batches, fit_rows=1000):
+def corrections(batches, fit_rows=1000):
+    """Yield the correction after each batch."""
     form, filters = Correction.none_for(batches[0].prediction), None
     for units in batches:
         rows = len(units.targets)
@@ -22,7 +23,11 @@ def followed(batches, fit_rows=1000):
         filters, form, _ = learn(
             filters or Filters.start(form, halves, weights), form, halves, rows
         )
-    return form
+        yield form
+
+
+def followed(batches):
+    return list(corrections(batches))[-1]
 
 
 def classes(rows, seed, scale=1.0, bias=(0, 0, 0)):
@@ -53,9 +58,9 @@ def test_one_batch_of_a_label_gives_the_logistic_regression_on_its_logit():
 def test_a_new_temperature_and_class_mix_are_found_and_then_forgotten():
     shifted = [classes(300, seed, 0.5, (1, 0, -1)) for seed in range(8)]
 
-    found = followed(shifted)
-    again = followed([*shifted, *(classes(300, seed) for seed in range(8, 18))])
+    history = list(corrections([*shifted, *(classes(300, seed) for seed in range(8, 18))]))
 
+    found, again = history[len(shifted) - 1], history[-1]
     assert float(found.values[0].exp()) == pytest.approx(0.5, abs=0.08)
     assert float(found.values[1] - found.values[3]) == pytest.approx(2, abs=0.3)
     assert again.values.abs().max() < 0.15

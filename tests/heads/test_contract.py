@@ -19,14 +19,15 @@ from uqtool.heads.registry import KINDS, METHODS, find_fitter
 from uqtool.options.heads import HeadName, HeadSettings
 from uqtool.sampling import Relations
 
-QUICK = HeadSettings(max_steps=8, diffusion_steps=2)
+QUICK = HeadSettings(max_steps=8, diffusion_steps=2, hidden_units=24)
 VARIANTS = {
-    "vbll random": (replace(QUICK, hidden="random", hidden_units=24), METHODS["vbll"]),
+    "vbll random": (replace(QUICK, hidden="random"), METHODS["vbll"]),
     "vbll variational": (replace(QUICK, hidden="variational", hidden_units=8), METHODS["vbll"]),
     "vbll trained": (replace(QUICK, hidden="trained", hidden_units=8), ["regression"]),
     "vbll student-t": (HeadSettings(noise="student-t", hidden="none"), ["regression"]),
 }
 HEADS = {name: (QUICK, tasks) for name, tasks in METHODS.items()} | VARIANTS
+HEADS["auto"] = replace(QUICK, hidden_units=8), METHODS["auto"]  # it tries a variational layer
 CASES = [(name, task) for name, (_, tasks) in HEADS.items() for task in tasks]
 every_head = pytest.mark.parametrize(("name", "task"), CASES)
 # These build on heads that face the same checks, so their further fits wait for `-m slow`.

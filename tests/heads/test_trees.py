@@ -31,7 +31,8 @@ def as_data(x, y, **more):
     )
 
 
-def fitted(data):
+def fitted(data, hidden_units=32):
+    data = data.with_settings(hidden_units=hidden_units)
     return fit_default(replace(data, boosted=fit_boosted(data)))
 
 
@@ -77,7 +78,7 @@ def test_trees_find_steps_that_a_layer_smooths_over():
     chance = np.where(np.floor(x[:, 0]) % 2, 0.9, 0.1)
     y = (generator.random(4000) < chance).astype(np.int64)
 
-    fit = fitted(as_data(x[:1000], y[:1000]))
+    fit = fitted(as_data(x[:1000], y[:1000]), hidden_units=0)  # the layer at its full size
 
     entropy = -(0.9 * np.log(0.9) + 0.1 * np.log(0.1))
     nll = fit.head(torch.tensor(x[1000:])).nll(torch.tensor(y[1000:])).mean()
