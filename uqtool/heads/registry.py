@@ -1,11 +1,11 @@
 """Every head, by the name that users give it and by the kind that checkpoints store."""
 
 from uqtool.errors import InputError
-from uqtool.heads import calibrator  # noqa: F401  (no --head fits these, and KINDS needs them)
+from uqtool.heads import calibrator  # noqa: F401  (for KINDS)
 from uqtool.heads.auto import fit_auto
 from uqtool.heads.base import Fitter, Head
 from uqtool.heads.baselines import fit_temperature
-from uqtool.heads.depth import folded  # noqa: F401
+from uqtool.heads.depth import folded  # noqa: F401  (for KINDS)
 from uqtool.heads.diffusion.classifier import fit_diffusion_classifier
 from uqtool.heads.diffusion.regression import fit_diffusion_regression
 from uqtool.heads.laplace import fit_laplace_classifier, fit_laplace_regression
@@ -27,6 +27,7 @@ METHODS: dict[str, dict[Problem, Fitter]] = {
     "auto": {"classification": fit_auto, "regression": fit_auto},
 }
 
+# A head is found here once its module is imported, as those of METHODS are.
 KINDS: dict[str, type[Head]] = {head.kind: head for head in Head.__subclasses__()}
 
 

@@ -33,11 +33,10 @@ VARIATIONAL_BATCH_ROWS = 1_500
 
 
 class NetworkTrainer:
-    """Every weight has the prior N(0, 1). All the networks of all the folds train in step.
+    """A small ensemble of two-layer networks, each at a mode of its posterior.
 
-    A small ensemble of two-layer networks, each at a mode of its posterior.
-
-    They are trained under a plain linear output, which the Bayesian readout then replaces.
+    Every weight has the prior N(0, 1). All the networks of all the folds train in step, under a
+    plain linear output, which the Bayesian readout then replaces.
     """
 
     default_units, stored_draws = 64, 2
@@ -110,9 +109,8 @@ class NetworkTrainer:
 class VariationalTrainer:
     """A factorised Gaussian posterior over all the layer's weights, in units of their prior.
 
-    The collapsed bound of arXiv 2404.11599.
-
-    The hidden weights are sampled, and the last layer is integrated out exactly for each draw.
+    The collapsed bound of arXiv 2404.11599: the hidden weights are sampled, and the last layer is
+    integrated out exactly for each draw.
     """
 
     default_units, stored_draws = 50, 16
