@@ -69,11 +69,18 @@ def test_rare_classes_reach_the_test_rows():
     assert found.reported_coverage == pytest.approx(found.coverage, abs=0.04)
 
 
-@pytest.mark.parametrize(("column", "named"), [("patient_id", []), ("ward", ["Ward"])])
-def test_a_group_is_on_one_side_is_no_feature_and_is_remembered(column, named):
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        ("patient_id", {}),
+        ("patient_id", {"ignore_column": "patient_id"}),
+        ("ward", {"split_by": "Ward"}),
+    ],
+)
+def test_a_group_is_on_one_side_is_no_feature_and_is_remembered(column, options):
     rows = patients(jitter=1, has_id=True).rename(columns={"patient_id": column})
 
-    report = uqtool.fit_head(data=samples.write(rows, "d.csv"), split_by=named, **QUICK)
+    report = uqtool.fit_head(data=samples.write(rows, "d.csv"), **options, **QUICK)
 
     tested = rows.index.isin(scored_rows())
     assert not set(rows[column][tested]) & set(rows[column][~tested])

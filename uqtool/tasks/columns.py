@@ -125,8 +125,9 @@ def with_inputs(
     taken = [*labels, *ignored]
     if modality != "table":
         inputs = inputs or guess_input_columns(table, modality, [*taken, *grouping.columns])
+    # An ignored id is no feature, but the rows that share it are still related.
     grouping = with_guessed_groups(
-        grouping, table, [*inputs, *taken, *categorical], labels[0] if classifies else None
+        grouping, table, [*inputs, *labels, *categorical], labels[0] if classifies else None
     )
     if not inputs:
         time = grouping.time_column

@@ -115,7 +115,7 @@ class Ranking(UnitTask):
         note(
             f"Queries: {inputs[0]}, passages: {inputs[1]} (--input-column), graded by {labels[0]}."
         )
-        grouping = grouping_of(rows, options, [*inputs, *labels, *options.ignore_column])
+        grouping = grouping_of(rows, options, [*inputs, *labels])
         return ColumnRoles(name, "candidates", inputs, target_schema(labels, options), grouping)
 
     @classmethod
