@@ -103,7 +103,7 @@ def test_the_parts_are_the_calendars():
 
     for name, expected in (
         ("hour", times.hour),
-        ("weekday", times.weekday),
+        ("weekday", times.day_of_week),
         ("month", times.month - 1),
     ):
         assert DATE_PARTS[name].of(seconds).tolist() == expected.tolist()

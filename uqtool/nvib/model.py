@@ -39,7 +39,7 @@ def attach(
     """Give the attention layers that `run` reaches an NVIB form, at identity.
 
     `run` calls the model on any input; a text model on the CPU needs none. The model is changed
-    in place and called as before. Its state dict stays the same.
+    in place and called as before. Its state dict stays the same; if that changes, attach again.
     """
     if any(hasattr(module, LAYER_ATTRIBUTE) for module in model.modules()):
         raise InputError(f"NVIB is already attached to this {type(model).__name__}. Detach it.")
@@ -133,6 +133,7 @@ class Nvib:
         """Estimate the prior from the forward passes in the `with` block, which run at identity.
 
         With `sharded`, each process runs its own rows, or none, and all get the prior of them all.
+        Inside `generate` nothing marks the rows that have ended, so pass generations as labels.
         """
         moments = {layer.name: Moments() for layer in self.layers}
 

@@ -12,7 +12,7 @@ BoxFormat = Literal["xywh", "xyxy", "cxcywh"]
 Pooling = Literal["mean", "cls", "last", "max"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Decimal = Literal["point", "comma"]
-OodScore = Literal[
+OodScore = Literal[  # checkpoints store scores in this order, so a new one goes last
     "combined",
     "max-probability",
     "entropy",

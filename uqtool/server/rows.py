@@ -92,7 +92,7 @@ class RowReader:
 def _form(column: TableColumn | None, cell: Any) -> Hashable | None:
     """Return None for a cell such as 1,234 or 1/2/2024, which other rows could settle."""
     if column is None or column.categories is not None:
-        return type(cell)
+        return type(cell).__name__
     if column.date_parts:
         return ("date", clock_in(cell)) if ISO_DATE.match(str(cell)) else None
     is_exact = type(cell) is float or (type(cell) is int and abs(cell) < 2**53)
