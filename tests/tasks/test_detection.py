@@ -159,9 +159,27 @@ def scenes():
     return rows
 
 
+def write_in_capitals(rows, folder):
+    write_darknet(rows, folder)
+    for file in [*folder.rglob("*.txt"), folder / "obj.names"]:
+        file.rename(file.with_suffix(file.suffix.upper()))
+
+
+@pytest.mark.parametrize(
+    ("write", "damaged"), [(write_yolo, "data.yaml"), (write_voc, "Annotations/*.xml")]
+)
+def test_a_damaged_file_is_named_and_the_folders_are_not_taken_for_classes(model, write, damaged):
+    (folder := Path("data")).mkdir()
+    write(scenes(), folder)
+    (file := min(folder.glob(damaged))).write_text("")
+
+    with pytest.raises(uqtool.InputError, match=file.name):
+        uqtool.evaluate(model, folder)
+
+
 @pytest.mark.usefixtures("no_page")
 @pytest.mark.parametrize(
-    "write", [write_coco, write_voc, write_yolo, write_darknet, write_metadata]
+    "write", [write_coco, write_voc, write_yolo, write_darknet, write_in_capitals, write_metadata]
 )
 def test_every_layout_gives_the_same_figures(model, write):
     (folder := Path("data")).mkdir()

@@ -101,6 +101,31 @@ def test_every_layout_gives_the_figures_of_plain_lists(model, write):
     assert values(found) == pytest.approx(proposals.figures(model, queries), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("test.jsonl", lambda rows, path: rows.to_json(path, orient="records", lines=True)),
+        ("test.parquet", pd.DataFrame.to_parquet),
+        ("test.csv", lambda rows, path: rows.to_csv(path, sep=";", index=False, quoting=1)),
+        ("test.tsv", lambda rows, path: rows.iloc[:, [1, 0, 2]].to_csv(path, sep="\t")),
+    ],
+)
+def test_judgements_with_a_header_are_read_by_it(model, name, write):
+    folder = write_beir(queries(), Path("data"))
+    rows = pd.read_csv(file := folder / "qrels/test.tsv", sep="\t", dtype=str)
+    file.unlink()
+    write(rows, file.with_name(name))
+
+    found = uqtool.evaluate(model, folder)
+
+    assert values(found) == pytest.approx(proposals.figures(model, queries), rel=1e-4)
+
+
+def test_a_query_whose_passages_are_all_empty_is_refused(model):
+    with pytest.raises(uqtool.InputError, match="row 1: 'passages' must list"):
+        uqtool.evaluate(model, queries().assign(passages=lambda rows: [[""] * 6] * len(rows)))
+
+
 def test_judgements_with_no_irrelevant_passage_ask_for_a_run(model):
     folder = write_beir(queries(), Path("data"), with_run=False)
 

@@ -18,6 +18,7 @@ from tests.backbones import tiny
 from tests.commands.samples import values
 from tests.tasks import proposals
 from uqtool.data.inputs import items_in_memory
+from uqtool.data.sources import Reader
 from uqtool.tasks.transcription.grading import grade, pieces
 from uqtool.tasks.transcription.reader import STATISTICS, WORD_BYTES, SpeechReader
 
@@ -111,7 +112,7 @@ def write_librispeech(rows, folder):
     for at, (path, text) in enumerate(rows.to_numpy()):
         (chapter := folder / "dev-clean" / str(at) / "7").mkdir(parents=True)
         shutil.copy(path, chapter / f"{at}-7-0000.flac")
-        (chapter / f"{at}-7.trans.txt").write_text(f"{at}-7-0000 {text.upper()}\n")
+        (chapter / f"{at}-7.trans.txt").write_text(f"{at}-7-0000 {text.upper()}\n \n")
     return folder
 
 
@@ -135,6 +136,28 @@ def test_every_layout_gives_the_same_figures(model, write):
     found = uqtool.evaluate(model, write(clips(), folder))
 
     assert values(found) == pytest.approx(proposals.figures(model, clips), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{name}|Dr. {at}|{text}",
+        "{name}|anna|{text}",
+        "{name}|{text}|anna",
+        "{name}|{text}|{at}.5",
+        "wavs/{name}.wav|{text}|\n||",
+    ],
+)
+def test_a_transcript_is_told_from_the_other_fields_of_its_line(line):
+    Path("data/wavs").mkdir(parents=True)
+    rows = [{"name": f"LJ{at}", "at": at, "text": f"doctor number {at}"} for at in range(4)]
+    for row in rows:
+        Path(f"data/wavs/{row['name']}.wav").touch()
+    Path("data/metadata.csv").write_text("\n".join(line.format(**row) for row in rows))
+
+    found = Reader().open("data").scored_table().arrow.to_pylist()
+
+    assert found == [{"path": f"data/wavs/{x['name']}.wav", "text": x["text"]} for x in rows]
 
 
 def test_silence_a_click_stereo_and_a_long_clip_are_heard_whole(model):

@@ -32,7 +32,7 @@ def cell_text(cell: object) -> str | None:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None
     text = str(cell).strip()
-    if re.fullmatch(r"-?\d\.\d+[eE]\+0\d", text):  # as numpy.savetxt writes it
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", text):  # as numpy.savetxt or Excel writes it
         text = str(float(text))
     whole = re.fullmatch(r"(-?(?:0|[1-9]\d*))(?:\.0+|,00?)", text)
     return (whole[1] if whole else text) or None

@@ -132,7 +132,7 @@ class Reader:
 
     def _file(self, path: Path) -> SplitReaders:
         if path.suffix.lower() != ".xlsx":
-            return {WHOLE: partial(self._table, [path])}
+            return {WHOLE: partial(self.table, [path])}
         sheets = read_sheets(path)
         read = partial(table_from_sheet, path)
         splits: SplitReaders = _by_split(path, ((t, partial(read, t, sheets[t])) for t in sheets))
@@ -147,7 +147,8 @@ class Reader:
 
         return {WHOLE: read_largest, **splits}
 
-    def _table(self, paths: list[Path]) -> Table:
+    def table(self, paths: list[Path]) -> Table:
+        """Read one file, or one split's shards, whatever layout they are a part of."""
         return replace(self._read(paths), file=paths[0])
 
     def _read(self, paths: list[Path]) -> Table:
@@ -181,7 +182,7 @@ class Reader:
             if file.is_file() and file.suffix.lower() in TABLE_SUFFIXES:
                 tables[split_name(re.sub(SHARD, "", file.stem))].append(file)
         from_files: SplitReaders = {
-            name: partial(self._table, files) for name, files in tables.items()
+            name: partial(self.table, files) for name, files in tables.items()
         }
 
         if tables.keys() & SPLIT_NAMES.values():
@@ -203,9 +204,7 @@ class Reader:
                     ". Pass one of them, or name them train, validation and test."
                 )
             return {WHOLE: from_files.popitem()[1]}
-        return {
-            WHOLE: partial(read_folder, folder, self.encoding, lambda file: self._table([file]))
-        }
+        return {WHOLE: partial(read_folder, folder, self.encoding, lambda file: self.table([file]))}
 
     def _split_folder(self, folder: Path) -> Table:
         return self.open(folder).scored_table()

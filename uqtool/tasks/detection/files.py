@@ -44,7 +44,11 @@ def open_layout(path: Path, reader: Any) -> Splits | None:
     for file in (x for x in entries if x.suffix.lower() in (".yaml", ".yml")):
         if isinstance(settings := _yaml(file), dict) and "names" in settings:
             return _yolo(file, settings)
-    if (names := [x for x in entries if x.suffix == ".names"]) and path.is_dir():  # Darknet's
+        if file.stem.lower() == "data" and any(map(_holds_labels, [file.parent, *entries])):
+            raise InputError(f"{file} must be YAML that lists the classes as `names`. Mend it.")
+    if (
+        names := [x for x in entries if x.suffix.lower() == ".names"]
+    ) and path.is_dir():  # Darknet's
         return _yolo(names[0], {"names": read_text(names[0], None).splitlines(), "train": "."})
     if coco := [x for x in entries + inner if x.suffix.lower() == ".json" and _is_coco(x)]:
         coco = [x for x in coco if "instances" in x.name] or coco
@@ -55,8 +59,13 @@ def open_layout(path: Path, reader: Any) -> Splits | None:
             )
         return {k if coco[1:] else "all": partial(_coco, x) for k, x in splits.items()}
     if path.is_dir() and (voc := [x for x in inner or entries if x.suffix.lower() == ".xml"]):
-        return _voc_splits(path, voc) if b"<annotation" in voc[0].read_bytes()[:PEEKED] else None
+        is_voc = any(b"<annotation" in each.read_bytes()[:PEEKED] for each in voc[:10])
+        return _voc_splits(path, voc) if is_voc else None
     return None
+
+
+def _holds_labels(folder: Path) -> bool:
+    return (folder / "labels").is_dir() and (folder / "images").is_dir()
 
 
 def _split_of(file: Path) -> str:
@@ -204,9 +213,8 @@ def _yolo_table(file: Path, images: list[Path], names: dict[str, str]) -> Table:
     for image in images:
         before, middle, after = str(image).rpartition(f"{os.sep}images{os.sep}")
         beside = f"{before}{os.sep}labels{os.sep}{after}" if middle else after
-        labels = Path(beside).with_suffix(".txt")
-        has_lines = labels.is_file() and labels.stat().st_size
-        lines = read_text(labels, None).splitlines() if has_lines else []
+        labels = next(filter(Path.is_file, map(Path(beside).with_suffix, (".txt", ".TXT"))), None)
+        lines = read_text(labels, None).splitlines() if labels else []
         found[str(image)] = [
             _yolo_box(x.split(), names, f"{labels}, line {at}")
             for at, x in enumerate(lines, 1)

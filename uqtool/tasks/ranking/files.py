@@ -12,11 +12,13 @@ import pyarrow as pa
 
 from uqtool.data.labels import cell_text
 from uqtool.data.names import SPLIT_NAMES, split_name
+from uqtool.data.numbers import is_number
 from uqtool.data.readers.delimited import read_text
 from uqtool.data.readers.folders import visible
 from uqtool.data.table import Table
 from uqtool.errors import InputError
 from uqtool.messages import listing, note, percent
+from uqtool.storage.places import TABLE_SUFFIXES
 
 NAMES = {
     "queries": re.compile(r"(queries|topics)"),
@@ -25,9 +27,19 @@ NAMES = {
 }
 ID_NAMES = ("_id", "id", "docid", "doc_id", "pid", "qid", "query_id")
 TEXT_NAMES = ("text", "contents", "query", "passage")
+JUDGED = [  # the columns of a query, a passage and a grade
+    re.compile(each, re.IGNORECASE)
+    for each in (
+        r"(query|q|topic)[ _-]?id",
+        r"(corpus|doc|document|passage|p)[ _-]?id|docno",
+        r"score|relevance|rel|grade|label",
+    )
+]
+PEEKED = 4096  # characters, in which a header stands
 MOST_CANDIDATES = 100  # from the top of a run
 
 Grades = dict[str, dict[str, int]]  # by query, and then by passage
+Judgement = tuple[str, str | None, str | None, str | None]  # its place, then the three `JUDGED`
 
 
 def open_layout(path: Path, reader: Any) -> dict[str, Callable[[], Table]] | None:
@@ -75,7 +87,7 @@ def _table(
     folder: Path, found: dict[str, list[Path]], reader: Any, qrels: Path | None, run: Path | None
 ) -> Table:
     split = _split_of(qrels or run or folder)
-    grades = _grades(qrels, reader.encoding) if qrels else {}
+    grades = _grades(qrels, reader) if qrels else {}
     if run or found["run"]:
         run = run or _only(found["run"], split)
         every = _run(run, reader.encoding)
@@ -114,17 +126,36 @@ def _fields(file: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]
             yield number, fields
 
 
-def _grades(file: Path, encoding: str | None) -> Grades:
-    """TREC has a query, an unused field, a passage and a grade. BEIR has three, and a header."""
+def _grades(file: Path, reader: Any) -> Grades:
     grades: Grades = defaultdict(dict)
-    for at, (number, fields) in enumerate(_fields(file, encoding)):
-        if len(fields) in (3, 4) and re.fullmatch(r"-?\d+(\.0)?", fields[-1]):
-            grades[fields[0]][fields[-2]] = int(float(fields[-1]))
-        elif at:
-            raise InputError(
-                f"{file}, line {number}: expected a query, a passage and a whole grade."
-            )
+    for where, query, passage, grade in _named_grades(file, reader) or _bare_grades(file, reader):
+        if not (query and passage and re.fullmatch(r"-?\d+", grade or "")):
+            raise InputError(f"{where}: expected a query, a passage and a whole grade.")
+        grades[query][passage] = int(grade or 0)
     return dict(grades)
+
+
+def _named_grades(file: Path, reader: Any) -> Iterator[Judgement] | None:
+    """With a header, as in BEIR, the judgements are a table like any other."""
+    if (suffix := file.suffix.lower()) not in TABLE_SUFFIXES:
+        return None
+    is_binary = suffix in (".parquet", ".xlsx")
+    if not (is_binary or JUDGED[0].search(read_text(file, reader.encoding, PEEKED))):
+        return None
+    table = reader.table([file])
+    names = [next(filter(each.fullmatch, table.columns), None) for each in JUDGED]
+    if None in names:
+        return None
+    cells = (map(cell_text, table.column(name).to_pylist()) for name in names)
+    return zip(map(table.where, range(len(table))), *cells, strict=True)
+
+
+def _bare_grades(file: Path, reader: Any) -> Iterator[Judgement]:
+    """TREC has a query, an unused field, a passage and a grade. Others leave out the second."""
+    for at, (number, fields) in enumerate(_fields(file, reader.encoding)):
+        if at or is_number(fields[-1]):  # or else it is a header
+            passage = fields[-2] if len(fields) in (3, 4) else None
+            yield f"{file}, line {number}", fields[0], passage, cell_text(fields[-1])
 
 
 def _run(file: Path, encoding: str | None) -> dict[str, list[str]]:

@@ -124,7 +124,7 @@ def read_candidates(table: Table, columns: Sequence[str]) -> Items:
     query, passage = find_inputs(table, columns)
     lists = [tuple(_texts(cell)) for cell in read_cells(table, passage)]
     rule = f"must list 1 to {MOST_PASSAGES:,} passages for its query. Remove it, or cut the list."
-    if wrong := [at for at, each in enumerate(lists) if not 0 < len(each) <= MOST_PASSAGES]:
+    if wrong := [at for at, each in enumerate(lists) if not any(each) or len(each) > MOST_PASSAGES]:
         table.refuse(dict.fromkeys(wrong, f"{passage!r} {rule}"))
     rows = list(map(Candidates, read_texts(table, query), lists))
     return Items("candidates", len(table), rows.__getitem__, table.where)
