@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import MISSING, Field
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Optional, get_origin
 
@@ -26,13 +27,6 @@ FAILED, BAD_INPUT, GATE_NOT_PASSED = 1, 2, 3
 HELP = {"-h", "--help", "--help-all"}
 COLLECTED_AFTER = 200_000  # new objects; at the usual 700, importing torch spends a fifth on it
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -40,7 +34,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -83,6 +76,21 @@ def _command(name: str, with_options: bool) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(list(map(_parameter, options)))  # type: ignore[attr-defined]
     command.__doc__ = COMMANDS[name].__doc__
     return command
+
+
+@cache
+def _program(named: str | None) -> Callable[..., None]:
+    """Declaring options takes most of the start-up, so only the named command's are declared."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in COMMANDS:
+        app.command(name)(_command(name, with_options=name == named))
+    app.command("run")(run_recipe)
+    return typer.main.get_command(app)
 
 
 def run_recipe(recipe: Annotated[Path, typer.Argument(help="A YAML file of steps.")]) -> None:
@@ -139,22 +147,17 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments and arguments[0] in COMMANDS and HELP & {*arguments}:
         print(help_of(arguments[0], in_full="--help-all" in arguments))
         sys.exit(0)
-    app.registered_commands.clear()
-    for name in COMMANDS:
-        # Declaring options takes most of the start-up, so only the named command's are declared.
-        app.command(name)(_command(name, with_options=name in arguments))
-    app.command("run")(run_recipe)
+    program = _program(next((each for each in arguments if each in COMMANDS), None))
     try:
         with distributed.sharing_rows():
-            app(_one_flag_each(arguments), prog_name="uqtool")
+            program(_one_flag_each(arguments), prog_name="uqtool")
     except UnreadableRowsError as error:
         can_skip = arguments[0] == "predict" and "--skip-unreadable" not in arguments
         advice = "\n--skip-unreadable marks such rows, and goes on." if can_skip else ""
         _stop(f"{error}{advice}", BAD_INPUT)
     except UndecidedError as error:
-        _stop(
-            error.with_command([] if arguments[0] == "run" else ["uqtool", *arguments]), BAD_INPUT
-        )
+        command = [] if arguments[0] == "run" else ["uqtool", *arguments]
+        _stop(error.with_command(command), BAD_INPUT)
     except InputError as error:
         _stop(str(error), BAD_INPUT)
     except FitError as error:

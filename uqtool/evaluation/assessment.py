@@ -18,7 +18,7 @@ from uqtool.messages import show, transcript, warn
 from uqtool.metrics import classification, detection
 from uqtool.metrics.estimates import Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
-from uqtool.predictor.manifest import Manifest
+from uqtool.predictor.manifest import Manifest, library_versions
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.private import private_folders, without_folders
 from uqtool.report.batch_verdict import batch_verdict
@@ -189,7 +189,7 @@ def _heading(manifest: Manifest, plan: Plan, options: Any, command: str) -> dict
             "seed": options.seed,
             "dtype": manifest.dtype,
             "own_split": plan.is_own_split,
-            "versions": Manifest.model_fields["versions"].get_default(call_default_factory=True),
+            "versions": library_versions(),
             **how,
         },
     }

@@ -1,9 +1,11 @@
 """Checking a command's options, whether they came from a shell, a recipe or Python."""
 
 import difflib
+import operator
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, fields
+from functools import cache
 from typing import Any, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -13,7 +15,11 @@ from uqtool.messages import listing
 from uqtool.options.commands import COMMANDS, LoadOptions
 from uqtool.options.values import flag
 
-_LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+LIMITS = {
+    "least": ("at least", operator.ge),
+    "above": ("above", operator.gt),
+    "below": ("below", operator.lt),
+}
 
 
 def parse_options(command: str, given: Mapping[str, Any]) -> Any:
@@ -48,9 +54,8 @@ def _value(option: Field[Any], given: Any) -> Any:
         if isinstance(given, Mapping):
             given = [_pair(str(name), _text_if_path(each)) for name, each in given.items()]
         given = [_text_if_path(each) for each in (given if _is_several(given) else [given])]
-    kind: Any = option.type
     try:
-        value = TypeAdapter(kind, config=_LENIENT).validate_python(_text_if_path(given))
+        value = _validator(option.type).validate_python(_text_if_path(given))
     except ValidationError as error:
         rule = error.errors()[0]["msg"].partition(", unable")[0].replace("Input should", "it must")
         raise InputError(f"{flag(option.name)} is {given!r}, but {rule}.") from None
@@ -58,18 +63,16 @@ def _value(option: Field[Any], given: Any) -> Any:
         raise InputError(f"{flag(option.name)} is empty. Give it a value, or leave it out.")
     if isinstance(given, bool) and not isinstance(value, bool):
         raise InputError(f"{flag(option.name)} is {given}, but it must be a number.")
-    limits = option.metadata
-    if isinstance(value, int | float):
-        for rule, words, holds in (
-            ("least", "at least", lambda limit: value >= limit),
-            ("above", "above", lambda limit: value > limit),
-            ("below", "below", lambda limit: value < limit),
-        ):
-            if rule in limits and not holds(limits[rule]):
-                raise InputError(
-                    f"{flag(option.name)} is {value}, but must be {words} {limits[rule]}."
-                )
+    for rule, (words, holds) in LIMITS.items():
+        limit = option.metadata.get(rule)
+        if limit is not None and isinstance(value, int | float) and not holds(value, limit):
+            raise InputError(f"{flag(option.name)} is {value}, but must be {words} {limit}.")
     return value
+
+
+@cache
+def _validator(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
 def _is_several(given: Any) -> bool:

@@ -1,6 +1,7 @@
 """What `uqtool.json` holds. Format 1 is for good: a new field needs a default."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -64,8 +65,11 @@ class ModuleRecord(BaseModel, extra="forbid", frozen=True):
     weights_hash: str
 
 
-def _versions() -> dict[str, str]:
-    return {"uqtool": __version__} | {n: version(n) for n in ("torch", "transformers", "timm")}
+_installed = cache(version)  # which parses a package's whole description
+
+
+def library_versions() -> dict[str, str]:
+    return {"uqtool": __version__} | {n: _installed(n) for n in ("torch", "transformers", "timm")}
 
 
 class Manifest(BaseModel, extra="forbid", frozen=True):
@@ -91,7 +95,7 @@ class Manifest(BaseModel, extra="forbid", frozen=True):
     fit_figures: dict[str, dict[str, Any]] = {}  # from the fit's report, once an update replaces it
     seed: int
     warnings: list[str] = []  # of the fit; every later report repeats them
-    versions: dict[str, str] = Field(default_factory=_versions)
+    versions: dict[str, str] = Field(default_factory=library_versions)
 
     @field_validator("task")
     @classmethod

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 from xml.etree import ElementTree
 
@@ -23,6 +24,34 @@ def render_page(
 ) -> str:
     from uqtool.report.figures import figures
 
+    fitted, wording = report["models"]["fitted"], wording_of(report)
+    shared = {
+        "report": report,
+        "figures": figures(report, curves),
+        "examples": examples,
+        "METRICS": wording.metrics,
+    }
+    is_labelled = report.get("labelled", True)
+    page = _templates().get_template("page.html" if is_labelled else "batch.html")
+    if not is_labelled:
+        return page.render(
+            **shared,
+            moved_columns=moved_columns(report),
+            moved_classes=moved_classes(report)[:MOST_SHARES_SHOWN],
+        )
+    recalls = {name: each["recall"] for name, each in fitted.get("class", {}).items()}
+    weakest = sorted((x for x in recalls if recalls[x]["rows"]), key=lambda x: recalls[x]["value"])
+    return page.render(
+        **shared,
+        brief=words.tiles(report),
+        own_slices={key: each for key, each in wording.slices.items() if key in fitted},
+        weakest_classes=weakest[:MOST_CLASSES_SHOWN],
+    )
+
+
+@cache
+def _templates() -> Environment:
+    """It keeps each template that it has compiled, which takes longer than filling it in."""
     pages = Environment(
         loader=PackageLoader("uqtool.report"),
         autoescape=True,
@@ -30,38 +59,9 @@ def render_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {
-        "number": number,
-        "percent": percent,
-        "interval": words.interval,
-        "setting": _setting,
-    }
-    pages.globals |= {
-        "words": words,
-        "UPDATED": SETTINGS,
-        "METRICS": wording_of(report).metrics,
-        "own_slices": {
-            key: each
-            for key, each in wording_of(report).slices.items()
-            if key in report["models"]["fitted"]
-        },
-        "brief": words.tiles(report),
-    }
-    shared = {"report": report, "figures": figures(report, curves), "examples": examples}
-    if not report.get("labelled", True):
-        return pages.get_template("batch.html").render(
-            **shared,
-            moved_columns=moved_columns(report),
-            moved_classes=moved_classes(report)[:MOST_SHARES_SHOWN],
-        )
-    classes = report["models"]["fitted"].get("class", {})
-    with_rows = [name for name, each in classes.items() if each["recall"]["rows"]]
-    return pages.get_template("page.html").render(
-        **shared,
-        weakest_classes=sorted(with_rows, key=lambda name: classes[name]["recall"]["value"])[
-            :MOST_CLASSES_SHOWN
-        ],
-    )
+    pages.filters.update(number=number, percent=percent, interval=words.interval, setting=_setting)
+    pages.globals.update(words=words, UPDATED=SETTINGS)
+    return pages
 
 
 def _setting(value: Any) -> str:
