@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy import stats
+from scipy.special import stdtr
 
 from uqtool.data.dates import holds_dates, read_dates
 from uqtool.data.inputs import Vectors
@@ -137,11 +137,11 @@ def _slices(table: Table, column: str) -> Iterator[Slice]:
             yield Slice(column, part, str(value), (cells == value).to_numpy(dtype=bool))
     elif is_number or is_text(kind):
         values, what = (numbers, "") if is_number else (cells.str.len(), " by length")
-        fifths = np.ceil(len(FIFTHS) * values.rank(pct=True)).to_numpy()
+        fifths = np.ceil(len(FIFTHS) * values.rank(pct=True).to_numpy())
+        values, unit = values.to_numpy(), "" if is_number else " characters"
         for at, name in enumerate(FIFTHS, start=1):
             if (inside := fifths == at).any():
-                ends = f"{values[inside].min():.4g} to {values[inside].max():.4g}"
-                ends += "" if is_number else " characters"
+                ends = f"{values[inside].min():.4g} to {values[inside].max():.4g}{unit}"
                 yield Slice(column, f"its {name} fifth{what}", ends, inside)
 
 
@@ -157,7 +157,8 @@ def _excess(losses: Array, inside: Array, groups: Array, half: Array) -> dict[st
         influence[side] = sign * (losses[side, 0] - means[-1] * losses[side, 1]) / max(units, 1)
     freedom = min(counts) - 1
     error = np.sqrt(np.square(np.bincount(groups, influence)).sum() * (freedom + 1) / freedom)
-    chance = stats.t.sf((means[0] - means[1]) / error, freedom) if error > 0 else 1.0
+    # The upper tail of Student's t.
+    chance = stdtr(freedom, (means[1] - means[0]) / error) if error > 0 else 1.0
     found = {"chance": chance, "nll": means[0], "others": means[1], "share": inside.mean()}
     return {key: float(each) for key, each in found.items()} | {"rows": int(sides[0].sum())}
 
