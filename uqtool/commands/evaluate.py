@@ -25,9 +25,9 @@ from uqtool.predictor.manifest import Manifest, Method
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.stored import Stored
 from uqtool.report.files import report_files
-from uqtool.report.gates import Gate, Requirement, decided
+from uqtool.report.gates import Gate, Requirement, check_early, decided
 from uqtool.report.render import junit_xml, markdown
-from uqtool.storage import checkpoint
+from uqtool.storage.checkpoint import names_checkpoint
 from uqtool.storage.writing import write_files
 from uqtool.tasks.logged import logged_kind
 from uqtool.tasks.plan import Plan
@@ -48,35 +48,26 @@ def evaluate(options: EvaluateOptions, module: nn.Module | None = None) -> dict[
             "Logged scores are scored as they are, with --data and no model. A checkpoint "
             "remembers its columns, and --input-column renames them."
         )
-    if (
-        not is_logged
-        and isinstance(model, str)
-        and (
-            checkpoint.is_checkpoint(Path(model).expanduser())
-            or model == DEFAULT_CHECKPOINT
-            or options.data is None
-        )
-    ):
+    is_stored = isinstance(model, str) and (
+        model == DEFAULT_CHECKPOINT or options.data is None or names_checkpoint(model)
+    )
+    if is_stored and not is_logged:
         stored = Stored.read(options.checkpoint)
         manifest, predictor, plan = open_with_rows(stored, options, module)
         plan = without_seen_rows(stored, plan)
     else:
         manifest, predictor, plan, parts = _open_plain_model(None if is_logged else model, options)
-    is_labelled, sets = not plan.is_batch, {"ood": [*plan.ood], "shift": [*plan.shift]}
-    for each in requirements:
-        each.check_early(sets, predictor.task.wording({}), labelled=is_labelled)
+    check_early(requirements, plan, predictor.task)
     baseline = Baseline(Path(options.baseline), predictor.task) if options.baseline else None
 
-    if is_labelled:
-        assessment = assess(predictor, manifest, plan, options, "evaluate", parts)
-    else:
+    if plan.is_batch:
         assessment = assess_batch(predictor, manifest, plan, options)
-    report = assessment.report
+    else:
+        assessment = assess(predictor, manifest, plan, options, "evaluate", parts)
+    report, scores = assessment.report, assessment.row_scores
     compared: list[Gate] = []
     if baseline:
-        report["baseline"], compared = baseline.compared(
-            report, assessment.row_scores, options.seed
-        )
+        report["baseline"], compared = baseline.compared(report, scores, options.seed)
     report |= decided(requirements, report, compared)
     finished = assessment.finished()
     if distributed.is_first():

@@ -38,11 +38,10 @@ from uqtool.options.commands import FitHeadOptions
 from uqtool.options.heads import check_settings
 from uqtool.options.tasks import head_tasks
 from uqtool.predictor.manifest import Manifest, Method
-from uqtool.predictor.output import WRITERS
+from uqtool.predictor.output import write_table
 from uqtool.predictor.predictor import ScoredPart
 from uqtool.predictor.stored import NVIB_FILE
-from uqtool.report.gates import Requirement, decided
-from uqtool.storage.writing import replacing_file
+from uqtool.report.gates import Requirement, check_early, decided
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.fits import HeadMethod
 from uqtool.tasks.registry import find_task
@@ -76,10 +75,9 @@ def fit_head(options: FitHeadOptions) -> dict[str, Any]:
         return save(setup, manifest, fitted, files, assessment)
     suspects = suspect_labels(setup.task, fitted.rows, fitted.fit)
     assessment.report["suspects"] = len(suspects)
-    report, path = save(setup, manifest, fitted, files, assessment), Path(options.suspects)
+    report = save(setup, manifest, fitted, files, assessment)
     if distributed.is_first():
-        with replacing_file(path.expanduser()) as draft:
-            WRITERS[path.suffix.lower()](draft, iter([suspects]), [])
+        write_table(Path(options.suspects).expanduser(), [suspects])
     return report
 
 
@@ -98,10 +96,7 @@ def prepared(
         raise InputError(
             f"--calibration-rows may be at most half of the {len(setup.fitting)} fitting rows."
         )
-    for each in requirements:
-        each.check_early(
-            {"ood": [*setup.plan.ood], "shift": [*setup.plan.shift]}, setup.task.wording({})
-        )
+    check_early(requirements, setup.plan, setup.task)
     tap_depths(setup)
     setup = without_untrained_head(keep_related_together(setup).without_fitted_rows())
     return with_unlabelled(setup), name, method

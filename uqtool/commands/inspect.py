@@ -1,7 +1,6 @@
 """`inspect`: what uqtool finds in a model or a checkpoint, and what applies to it."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,15 +15,13 @@ from uqtool.options.commands import InspectOptions
 from uqtool.options.tasks import TASKS
 from uqtool.options.values import DEFAULT_CHECKPOINT
 from uqtool.predictor.stored import Stored, open_backbone, runtime_of
-from uqtool.storage import checkpoint
+from uqtool.storage.checkpoint import names_checkpoint
 from uqtool.tasks.registry import find_task
 
 
 def inspect(options: InspectOptions) -> dict[str, Any]:
     runtime = runtime_of(options)
-    if options.model == DEFAULT_CHECKPOINT or checkpoint.is_checkpoint(
-        Path(options.model).expanduser()
-    ):
+    if options.model == DEFAULT_CHECKPOINT or names_checkpoint(options.model):
         stored = Stored.read(options.model)
         found = {"checkpoint": str(stored.folder), **stored.manifest.model_dump(mode="json")}
         try:

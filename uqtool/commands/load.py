@@ -21,15 +21,13 @@ from uqtool.predictor.loaders import batches_of, checked_module
 from uqtool.predictor.manifest import Manifest
 from uqtool.predictor.output import prediction_batches
 from uqtool.predictor.predictor import Predictor
-from uqtool.predictor.stored import Stored, open_zero_shot
+from uqtool.predictor.stored import open_model
 
 WITHOUT_FLOAT64 = ("mps",)  # on these devices a backbone runs, and its head stays on the CPU
 
 
 def load(options: LoadOptions, module: nn.Module | None = None) -> "Model":
-    if options.classes:
-        return Model(*open_zero_shot(options.checkpoint, options), module)
-    return Model(*Stored.read(options.checkpoint).open(options), module)
+    return Model(*open_model(options), module)
 
 
 class Model(nn.Module):

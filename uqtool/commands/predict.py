@@ -21,20 +21,17 @@ from uqtool.errors import InputError, UnreadableRowsError
 from uqtool.messages import note, warn
 from uqtool.options.commands import PredictOptions
 from uqtool.predictor.loaders import checked_module
-from uqtool.predictor.output import WRITERS, prediction_batches
+from uqtool.predictor.output import prediction_batches, write_table
 from uqtool.predictor.predictor import Predictor
 from uqtool.predictor.stored import Stored, open_zero_shot
 from uqtool.sampling import sample
-from uqtool.storage.writing import replacing_file
 
 
 @only_for_resuming()
 def predict(options: PredictOptions) -> dict[str, Any]:
     out = Path(options.out).expanduser()
     stored = None if options.classes else Stored.read(options.checkpoint)
-    manifest, model = (
-        stored.open(options) if stored else open_zero_shot(options.checkpoint, options)
-    )
+    manifest, model = stored.open(options) if stored else open_zero_shot(options)
     checked_module(manifest, None)
     source = Reader(encoding=options.encoding, decimal=options.decimal).open(options.data)
     table = source.scored_table()
@@ -70,17 +67,12 @@ def predict(options: PredictOptions) -> dict[str, Any]:
         summary["adapted"] = model.shift is not None
     if unmet := unmet_target(model.thresholds(manifest.fit_rows)):
         warn(unmet)
-    batches = _counting(
-        prediction_batches(
-            model, inputs, source.name, records[positions], table, kept, errors=errors
-        ),
-        summary,
-    )
+    rows = records[positions]
+    batches = prediction_batches(model, inputs, source.name, rows, table, kept, errors=errors)
     if distributed.is_first():
-        with replacing_file(out) as draft:
-            WRITERS[out.suffix.lower()](draft, batches, manifest.labels)
+        write_table(out, _counting(batches, summary), manifest.labels)
     else:
-        for _ in batches:
+        for _ in batches:  # this process has its share of the rows to read
             pass
     distributed.wait_for_all()
     return summary | ({} if errors is None else {"unreadable": len(errors)})

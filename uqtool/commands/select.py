@@ -38,12 +38,12 @@ from uqtool.heads.predictions import as_array
 from uqtool.messages import note
 from uqtool.options.commands import SelectOptions
 from uqtool.options.parse import refuse_given
-from uqtool.predictor.output import WRITERS, copied
+from uqtool.predictor.output import copied, write_table
 from uqtool.predictor.predictor import Predictor
 from uqtool.predictor.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.sampling import Positions
-from uqtool.storage import checkpoint
-from uqtool.storage.writing import replacing_file, write_files
+from uqtool.storage.checkpoint import names_checkpoint
+from uqtool.storage.writing import write_files
 from uqtool.tasks.zero_shot import reader_for, zero_shot
 
 RANDOM_SHARE = 0.2
@@ -62,10 +62,8 @@ class Chooser:
 
 
 def select(options: SelectOptions) -> dict[str, Any]:
-    out, reader = (
-        Path(options.out).expanduser(),
-        Reader(encoding=options.encoding, decimal=options.decimal),
-    )
+    out = Path(options.out).expanduser()
+    reader = Reader(encoding=options.encoding, decimal=options.decimal)
     _check_replaceable(out, reader, options)
     whole = first_table(reader.open(options.data))
     order = pool_order(whole, options.seed)[: options.max_rows]
@@ -90,11 +88,10 @@ def select(options: SelectOptions) -> dict[str, Any]:
     columns[SAMPLING] = np.where(np.isin(picked, random), RANDOM, CHOSEN)
     if distributed.is_first():
         write_files(files)
-        with replacing_file(out) as draft:
-            if out.suffix.lower() == ".csv":
-                draft.write_bytes(as_csv(pa.table(columns)))
-            else:
-                WRITERS[out.suffix.lower()](draft, iter([pa.table(columns)]), [])
+        if out.suffix.lower() == ".csv":
+            write_files({out: as_csv(pa.table(columns))})
+        else:
+            write_table(out, [pa.table(columns)])
     counts = {"chosen": len(chosen), "random": len(random)}
     return {"out": str(out), "rows": len(picked), **counts, "label_column": chooser.label_column}
 
@@ -119,7 +116,7 @@ def _check_replaceable(out: Path, reader: Reader, options: SelectOptions) -> Non
 
 
 def _chooser(table: Table, options: SelectOptions) -> Chooser:
-    if options.model and checkpoint.is_checkpoint(Path(options.model).expanduser()):
+    if options.model and names_checkpoint(options.model):
         refuse_given(options, ["classes", "ignore_column"], "has no effect with a checkpoint")
         stored = Stored.read(options.model)
         manifest, predictor = stored.open(options)
@@ -128,9 +125,8 @@ def _chooser(table: Table, options: SelectOptions) -> Chooser:
             raise InputError(f"select is for one class a row from a model's files, not for {what}.")
         label = manifest.targets.columns[0] if len(manifest.targets.columns) == 1 else "label"
         label = "label" if "." in label else label
-        return Chooser(
-            predictor.members["fitted"].source, manifest.inputs, label, stored, predictor
-        )
+        reader = predictor.members["fitted"].source
+        return Chooser(reader, manifest.inputs, label, stored, predictor)
     source: FeatureSource = Precomputed()
     if options.model:
         source = open_backbone(options.model, options, runtime_of(options))
@@ -143,10 +139,8 @@ def _chooser(table: Table, options: SelectOptions) -> Chooser:
         )
         modality = "vector" if any(is_list(table.type(each)) for each in table.columns) else "table"
     taken = [table.require(name, "--ignore-column") for name in options.ignore_column]
-    taken += [
-        *own_columns(table),
-        *usually_named(table, LABEL_RANKS if options.model else LABEL_RANKS[:1]),
-    ]
+    taken += own_columns(table)
+    taken += usually_named(table, LABEL_RANKS if options.model else LABEL_RANKS[:1])
     columns = [table.require(name, "--input-column") for name in options.input_column]
     columns = columns or guess_input_columns(table, modality, taken)
     return Chooser(source, InputSchema.describe(modality, columns, [table]))
@@ -215,9 +209,8 @@ def _suggested(chooser: Chooser, inputs: Inputs, options: SelectOptions) -> list
         return [predictor.task.labels[each] for each in places.tolist()]
     if not options.classes or not isinstance(chooser.source, Extractor):
         return None
-    if (
-        found := zero_shot(chooser.source, read_classes(options.classes, options.encoding))
-    ) is None:
+    names = read_classes(options.classes, options.encoding)
+    if (found := zero_shot(chooser.source, names)) is None:
         note("This model cannot tell the classes by name, so it suggests none.")
         return None
     features = reader_for(chooser.source, found.settings).features(inputs, "the rows to label").last

@@ -12,7 +12,7 @@ from uqtool.errors import InputError
 from uqtool.messages import warn
 from uqtool.options.commands import ServeOptions
 from uqtool.predictor.loaders import checked_module
-from uqtool.predictor.stored import Stored, open_zero_shot
+from uqtool.predictor.stored import open_model
 
 SHORTEST_TOKEN = 16
 BACKLOG = 2048  # connections
@@ -37,11 +37,7 @@ def serve(options: ServeOptions) -> dict[str, Any]:
             "bearer token."
         )
     with _bound(options.host, options.port) as listener:
-        manifest, predictor = (
-            open_zero_shot(options.checkpoint, options)
-            if options.classes
-            else Stored.read(options.checkpoint).open(options)
-        )
+        manifest, predictor = open_model(options)
         checked_module(manifest, None)
         if unmet := unmet_target(predictor.thresholds(manifest.fit_rows)):
             warn(unmet)

@@ -30,7 +30,7 @@ from uqtool.predictor.manifest import Manifest, UpdateRecord
 from uqtool.predictor.predictor import Predictor, ScoredPart
 from uqtool.predictor.stored import HEAD_FILE, SPLIT_FILE, Stored
 from uqtool.report.files import report_files
-from uqtool.report.gates import Requirement, decided
+from uqtool.report.gates import Requirement, check_early, decided
 from uqtool.sampling import Positions
 from uqtool.storage import checkpoint
 from uqtool.storage.writing import REPORT_FILES, write_files
@@ -51,14 +51,14 @@ def update(options: UpdateOptions, module: nn.Module | None = None) -> dict[str,
         if checkpoint.identity(source) != identity:
             raise InputError(f"Another job changed {source} during this update. Run it again.")
         if stored.manifest.bundled and not is_in_place:
-            shutil.copytree(
-                checkpoint.file_of(source, checkpoint.BUNDLE), draft / checkpoint.BUNDLE
-            )
+            bundle = checkpoint.file_of(source, checkpoint.BUNDLE)
+            shutil.copytree(bundle, draft / checkpoint.BUNDLE)
         if finished is not None:
             write_files(report_files(draft, finished))
-        for file in () if finished else (checkpoint.file_of(source, x) for x in REPORT_FILES):
-            with suppress(FileNotFoundError):
-                shutil.copyfile(file, draft / file.name)
+        else:
+            for name in REPORT_FILES:
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(checkpoint.file_of(source, name), draft / name)
 
     if finished or not is_in_place:
         write(replace(following, folder=out, hashes=following.private_hashes()), options, add)
@@ -90,8 +90,7 @@ def next_checkpoint(
             f"{rows.name} has {len(rows)} new rows, and an update needs {FEWEST_ROWS}. Give them "
             "together with the next ones."
         )
-    for each in requirements:
-        each.check_early({"ood": [*plan.ood], "shift": [*plan.shift]}, task.wording({}))
+    check_early(requirements, plan, task)
     batches = _batches(rows, manifest, options.batch_rows)
     if predictor.held_out is None:
         refuse_given(options, ["batch_rows"], "needs a fitted head")
@@ -103,12 +102,13 @@ def next_checkpoint(
     assessment = assess(predictor, manifest, plan, options, "update", parts)
     report, records = assessment.report, list(manifest.updates)
     for places in batches:
-        frame = {k: x[places] for k, x in assessment.row_scores["test"].frames["fitted"].items()}
-        found = summarise({"": frame}, task.statistics, options.seed, frame.get("group"))
-        figures = _followed(
-            predictor, found.metrics[""] if batches[1:] else report["models"]["fitted"]
-        )
-        when = report["run"]["time"]
+        found = report["models"]["fitted"]
+        if len(batches) > 1:
+            scores = assessment.row_scores["test"].frames["fitted"]
+            frame = {key: x[places] for key, x in scores.items()}
+            summary = summarise({"": frame}, task.statistics, options.seed, frame.get("group"))
+            found = summary.metrics[""]
+        figures, when = _followed(predictor, found), report["run"]["time"]
         records.append(UpdateRecord(time=when, rows=len(places), digest=digest, figures=figures))
     at_the_fit = manifest.fit_figures if manifest.updates else _at_the_fit(stored, predictor)
     history = [each.model_dump(exclude={"digest"}) for each in records]

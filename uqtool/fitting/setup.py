@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from uqtool.options.parse import refuse_given
 from uqtool.predictor.loaders import through_module
 from uqtool.predictor.stored import Stored, open_backbone, refuse_model_options, runtime_of
 from uqtool.sampling import Relations, split
-from uqtool.storage import checkpoint
+from uqtool.storage.checkpoint import names_checkpoint
 from uqtool.tasks.base import Task
 from uqtool.tasks.columns import ColumnRoles
 from uqtool.tasks.logged import logged_kind
@@ -205,7 +204,7 @@ def open_inputs(model: object, options: ScoringOptions) -> RunInputs:
         return RunInputs(given, data, module=module)
     if not isinstance(model, str):
         raise InputError("The model must be a name, a folder or a torch.nn.Module.")
-    if not checkpoint.is_checkpoint(Path(model).expanduser()):
+    if not names_checkpoint(model):
         return RunInputs(given, data, open_backbone(model, options, runtime))
     parent = Stored.read(model)
     if parent.manifest.backbone is None and (
@@ -218,8 +217,7 @@ def open_inputs(model: object, options: ScoringOptions) -> RunInputs:
 
 
 def _is_of_scores(model: object) -> bool:
-    is_stored = isinstance(model, str) and checkpoint.is_checkpoint(Path(model).expanduser())
-    return is_stored and Stored.read(str(model)).manifest.inputs.scores is not None
+    return names_checkpoint(model) and Stored.read(str(model)).manifest.inputs.scores is not None
 
 
 def set_up(

@@ -5,7 +5,7 @@ import csv
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from uqtool.data.inputs import Inputs, Items
 from uqtool.data.labels import Labels
 from uqtool.data.table import Table, is_list
 from uqtool.predictor.predictor import Predictor
+from uqtool.storage.writing import replacing_file
 
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
@@ -79,9 +80,8 @@ def spread(found: pa.Table, table: Table, kept: list[str]) -> pa.Table:
     source = table.source.take(lines[order])
     columns: dict[str, Any] = {"row": table.source.record_numbers()[lines[order]]}
     for column in kept:
-        columns[f"input.{column}" if column in found.column_names else column] = copied(
-            source, column
-        )
+        taken = column in found.column_names
+        columns[f"input.{column}" if taken else column] = copied(source, column)
     for name, cells in zip(found.column_names[1:], found.columns[1:], strict=True):
         if is_list(cells.type):  # a row that could not be read has no items
             is_read = cells.is_valid().to_numpy()[owners]
@@ -121,7 +121,19 @@ def _to_arrow(values: Any) -> pa.Array:
     return pa.array(values, from_pandas=True)  # NaN becomes null
 
 
-def _parquet(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
+def write_table(path: Path, batches: Iterable[pa.Table], labels: Sequence[str] = ()) -> None:
+    """Write in the format of the path's suffix. In CSV, each label's probability has a column."""
+    with replacing_file(path) as draft:
+        if path.suffix.lower() == ".parquet":
+            _parquet(draft, iter(batches))
+        elif path.suffix.lower() == ".csv":
+            _csv(draft, batches, labels)
+        else:
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(f"{json_text(row)}\n" for x in batches for row in x.to_pylist())
+
+
+def _parquet(path: Path, batches: Iterator[pa.Table]) -> None:
     first = next(batches)
     with pq.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
@@ -129,17 +141,11 @@ def _parquet(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None
             writer.write_table(batch)
 
 
-def _json_lines(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for batch in batches:
-            file.writelines(f"{json_text(row)}\n" for row in batch.to_pylist())
-
-
-def _csv(path: Path, batches: Iterator[pa.Table], labels: list[str]) -> None:
+def _csv(path: Path, batches: Iterable[pa.Table], labels: Sequence[str]) -> None:
+    widened = "probabilities" if labels else None
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for number, batch in enumerate(batches):
-            widened = "probabilities" if labels else None
             if number == 0:
                 names = [
                     [f"{n}.{label}" for label in labels] if n == widened else [n]
@@ -175,10 +181,3 @@ def _strict(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-WRITERS: dict[str, Callable[[Path, Iterator[pa.Table], list[str]], None]] = {
-    ".parquet": _parquet,
-    ".csv": _csv,
-    ".jsonl": _json_lines,
-}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from uqtool.backbones.extractor import Extractor, Variant, pinned
-from uqtool.backbones.features import Precomputed, Runnable
+from uqtool.backbones.features import FeatureSource, Precomputed, Runnable
 from uqtool.backbones.loading.entry import choose_device
 from uqtool.backbones.loading.locate import ModelFiles, canonical_name
 from uqtool.backbones.spec import LOADER, BackboneSpec, Runtime
@@ -19,10 +19,11 @@ from uqtool.data.overlap import FITTED, FittedRowHashes
 from uqtool.data.schema import InputSchema, TargetSchema
 from uqtool.decisions.policy import Decisions
 from uqtool.errors import InputError
-from uqtool.heads.base import Frozen, Linear
+from uqtool.heads.base import Linear
 from uqtool.heads.baselines import unscaled
 from uqtool.heads.registry import KINDS
 from uqtool.messages import warn
+from uqtool.options.commands import LoadOptions
 from uqtool.options.groups import GenerationOptions, ModelOptions
 from uqtool.options.parse import refuse_given
 from uqtool.options.values import Dtype, flag
@@ -59,21 +60,17 @@ def open_backbone(model: str, options: ModelOptions, runtime: Runtime) -> Extrac
         if options.weights or not Path(model, "adapter_config.json").exists():
             raise InputError(f"--revision is for models on the Hub, not for {model}. Leave it out.")
         settings |= {"revision": None, "base_revision": options.revision}
-    return Extractor(
-        *pinned(BackboneSpec(model=model, loader=LOADER, **settings), runtime), runtime
-    )
+    spec = BackboneSpec(model=model, loader=LOADER, **settings)
+    return Extractor(*pinned(spec, runtime), runtime)
 
 
 def refuse_model_options(options: Any, spec: BackboneSpec | None) -> None:
     if spec is None:
-        refuse_given(
-            options, ["dtype", "compile", "batch_size"], "needs a MODEL's files to apply to"
-        )
+        running = ["dtype", "compile", "batch_size"]
+        refuse_given(options, running, "needs a MODEL's files to apply to")
+    cause = "would change the checkpoint's features" if spec else "needs a MODEL to apply to"
     for name in (each.name for each in fields(ModelOptions)):
         if getattr(options, name, None) not in (None, getattr(spec, name, None)):
-            cause = (
-                "would change the checkpoint's features" if spec else "needs a MODEL to apply to"
-            )
             raise InputError(f"{flag(name)} {cause}. Leave it out.")
 
 
@@ -115,26 +112,22 @@ class Stored:
     def extractor(self, runtime: Runtime) -> Extractor | None:
         if (spec := self.manifest.backbone) is None:
             return None
-        found = spec
         if self.manifest.bundled:
             bundle = checkpoint.file_of(self.folder, checkpoint.BUNDLE).resolve()
-            place = (
-                {"weights": str(bundle / PureWindowsPath(spec.weights).name)}
-                if spec.weights
-                else {"model": str(bundle)}
-            )
-            found = spec.model_copy(update=place)
+            if spec.weights:
+                place = {"weights": str(bundle / PureWindowsPath(spec.weights).name)}
+            else:
+                place = {"model": str(bundle)}
+            spec = spec.model_copy(update=place)
         nvib = self.manifest.nvib
         variant = nvib_variant(nvib, self.files[NVIB_FILE]) if nvib else None
-        return Extractor(*pinned(found, runtime), runtime, variant)
+        return Extractor(*pinned(spec, runtime), runtime, variant)
 
     def open(self, options: Any) -> tuple[Manifest, Predictor]:
         """Return the manifest as the options override it, and the model that it describes."""
         manifest, task = self.manifest, self.manifest.build_task()
-        runtime, decisions = (
-            runtime_of(options, manifest.dtype),
-            manifest.decisions.overridden(options),
-        )
+        runtime = runtime_of(options, manifest.dtype)
+        decisions = manifest.decisions.overridden(options)
         task.refuse_options(options)
         refuse_given(
             options, task.fixed_options, "would change what was calibrated, and needs a new fit"
@@ -147,46 +140,21 @@ class Stored:
         changes: dict[str, Any] = {"decisions": decisions, "dtype": runtime.dtype}
         plain = fitted = self.extractor(runtime) or Precomputed(taps=manifest.taps)
         if isinstance(fitted, Extractor):
-            plain = (
-                fitted.changed(None)
-                if fitted.variant and manifest.method.name == "nvib"
-                else fitted
-            )
+            if fitted.variant and manifest.method.name == "nvib":
+                plain = fitted.changed(None)
             fitted.tap(manifest.taps)
         if manifest.generation is not None:
             assert isinstance(plain, Extractor)
-            generation = changes["generation"] = manifest.generation.overridden(
-                options if isinstance(options, GenerationOptions) else GenerationOptions(),
-                plain.located,
-            )
+            given = options if isinstance(options, GenerationOptions) else GenerationOptions()
+            generation = manifest.generation.overridden(given, plain.located)
+            changes["generation"] = generation
             sources = {"fitted": fitted, "original": plain, "temperature": plain}
             members = generators(task, sources, generation, manifest.token_temperatures)
-            return manifest.model_copy(update=changes), Predictor(
-                task=task, members=members, decisions=decisions
-            )
-        tensors = {k: x.to(runtime.device) for k, x in upgraded(self.files[HEAD_FILE]).items()}
-        readers = {each: task.reader(each, manifest.inputs.prompting) for each in {plain, fitted}}
-        stored = {key.partition(".")[0] for key in tensors}
-        parts: dict[str, Any] = {
-            name: kind.from_tensors(tensors, f"{name}.")
-            for name, kind in STORED_PARTS.items()
-            if name in stored
-        }
-        predictor = Predictor(
-            task=task,
-            members={
-                name: Member(
-                    readers[fitted if name == "fitted" else plain], self._head(task, name, tensors)
-                )
-                for name in STORED_MODELS
-                if name in manifest.heads
-            },
-            decisions=decisions,
-            schema=manifest.inputs,
-            **parts,
-        )
-        if decisions != manifest.decisions or getattr(options, "target_error", None):
-            predictor.policy.refuse_unmet(manifest.fit_rows)
+            predictor = Predictor(task=task, members=members, decisions=decisions)
+        else:
+            predictor = self._with_heads(task, decisions, fitted, plain, runtime.device)
+            if decisions != manifest.decisions or getattr(options, "target_error", None):
+                predictor.policy.refuse_unmet(manifest.fit_rows)
         return manifest.model_copy(update=changes), predictor
 
     def seen(self, kind: str = FITTED) -> FittedRowHashes:
@@ -198,11 +166,31 @@ class Stored:
     def private_hashes(self) -> Tensors:
         return remembered_hashes(self.folder) if self.hashes is None else self.hashes
 
-    def _head(self, task: Task, name: str, tensors: Tensors) -> Frozen:
-        kind = self.manifest.heads[name]
-        if (head_type := task.head_type or KINDS.get(kind)) is None:
-            raise InputError(f"{self.folder} has a {kind} head. Upgrade uqtool to read it.")
-        return head_type.from_tensors(tensors, f"{name}.")
+    def _with_heads(
+        self,
+        task: Task,
+        decisions: Decisions,
+        fitted: FeatureSource,
+        plain: FeatureSource,
+        device: str,
+    ) -> Predictor:
+        """The baselines read the `plain` source, which has no NVIB."""
+        tensors = {k: x.to(device) for k, x in upgraded(self.files[HEAD_FILE]).items()}
+        schema, stored = self.manifest.inputs, {key.partition(".")[0] for key in tensors}
+        readers = {each: task.reader(each, schema.prompting) for each in {plain, fitted}}
+        parts: dict[str, Any] = {
+            name: kind.from_tensors(tensors, f"{name}.")
+            for name, kind in STORED_PARTS.items()
+            if name in stored
+        }
+        members = {}
+        for name in (name for name in STORED_MODELS if name in self.manifest.heads):
+            kind = self.manifest.heads[name]
+            if (head_type := task.head_type or KINDS.get(kind)) is None:
+                raise InputError(f"{self.folder} has a {kind} head. Upgrade uqtool to read it.")
+            head = head_type.from_tensors(tensors, f"{name}.")
+            members[name] = Member(readers[fitted if name == "fitted" else plain], head)
+        return Predictor(task=task, members=members, decisions=decisions, schema=schema, **parts)
 
 
 def bundle(located: ModelFiles, folder: Path) -> None:
@@ -215,9 +203,15 @@ def bundle(located: ModelFiles, folder: Path) -> None:
         bundle(located.base, folder / "base")
 
 
-def open_zero_shot(model: str, options: Any) -> tuple[Manifest, Predictor]:
+def open_model(options: LoadOptions) -> tuple[Manifest, Predictor]:
+    if options.classes:
+        return open_zero_shot(options)
+    return Stored.read(options.checkpoint).open(options)
+
+
+def open_zero_shot(options: LoadOptions) -> tuple[Manifest, Predictor]:
     """Return a plain model that predicts the --classes from their names."""
-    if checkpoint.is_checkpoint(Path(model).expanduser()):
+    if checkpoint.names_checkpoint(model := options.checkpoint):
         raise InputError("A checkpoint knows its classes. Leave --classes out.")
     runtime, names = runtime_of(options), read_classes(options.classes)
     extractor = open_backbone(model, ModelOptions(), runtime)

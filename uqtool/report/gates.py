@@ -13,6 +13,8 @@ from uqtool.errors import InputError
 from uqtool.messages import listing, number
 from uqtool.metrics.summary import Change, may_be_noise
 from uqtool.report.words import with_interval
+from uqtool.tasks.base import Task
+from uqtool.tasks.plan import Plan
 from uqtool.tasks.results import Wording
 
 FEWEST_ROWS = 30
@@ -30,6 +32,7 @@ UNLABELLED = (
     "share",
 )
 EITHER_WAY = ("flagged", "answered", "set_size")
+OF_ONE_CLASS = ("auroc", "average_precision", "recall", "precision")
 
 Figures = Mapping[str, Mapping[str, Any]]  # by dotted key
 
@@ -97,14 +100,9 @@ class Requirement:
         if path and section not in (sections := (*SECTIONS, *wording.slices)):
             raise self._unknown(section, sections)
         if section in sets and name not in map(str.lower, sets[section]):
-            raise InputError(
-                f"--require {self}: no --{section} set is called {name!r}. "
-                + (
-                    f"There are: {listing(sets[section])}."
-                    if sets[section]
-                    else f"Add --{section} DATA."
-                )
-            )
+            names = listing(sets[section])
+            fix = f"There are: {names}." if names else f"Add --{section} DATA."
+            raise InputError(f"--require {self}: no --{section} set is called {name!r}. {fix}")
 
     def decide(self, figures: Figures) -> Gate:
         """Pass if the whole 95% interval meets the limit, and fail if none of it does."""
@@ -125,15 +123,16 @@ class Requirement:
 
     def _unknown(self, name: str, known: Collection[str]) -> InputError:
         close = difflib.get_close_matches(name, list(known), n=1)
-        if "balanced_accuracy" in known and self.key.lower() in (
-            "auroc",
-            "average_precision",
-            "recall",
-            "precision",
-        ):
+        if "balanced_accuracy" in known and self.key.lower() in OF_ONE_CLASS:
             return InputError(f"--require {self} is here for one class. Name it with --positive.")
         hint = f"Did you mean {close[0]}?" if close else f"It has {listing(known, 20)}."
         return InputError(f"--require {self}: the report has no {name!r}. {hint}")
+
+
+def check_early(requirements: Sequence[Requirement], plan: Plan, task: Task) -> None:
+    sets = {"ood": plan.ood, "shift": plan.shift}
+    for each in requirements:
+        each.check_early(sets, task.wording({}), labelled=not plan.is_batch)
 
 
 def margin_of(change: Change, before: float, tests: int) -> float:
@@ -146,29 +145,20 @@ def regression_gates(
     changes: Mapping[str, Change | None], new: Figures, old: Figures
 ) -> list[Gate]:
     """Fail where a figure worsened by more than chance allows, with the chance shared out."""
-    gates = []
-    for key, change in changes.items():
+
+    def gate(key: str, change: Change | None) -> Gate:
         name = f"baseline: {key}"
         if change is None or not math.isfinite(change.loss + change.error):
-            gates.append(
-                Gate(name, "fail", "the baseline has this figure, and now it is undefined")
-            )
-            continue
-        before, now = old[key]["value"], new[key]["value"]
-        margin = margin_of(change, before, len(changes))
+            return Gate(name, "fail", "the baseline has this figure, and now it is undefined")
+        moved = f"{number(old[key]['value'])} → {number(new[key]['value'])}"
+        margin = margin_of(change, old[key]["value"], len(changes))
+        if change.loss > margin and may_be_noise(new[key]):
+            return Gate(name, "pass", f"{moved}, which a perfect model could show")
         how = "row by row" if change.paired else "on different rows"
-        detail = (
-            f"{number(before)} → {number(now)}, compared {how}; chance explains up to "
-            f"{number(margin)}"
-        )
-        is_worse = change.loss > margin
-        if is_worse and may_be_noise(new[key]):
-            is_worse, detail = (
-                False,
-                f"{number(before)} → {number(now)}, which a perfect model could show",
-            )
-        gates.append(Gate(name, "fail" if is_worse else "pass", detail))
-    return gates
+        detail = f"{moved}, compared {how}; chance explains up to {number(margin)}"
+        return Gate(name, "fail" if change.loss > margin else "pass", detail)
+
+    return [gate(key, change) for key, change in changes.items()]
 
 
 def decided(

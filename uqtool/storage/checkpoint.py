@@ -36,6 +36,11 @@ def is_checkpoint(path: Path) -> bool:
     return any(file_of(path, name).is_file() for name in (MANIFEST, *TENSOR_FILES))
 
 
+def names_checkpoint(model: object) -> bool:
+    """Say whether a command's MODEL, which may be a Hub id or a module, is a checkpoint."""
+    return isinstance(model, str) and is_checkpoint(Path(model).expanduser())
+
+
 def check_target(path: Path, overwrite: bool, *, bundles: bool = False) -> None:
     check_writable(path / ".new-file", "--out")
     if is_checkpoint(path):
