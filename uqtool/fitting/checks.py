@@ -33,24 +33,19 @@ def with_guarantees(setup: Setup) -> Setup:
     rows = setup.fitting if len(setup.fitting) else setup.plan.test
     if (column := options.coverage_by) is not None:
         table, labels = rows.tables[0], setup.roles.targets.columns
-        if column == BY_CLASS and table.find(column) not in (None, *labels):
-            note(
-                f"--coverage-by class means the labels. For the column, spell it {column.upper()}."
-            )
-        elif column != BY_CLASS:
-            column = table.require(column, "--coverage-by")
-            settled["coverage_by"] = BY_CLASS if column in labels else options.coverage_by
-        if (
-            settled.get("coverage_by", column) == BY_CLASS
-            and "label names" not in setup.task.traits
-        ):
+        if column == BY_CLASS:
+            if table.find(column) not in (None, *labels):
+                note("--coverage-by class means the labels. For the column, spell it CLASS.")
+        elif table.require(column, "--coverage-by") in labels:
+            column = settled["coverage_by"] = BY_CLASS
+        if column == BY_CLASS and "label names" not in setup.task.traits:
             raise InputError("--coverage-by class is for classifiers. Name a column of inputs.")
     if setup.classifies:
         if setup.roles.scores and options.ood_score is None:
             settled["ood_score"] = "entropy"  # scores alone show nothing but their own doubt
         if options.positive is None and len(setup.task.labels) == 2:
             settled["positive"] = _likely_positive(setup, rows)
-    setup = replace(setup, opened=replace(setup.opened, options=replace(options, **settled)))
+    setup = replace(setup, opened=setup.opened.with_options(**settled))
     if setup.classifies and len(setup.fitting):
         _check_counts(setup)
     return setup

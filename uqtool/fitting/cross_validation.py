@@ -63,13 +63,13 @@ def cross_validate(setup: Setup, fit: Callable[[Setup], Fitted]) -> tuple[Plan, 
 def in_fold(setup: Setup, split: Split, number: int) -> Iterator[Setup]:
     """Yield one fold's set-up. What it would say, the fit on all the rows has said."""
     kept, held_out = (take_tables(setup.fitting.tables, rows) for rows in split)
-    options = replace(setup.options, ood=[], shift=[], max_rows=None)
     splits = replace(setup.splits, fitting=list(kept), test=list(held_out), outliers={})
     try:
         with recording(quiet=True, silent=True):
-            yield setup.divided(splits, options)
+            yield setup.divided(splits, ood=[], shift=[], max_rows=None)
     except InputError as error:
-        raise InputError(f"Without fold {number} of --folds {options.folds}: {error}") from error
+        count = setup.options.folds
+        raise InputError(f"Without fold {number} of --folds {count}: {error}") from error
 
 
 def learning_curve(

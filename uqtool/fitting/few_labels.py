@@ -46,7 +46,7 @@ def as_classification(opened: RunInputs) -> RunInputs:
     """A few labels may be all digits, or all alike, and so say little of the task."""
     options = opened.options
     if options.task is None and (options.classes or own_columns(first_table(opened.data))):
-        return replace(opened, options=replace(options, task="classification"))
+        return opened.with_options(task="classification")
     return opened
 
 
@@ -60,11 +60,9 @@ def with_given_classes(opened: RunInputs, roles: ColumnRoles) -> ColumnRoles:
     if opened.extractor is not None and not options.no_own_head and len(roles.inputs) == 1:
         found = zero_shot(opened.extractor, names)
     roles = replace(roles, classes=Classes(names, {}, found is not None, are_given=True))
-    return (
-        roles
-        if found is None
-        else replace(roles, own_head=found.head, prompting=found.settings or None)
-    )
+    if found is None:
+        return roles
+    return replace(roles, own_head=found.head, prompting=found.settings or None)
 
 
 def with_no_class(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
@@ -73,22 +71,17 @@ def with_no_class(opened: RunInputs, roles: ColumnRoles) -> RunInputs:
         return opened
     classes = roles.classes.names if roles.classes else ()
     label = no_class_label(first_table(opened.data), roles.targets.columns, classes)
-    return replace(opened, options=replace(opened.options, ood_label=label)) if label else opened
+    return opened.with_options(ood_label=label) if label else opened
 
 
 def with_pool(opened: RunInputs, roles: ColumnRoles) -> tuple[RunInputs, ColumnRoles]:
     """Move the rows with no label to the pool, and settle how chosen rows are scored."""
-    options, data = opened.options, opened.data
-    is_a_round = bool(own_columns(first_table(data)))
-    if roles.task != "classification" or not (
-        is_a_round or options.classes or options.unlabelled is not None
-    ):
+    options, data, first = opened.options, opened.data, first_table(opened.data)
+    is_a_round = bool(own_columns(first))
+    may_have_a_pool = is_a_round or options.classes or options.unlabelled is not None
+    if roles.task != "classification" or not may_have_a_pool:
         return opened, roles
-    if (
-        not is_a_round
-        and first_table(data).find(SUGGESTED)
-        and not first_table(data).find(SAMPLING)
-    ):
+    if not is_a_round and first.find(SUGGESTED) and not first.find(SAMPLING):
         raise InputError(
             f"{data.name} has lost its column {SAMPLING!r}, without which chosen rows would be "
             f"scored. Restore it or, if every row was drawn at random, remove {SUGGESTED!r}."
@@ -99,19 +92,14 @@ def with_pool(opened: RunInputs, roles: ColumnRoles) -> tuple[RunInputs, ColumnR
         table = first_table(source)
         pool.append(table.take(np.sort(pool_order(table, options.seed))))
         added = [column for column in roles.inputs if not table.find(column)]
-        if (
-            is_a_round
-            and roles.modality == "table"
-            and 0 < len(added) < len(roles.inputs) / 2
-            and not options.input_column
-        ):
+        are_guessed = roles.modality == "table" and not options.input_column
+        if is_a_round and are_guessed and 0 < len(added) < len(roles.inputs) / 2:
             note(f"Left out, as the pool lacks them: {listing(added)}.")
             roles = replace(roles, inputs=[each for each in roles.inputs if each not in added])
     for name in (each for each in data.splits if each == "train" or len(splits) == 1):
         table = splits[name]()
-        labels = Labels.of(
-            table, roles.targets.class_columns(table, [], roles.inputs), roles.targets.label_map
-        )
+        columns = roles.targets.class_columns(table, [], roles.inputs)
+        labels = Labels.of(table, columns, roles.targets.label_map)
         is_empty = np.array([each is None for each in labels.values])
         if is_a_round and not options.classes:
             refuse_typos(labels)
@@ -126,17 +114,14 @@ def with_pool(opened: RunInputs, roles: ColumnRoles) -> tuple[RunInputs, ColumnR
             pool.append(empty.take(np.sort(pool_order(empty, options.seed))))
             splits[name] = cache(partial(table.take, np.flatnonzero(~is_empty)))
 
-    options = with_no_class(opened, roles).options
-    is_chosen = not are_random([first_table(data)]).all()
+    opened, is_chosen = with_no_class(opened, roles), not are_random([first]).all()
     if is_chosen and options.calibration_rows:
         raise InputError(
             "The rows that were drawn at random serve as --calibration-rows. Leave it out."
         )
     if is_chosen and options.test_data is None and len(splits) == 1:
-        options = replace(options, folds=options.folds or FOLDS)
-    return replace(
-        opened, options=options, data=replace(data, splits=splits), unlabelled=pool
-    ), roles
+        opened = opened.with_options(folds=options.folds or FOLDS)
+    return replace(opened, data=replace(data, splits=splits), unlabelled=pool), roles
 
 
 def with_unlabelled(setup: Setup) -> Setup:
@@ -150,9 +135,8 @@ def with_unlabelled(setup: Setup) -> Setup:
             f"Only {count} labelled rows were drawn at random, too few for sets at {coverage:g}. "
             + (f"Pass --coverage {lower} until there are more." if lower else "Select more rows.")
         )
-    if not setup.classifies or not (
-        setup.opened.unlabelled or options.classes or not is_random.all()
-    ):
+    has_more = setup.opened.unlabelled or options.classes or not is_random.all()
+    if not (setup.classifies and has_more):
         return setup
     tables = _unscored(setup)
     found: dict[tuple[str, bool], Unlabelled] = {}
@@ -178,10 +162,8 @@ def _read_pool(setup: Setup, tables: list[Table]) -> Unlabelled:
     if names is None and own is not None and prompting.get("unit_length"):
         spelt = own.weight  # captions, which only an image model's last layer is like
     elif reads_depths(setup):
-        reader, depths = (
-            EvenRow.fit(layout_of(source), pool.last, pool.layers["depths"]),
-            pool.layers["depths"],
-        )
+        depths = pool.layers["depths"]
+        reader = EvenRow.fit(layout_of(source), pool.last, depths)
         spelt = None if names is None else reader(names.last, names.layers["depths"])
         rows = allocate(len(rows), reader(rows[:1], depths[:1]))
         for part, *blocks in zip(*map(chunks, (rows, pool.last, depths)), strict=True):

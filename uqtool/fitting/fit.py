@@ -81,9 +81,8 @@ def fit(setup: Setup, method: HeadMethod, source: FeatureSource | None = None) -
         flagged = _flags(predictor, given, scored, scores, places)
         order, referred = found.held_out_rows.argsort(), None
         if isinstance(found.held_out, Prediction):
-            referred = some_rows(
-                found.held_out, order[torch.isin(found.held_out_rows[order], scored)]
-            )
+            is_scored = torch.isin(found.held_out_rows[order], scored)
+            referred = some_rows(found.held_out, order[is_scored])
     else:
         features = source.features(new.inputs, new.name).to(setup.device)
         prediction, scores, _ = predictor.run(features, new.inputs, new.targets)
@@ -165,8 +164,8 @@ def plain_model(setup: Setup) -> list[ScoredPart]:
     if task.problem == "regression" and not has_rows:
         return [part({"original": head}, held_out) for head, held_out in _spreads_by_fold(setup)]
     if task.problem is not None:
-        data = setup.data_of(setup.fitting if has_rows else rows)
-        check_own_head(setup, setup.fitting if has_rows else rows, data)
+        checked = setup.fitting if has_rows else rows
+        check_own_head(setup, checked, data := setup.data_of(checked))
         if has_rows:
             original, scaled = fit_baselines(data)
             return [part({"original": original, "temperature": scaled.head}, every)]
@@ -198,12 +197,9 @@ def _members(setup: Setup, heads: Mapping[str, Any]) -> dict[str, Member]:
 def _predictor(
     setup: Setup, members: dict[str, Member], decisions: Decisions, detector: Detector | None = None
 ) -> Predictor:
+    task, schema = setup.task, setup.reader.schema
     return Predictor(
-        task=setup.task,
-        members=members,
-        decisions=decisions,
-        schema=setup.reader.schema,
-        detector=detector,
+        task=task, members=members, decisions=decisions, schema=schema, detector=detector
     )
 
 

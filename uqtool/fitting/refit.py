@@ -24,13 +24,11 @@ def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
     """Return the options with the checkpoint's filled in, and its classes if they still apply."""
     if opened.parent is None or (manifest := opened.parent.manifest).generation:
         return opened, None
-    options, table = opened.options, first_table(opened.data)
-    schema, task = manifest.inputs, manifest.build_task()
-    if options.task in (None, manifest.task):
-        options = replace(
-            options, **_left_open(options, task.refit_options(schema, table, options))
-        )
-        opened = replace(opened, options=options)
+    table, schema, task = first_table(opened.data), manifest.inputs, manifest.build_task()
+    if opened.options.task in (None, manifest.task):
+        own = task.refit_options(schema, table, opened.options)
+        opened = opened.with_options(**_left_open(opened.options, own))
+    options = opened.options
     rows = f"{manifest.data.fit_rows:,} rows of {manifest.data.name}" if manifest.data else "rows"
     afresh = f"This fit starts afresh: it learns nothing from the {rows} behind {options.model}."
     if (labels := _same_labels(manifest, table, options)) is None:
@@ -47,7 +45,7 @@ def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
             schema.columns if is_known else schema.find_columns(table, (), labels)
         )
     if not (options.input_column or options.ignore_column):
-        stored["categorical_column"] = [c.name for c in manifest.inputs.encoding if c.categories]
+        stored["categorical_column"] = [c.name for c in schema.encoding if c.categories]
     if manifest.original == "zero-shot":
         stored["classes"] = manifest.labels
     if manifest.data is not None:
@@ -59,7 +57,7 @@ def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
     decisions = manifest.decisions.overridden(options).model_dump(
         exclude_defaults=True, exclude={"segments"}
     )
-    if (scores := manifest.inputs.scores) is not None and not logged_kind(options):
+    if (scores := schema.scores) is not None and not logged_kind(options):
         stored[f"{scores.kind}_column"] = stored.pop("input_column")
     kept = _left_open(options, stored | decisions)
     if manifest.method.name != "nvib":
@@ -70,9 +68,9 @@ def inherited(opened: RunInputs) -> tuple[RunInputs, Classes | None]:
             warn(f"{afresh} To learn from old and new rows, give --data once for each.")
     classes = None
     if manifest.task == "classification":
-        own = manifest.original == "checkpoint"
-        classes = Classes(manifest.labels, dict(manifest.targets.aliases), own)
-    return replace(opened, options=replace(options, **kept)), classes
+        are_its_own = manifest.original == "checkpoint"
+        classes = Classes(manifest.labels, dict(manifest.targets.aliases), are_its_own)
+    return opened.with_options(**kept), classes
 
 
 def _left_open(options: Any, stored: dict[str, Any]) -> dict[str, Any]:

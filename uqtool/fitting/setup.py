@@ -54,6 +54,9 @@ class RunInputs:
     parent: Stored | None = None  # the checkpoint that was given as the model
     unlabelled: Sequence[Table] = ()  # the pool's sample, and rows of the data with no label
 
+    def with_options(self, **changes: Any) -> "RunInputs":
+        return replace(self, options=replace(self.options, **changes))
+
     def own_head(self) -> OwnHead | None:
         if self.options.no_own_head:
             return None
@@ -103,13 +106,9 @@ class Setup:
     def data_of(self, rows: Rows, features: Features | None = None) -> FitData:
         """Without a class or numbers a row, outliers and folds go by one constant target."""
         found = features or self.source.features(rows.inputs, rows.name)
-        found, task, options = (
-            Features(found.last, found.layers).to(self.device),
-            self.task,
-            self.options,
-        )
+        found = Features(found.last, found.layers).to(self.device)
+        task, options, schema = self.task, self.options, self.reader.schema
         targets = rows.targets if task.problem else np.zeros((len(rows), 1))
-        schema = self.reader.schema
         return FitData(
             task=task.problem or "regression",
             features=found.last,
@@ -139,9 +138,9 @@ class Setup:
         is_rare = (counts < counts.mean() / 2) & (counts * held_out / len(rows) < fewest_rows(0.01))
         return bool((is_rare & (counts >= fewest_rows(0.1))).any())
 
-    def divided(self, splits: Splits, options: Any = None) -> "Setup":
+    def divided(self, splits: Splits, **options: Any) -> "Setup":
         """Return the same task under another split. A table's encoding is settled anew."""
-        opened = replace(self.opened, options=options or self.options)
+        opened = self.opened.with_options(**options)
         return replace(self, opened=opened, **_read(opened, self.roles, self.task, splits))
 
     @property
@@ -221,14 +220,10 @@ def _is_of_scores(model: object) -> bool:
 
 
 def set_up(
-    opened: RunInputs,
-    roles: ColumnRoles,
-    *,
-    validation_only: bool = False,
-    fits: bool = True,
+    opened: RunInputs, roles: ColumnRoles, *, validation_only: bool = False, fits: bool = True
 ) -> Setup:
     """`validation_only` leaves the train split out wherever there is a validation split to use."""
-    options, kind = opened.options, find_task(roles.task)
+    options, parent, kind = opened.options, opened.parent, find_task(roles.task)
     gather = partial(kind.gathered, inputs=roles.inputs)
     data = opened.data.changed(gather)
     kind.refuse_options(options)
@@ -265,9 +260,7 @@ def set_up(
         source=source,
         device=runtime_of(options).device,
         own_head=own_head,
-        also_seen=opened.parent.seen()
-        if opened.parent and opened.parent.manifest.nvib
-        else FittedRowHashes(),
+        also_seen=parent.seen() if parent and parent.manifest.nvib else FittedRowHashes(),
         **_read(opened, roles, task, splits),
     )
 
@@ -317,6 +310,5 @@ def _own_features(module: ModuleFeatures | None, roles: ColumnRoles) -> Precompu
     """A module does not say what its outputs mean, so they are taken to suit the task."""
     if module is None:
         return Precomputed(roles.own_head)
-    return Precomputed(
-        module.own_head and replace(module.own_head, problem=roles.task), module.taps
-    )
+    own = module.own_head and replace(module.own_head, problem=roles.task)
+    return Precomputed(own, module.taps)

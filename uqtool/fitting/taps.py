@@ -71,9 +71,12 @@ def read_depths(source: FeatureSource, items: Inputs, labels: list[str], data: F
     depths = Depths(layout=layout_of(source).to(data.features.device), allocate=allocate)
     if not (data.classifies and isinstance(source, Extractor) and isinstance(items, Items)):
         return depths
-    return with_copies(
-        replace(depths, names=_names(source, items, labels, data)), source, items, data
-    )
+    classes = data.targets.unique()
+    names = features_of_names(source, items, [labels[k] for k in classes.tolist()])
+    if names is not None:
+        names = names.to(str(data.features.device))
+        depths = replace(depths, names=Extra(names.last, names.layers["depths"], classes))
+    return with_copies(depths, source, items, data)
 
 
 def with_copies(
@@ -98,14 +101,6 @@ def with_copies(
     found = found.to(str(data.features.device))
     read = Extra(found.last, found.layers["depths"], data.targets.new_tensor(rows))
     return replace(depths, copies=read, kinds=data.targets.new_tensor(kinds))
-
-
-def _names(source: Extractor, items: Items, labels: list[str], data: FitData) -> Extra | None:
-    classes = data.targets.unique()
-    if (found := features_of_names(source, items, [labels[k] for k in classes.tolist()])) is None:
-        return None
-    found = found.to(str(data.features.device))
-    return Extra(found.last, found.layers["depths"], classes)
 
 
 def features_of_names(source: FeatureSource, items: Inputs, labels: list[str]) -> Features | None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uqtool.backbones.features import Features
 from uqtool.backbones.token_scores import token_temperature
 from uqtool.data.rows import Rows
 from uqtool.decisions.correction import MEMORIES, Correction, Filters, learn
@@ -19,7 +20,7 @@ from uqtool.errors import InputError
 from uqtool.heads.base import FitData
 from uqtool.heads.predictions import Prediction, as_array, optional_array, some_rows
 from uqtool.messages import recording
-from uqtool.metrics.estimates import Groups, some
+from uqtool.metrics.estimates import Array, Groups, some
 from uqtool.predictor.predictor import Predictor, Run
 from uqtool.sampling import Positions, Relations, folds, sample
 from uqtool.tasks.results import Scored
@@ -37,8 +38,10 @@ class Updated(NamedTuple):
 class _Half(NamedTuple):
     places: Positions
     rows: Rows
+    targets: Array
     groups: Groups
-    features: Any
+    segments: Tensor | None  # by --coverage-by
+    features: Features
     run: Run  # with no correction
 
 
@@ -49,7 +52,7 @@ def updated(predictor: Predictor, rows: Rows, groups: Groups, number: int, seed:
     alone = replace(predictor, members={k: predictor.members[k] for k in ("fitted", "original")})
     halves = _halves(replace(alone, correction=None), rows, groups, seed)
     detector = _following_detector(predictor, halves)
-    units = [task.units(each.run.prediction, _targets(each)) for each in halves]
+    units = [task.units(each.run.prediction, each.targets) for each in halves]
     served = [_held_out(predictor, each, predictor.correction) for each in halves]
     changes: dict[str, Any] = {"detector": detector}
     without: list[Any] = [None, None]
@@ -80,10 +83,8 @@ def updated(predictor: Predictor, rows: Rows, groups: Groups, number: int, seed:
 def updated_temperature(predictor: Predictor, rows: Rows, seed: int) -> float:
     """A generator has no sets or thresholds: only the temperature of its token probabilities."""
     reader: Any = predictor.members["fitted"].source
-    before, weight = (
-        reader.generation.temperature or 1.0,
-        len(rows) / (len(rows) + TEMPERATURE_ROWS),
-    )
+    before = reader.generation.temperature or 1.0
+    weight = len(rows) / (len(rows) + TEMPERATURE_ROWS)
     return float(before ** (1 - weight) * token_temperature(reader.generator, rows, seed) ** weight)
 
 
@@ -98,8 +99,12 @@ def _halves(predictor: Predictor, rows: Rows, groups: Groups, seed: int) -> list
         part = rows.take(places := chosen[np.sort(half)])
         with recording(quiet=True, silent=True):  # scoring them has said it all
             features = predictor.members["fitted"].features(part.inputs, rows.name)
+            segments = predictor.policy.segments_of(part.tables)
+        assert part.targets is not None
         run = predictor.run(features.to(predictor.device), part.inputs, part.targets)
-        found.append(_Half(places, part, some(groups, places), features, run))
+        found.append(
+            _Half(places, part, part.targets, some(groups, places), segments, features, run)
+        )
     return found
 
 
@@ -111,18 +116,9 @@ def _following_detector(predictor: Predictor, halves: list[_Half]) -> Detector:
     return predictor.detector.following({k: torch.cat([x[k] for x in inside]) for k in inside[0]})
 
 
-def _targets(half: _Half) -> Any:
-    return half.rows.targets
-
-
 def _predicted(predictor: Predictor, half: _Half, correction: Correction | None) -> Any:
     found = half.run.prediction
     return found if correction is None else predictor.task.corrected(found, correction)
-
-
-def _segments(predictor: Predictor, half: _Half) -> Tensor | None:
-    with recording(quiet=True, silent=True):
-        return predictor.policy.segments_of(half.rows.tables)
 
 
 def _held_out(predictor: Predictor, half: _Half, correction: Correction | None) -> HeldOut:
@@ -131,10 +127,10 @@ def _held_out(predictor: Predictor, half: _Half, correction: Correction | None) 
     flags, beyond = predictor.detector.flags(half.run.scores), half.run.batch.flagged
     return HeldOut.of(
         len(half.rows),
-        task.claims(prediction, _targets(half)),
-        task.truths(prediction, _targets(half)),
+        task.claims(prediction, half.targets),
+        task.truths(prediction, half.targets),
         half.groups,
-        optional_array(_segments(predictor, half)),
+        optional_array(half.segments),
         as_array(flags if beyond is None else flags | beyond[:, None]),
         optional_array(predictor.held_out.known),
     ).to(predictor.device)
@@ -142,11 +138,11 @@ def _held_out(predictor: Predictor, half: _Half, correction: Correction | None) 
 
 def _reference(predictor: Predictor, half: _Half, correction: Correction | None) -> Reference:
     task, prediction = predictor.task, _predicted(predictor, half, correction)
-    targets = _targets(half) if task.problem else np.zeros((len(half.rows), 1))
-    kept = (
-        np.flatnonzero(targets < len(task.labels)) if task.classifies else np.arange(len(targets))
-    )
-    at, segments = torch.tensor(kept, device=predictor.device), _segments(predictor, half)
+    targets = half.targets if task.problem else np.zeros((len(half.rows), 1))
+    kept = np.arange(len(targets))
+    if task.classifies:  # new rows may have a class that the head does not know
+        kept = kept[targets < len(task.labels)]
+    at = torch.tensor(kept, device=predictor.device)
     data = FitData(
         task=task.problem or "regression",
         features=at[:, None],
@@ -157,7 +153,7 @@ def _reference(predictor: Predictor, half: _Half, correction: Correction | None)
         data,
         some_rows(prediction, at) if isinstance(prediction, Prediction) else None,
         {name: values[at] for name, values in half.run.scores.items()},
-        None if segments is None else segments.to(at.device)[at],
+        None if half.segments is None else half.segments.to(at.device)[at],
         None,
     )
 
