@@ -1,10 +1,9 @@
 """Scoring a plan's rows, and gathering the figures into a report."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from uqtool.evaluation.examples import examples
 from uqtool.evaluation.stress import stressed
 from uqtool.messages import show, transcript, warn
 from uqtool.metrics import classification, detection
-from uqtool.metrics.estimates import Groups, share, some, undefined
+from uqtool.metrics.estimates import Array, Frame, Groups, share, some, undefined
 from uqtool.metrics.summary import Summary, summarise
 from uqtool.predictor.manifest import Manifest, library_versions
 from uqtool.predictor.predictor import Predictor, ScoredPart
@@ -25,7 +24,6 @@ from uqtool.report.batch_verdict import batch_verdict
 from uqtool.report.files import FORMAT, Bundle, RowScores, keyed
 from uqtool.report.findings import report_warnings
 from uqtool.report.verdict import verdict
-from uqtool.tasks.base import Task
 from uqtool.tasks.plan import Plan, row_hashes
 from uqtool.tasks.results import Scored
 
@@ -34,41 +32,32 @@ AT_A_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "ece", "confidence_gap"
 Place = tuple[str, ...]  # under each model, in the report
 
 
-@dataclass
 class ReportBuilder:
-    task: Task
-    seed: int
-    report: dict[str, Any]
-    private: list[Path]  # folders that the report must not name
-    row_scores: dict[str, RowScores] = field(default_factory=dict)  # by the set's key in the report
-    curves: dict[str, Any] = field(default_factory=dict)
-    examples: list[dict[str, Any]] = field(default_factory=list)
-    incomparable: Collection[str] = ()  # metrics on which no model is marked as better
-
-    @classmethod
-    def begin(
-        cls, task: Task, manifest: Manifest, plan: Plan, options: Any, command: str
-    ) -> "ReportBuilder":
-        heading = _heading(manifest, plan, options, command)
-        # At one threshold, a model that misses the target may well be right more often.
-        has_target = manifest.decisions.target_recall or manifest.decisions.target_precision
-        folders, incomparable = (
-            private_folders(options, manifest),
-            AT_A_THRESHOLD if has_target else (),
-        )
-        return cls(task, options.seed, heading, folders, incomparable=incomparable)
+    def __init__(
+        self, predictor: Predictor, manifest: Manifest, plan: Plan, options: Any, command: str
+    ) -> None:
+        self.predictor, self.manifest, self.plan, self.options = predictor, manifest, plan, options
+        self.task = predictor.task
+        self.report = _heading(manifest, plan, options, command)
+        self.row_scores: dict[str, RowScores] = {}  # by the set's key in the report
+        self.curves: dict[str, Any] = {}
+        self.examples: list[dict[str, Any]] = []
 
     def finished(self) -> Bundle:
         record, is_labelled = transcript(), self.report.get("labelled", True)
         for each in report_warnings(self.report) if is_labelled else ():
             warn(each)
         self.report |= {"warnings": list(record.warnings), "notes": list(record.notes)}
+        private = private_folders(self.options, self.manifest)
         for key in ("run", "warnings", "notes"):
-            self.report[key] = without_folders(self.report[key], self.private)
+            self.report[key] = without_folders(self.report[key], private)
         self.report["verdict"] = (
             verdict(self.report, self.task.primary) if is_labelled else batch_verdict(self.report)
         )
         return Bundle(self.report, self.row_scores, self.curves, self.examples)
+
+    def keep_scores(self, key: str, rows: Rows, frames: dict[str, Frame]) -> None:
+        self.row_scores[key] = RowScores(keyed(row_hashes(self.task, rows)), frames)
 
     def add(self, path: Place, by_model: dict[str, Any], section: str = "models") -> None:
         for model, figures in by_model.items():
@@ -79,25 +68,28 @@ class ReportBuilder:
 
     def add_summary(self, path: Place, summary: Summary) -> None:
         self.add(path, summary.metrics)
+        # At one threshold, a model that misses the target may well be right more often.
+        decisions = self.manifest.decisions
+        left_out = AT_A_THRESHOLD if decisions.target_recall or decisions.target_precision else ()
         differences = {
-            model: {name: x for name, x in figures.items() if name not in self.incomparable}
+            model: {name: x for name, x in figures.items() if name not in left_out}
             for model, figures in summary.differences.items()
         }
         self.add(path, differences, "differences")
 
     def add_scored(self, path: Place, scored: Scored) -> None:
-        self.add_summary(
-            path, summarise(scored.with_totals(), self.task.statistics, self.seed, scored.groups)
-        )
+        frames, seed = scored.with_totals(), self.options.seed
+        self.add_summary(path, summarise(frames, self.task.statistics, seed, scored.groups))
 
     def add_breakdown(
-        self, predictor: Predictor, plan: Plan, scored: Scored, options: Any
-    ) -> dict[int, list[str]]:
-        """Add where and when it does worst. Return the columns that make each outlier one."""
-        task, rows, columns = self.task, plan.test, unusual_columns(predictor, plan.test, scored)
+        self, scored: Scored, outliers: dict[str, Scored], usual: Array | None = None
+    ) -> None:
+        """Add where and when it does worst, and the examples. `usual` is as for `examples`."""
+        task, plan, rows, options = self.task, self.plan, self.plan.test, self.options
+        columns = unusual_columns(self.predictor, rows, scored)
         counts = Counter(name for names in columns.values() for name in names)
         found: dict[str, Any] = {
-            "over_time": over_time(task, rows, scored, plan.grouping.time_column, self.seed),
+            "over_time": over_time(task, rows, scored, plan.grouping.time_column, options.seed),
             "outlier_columns": counts
             and {"rows": len(columns), "counts": dict(counts.most_common())},
         }
@@ -108,7 +100,8 @@ class ReportBuilder:
                 show(f"In the column {each['column']}, {each['part']} is: {each.pop('cells')}.")
             found["worst_slices"] = slices
         self.report |= {key: each for key, each in found.items() if each}
-        return columns
+        schema = self.manifest.inputs
+        self.examples = examples(task, schema, plan, options, scored, outliers, columns, usual)
 
 
 def assess(
@@ -121,10 +114,9 @@ def assess(
 ) -> ReportBuilder:
     """`parts` share out the test rows, if `predictor` was fitted on them too."""
     task = predictor.task
-    result = ReportBuilder.begin(task, manifest, plan, options, command)
+    result = ReportBuilder(predictor, manifest, plan, options, command)
     parts = parts or [ScoredPart(predictor, plan.test, np.arange(len(plan.test)))]
-    is_out_of_fold = parts[0].predictor is not predictor
-    if is_out_of_fold:
+    if parts[0].predictor is not predictor:
         result.report["folds"] = len(parts)
 
     def record(key: str, rows: Rows, scored: Scored) -> Scored:
@@ -132,7 +124,7 @@ def assess(
         frames = {
             m: f if groups is None else f | {"group": groups} for m, f in scored.frames.items()
         }
-        result.row_scores[key] = RowScores(keyed(row_hashes(task, rows)), frames)
+        result.keep_scores(key, rows, frames)
         return replace(scored, groups=groups)
 
     scores = [part.predictor.score(part.rows) for part in parts]
@@ -157,8 +149,7 @@ def assess(
         result.add_scored(path, scored)
     if not options.examples:
         result.curves.pop("scatter", None)  # each of its points is a row's target
-    columns_of = result.add_breakdown(predictor, plan, test, options)
-    result.examples = examples(task, manifest.inputs, plan, options, test, outliers, columns_of)
+    result.add_breakdown(test, outliers)
     return result
 
 
@@ -214,10 +205,10 @@ def _add_detection(result: ReportBuilder, name: str, test: Scored, outliers: Sco
         for model, frame in outliers.frames.items()
         if "ood_score" in frame
     }
-    groups = (test.groups, outliers.groups)
+    groups, seed = (test.groups, outliers.groups), result.options.seed
     no_score = dict.fromkeys(detection.DETECTION, undefined("this model has no outlier score"))
     figures = {
-        m: detection.detection(*pairs[m], result.seed, groups) if m in pairs else no_score
+        m: detection.detection(*pairs[m], seed, groups) if m in pairs else no_score
         for m in test.frames
     }
     if outliers.flagged is not None:
@@ -232,6 +223,5 @@ def _add_detection(result: ReportBuilder, name: str, test: Scored, outliers: Sco
             model: dict(zip("xy", detection.roc(*pair), strict=True))
             for model, pair in pairs.items()
         }
-        result.curves.setdefault("ood", {})[name] = detection.histograms(*pairs["fitted"]) | {
-            "roc": roc
-        }
+        histograms = detection.histograms(*pairs["fitted"])
+        result.curves.setdefault("ood", {})[name] = histograms | {"roc": roc}

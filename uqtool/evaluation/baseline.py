@@ -47,13 +47,11 @@ class Baseline:
         changes: dict[str, Change | None] = {}
         paired = self._paired(row_scores, seed)
         for key in (key for key in self.figures if _set_of(key) not in unscored):
+            metric, old = key.rpartition(".")[2], self.figures[key]
             if figures.get(key, {}).get("value") is None:
                 changes[key] = None
             else:
-                metric = key.rpartition(".")[2]
-                changes[key] = paired.get(key) or unpaired_change(
-                    metric, figures[key], self.figures[key]
-                )
+                changes[key] = paired.get(key) or unpaired_change(metric, figures[key], old)
         if not paired:
             note(
                 "The baseline has no rows.parquet with these same rows, so it is compared by its "
@@ -81,10 +79,8 @@ class Baseline:
         for name, (now, before) in pairs.items():
             if not name.startswith("ood."):
                 prefix = "" if name == "test" else f"{name}."
-                changes |= {
-                    prefix + m: each
-                    for m, each in paired_changes(now, before, self.task.statistics, seed).items()
-                }
+                found = paired_changes(now, before, self.task.statistics, seed)
+                changes |= {prefix + metric: each for metric, each in found.items()}
             elif "test" in pairs and all("ood_score" in each for each in (now, before)):
                 known_now, known_before = pairs["test"]
                 changes[f"{name}.auroc"] = paired_auroc_change(

@@ -13,7 +13,6 @@ from uqtool.data.rows import Rows
 from uqtool.data.schema import InputSchema
 from uqtool.decisions.reference import Reference, estimate_mix, mix_errors, only_the_mix_changed
 from uqtool.evaluation.assessment import ReportBuilder, groups_of
-from uqtool.evaluation.examples import examples
 from uqtool.heads.depth.head import DepthHead
 from uqtool.heads.predictions import (
     ClassPrediction,
@@ -28,27 +27,23 @@ from uqtool.metrics.estimates import Array, Estimate, Groups, Z, estimate, share
 from uqtool.options.groups import ScoringOptions
 from uqtool.predictor.manifest import Manifest
 from uqtool.predictor.predictor import Predictor
-from uqtool.report.files import RowScores, keyed
-from uqtool.tasks.plan import Plan, row_hashes
+from uqtool.tasks.plan import Plan
 from uqtool.tasks.results import Scored
 
 MOST_CLASSES = 2000  # for a class mix
 
 
 def assess_batch(
-    predictor: Predictor,
-    manifest: Manifest,
-    plan: Plan,
-    options: ScoringOptions,
+    predictor: Predictor, manifest: Manifest, plan: Plan, options: ScoringOptions
 ) -> ReportBuilder:
     reference, rows = predictor.reference, plan.test
     assert reference is not None
-    result = ReportBuilder.begin(predictor.task, manifest, plan, options, "evaluate")
+    result = ReportBuilder(predictor, manifest, plan, options, "evaluate")
     scored = replace(predictor.score(rows), groups=groups_of(predictor, rows, plan.grouping))
     frame, name = scored.frames["fitted"], predictor.decisions.ood_score
     assert scored.flagged is not None and predictor.ood_threshold is not None
     usual_scores = as_array(reference.score(name))
-    groups = (None if reference.groups is None else as_array(reference.groups), scored.groups)
+    groups = optional_array(reference.groups), scored.groups
 
     checks = {"scores": drift.score_check(usual_scores, frame["ood_score"], groups)}
     checks |= _count_checks(predictor, scored)
@@ -77,14 +72,9 @@ def assess_batch(
 
     result.add((), {"fitted": figures})
     result.report["decisions"] = predictor.thresholds(manifest.fit_rows)
-    result.row_scores["test"] = RowScores(
-        keyed(row_hashes(predictor.task, rows)), {"fitted": frame}
-    )
+    result.keep_scores("test", rows, {"fitted": frame})
     result.curves = {"batch": detection.histograms(usual_scores, frame["ood_score"])}
-    columns_of = result.add_breakdown(predictor, plan, scored, options)
-    result.examples = examples(
-        predictor.task, manifest.inputs, plan, options, scored, {}, columns_of, usual_scores
-    )
+    result.add_breakdown(scored, {}, usual_scores)
     return result
 
 
@@ -118,19 +108,15 @@ def _add_claims(
     key, correct = f"estimated_{predictor.task.estimated}", as_array(predictor.held_out.correct)
     counts, confidence = scored.claims["count"], scored.claims["confidence"]
     if np.ptp(before := predictor.held_out.claim_counts()):
-        independent = drift.effective_rows(np.ones(len(counts)), scored.groups)
-        figures["found"], usual["found"] = _mean(counts, independent), float(before.mean())
+        figures["found"], usual["found"] = _mean(counts, scored.groups), float(before.mean())
     if not counts.any() or not len(correct):
         figures[key] = undefined("nothing was predicted")
         return
-    value, bottom = (
-        confidence[x].sum() / counts.sum() for x in (counts >= 0, _ordinary(scored, figures))
-    )
+    value = confidence.sum() / counts.sum()
+    bottom = confidence[_ordinary(scored, figures)].sum() / counts.sum()
     groups, rows = some(scored.groups, counts > 0), int((counts > 0).sum())
-    figures[key], usual[key] = (
-        _widened(value, bottom, value, rows, groups, len(correct)),
-        float(correct.mean()),
-    )
+    figures[key] = _widened(value, bottom, value, rows, groups, len(correct))
+    usual[key] = float(correct.mean())
 
 
 def _ordinary(scored: Scored, figures: dict[str, Any]) -> Array:
@@ -169,9 +155,8 @@ def _add_classes(
 ) -> None:
     reference, frame, decisions = predictor.reference, scored.frames["fitted"], predictor.decisions
     assert reference is not None and reference.log_probs is not None
-    rules = predictor.rules_for(
-        {decisions.ood_score: reference.score(decisions.ood_score)}, reference.segments
-    )
+    scores = {decisions.ood_score: reference.score(decisions.ood_score)}
+    rules = predictor.rules_for(scores, reference.segments)
     held_out = ClassPrediction(log_probs=reference.log_probs.double())
     decided = as_frame(predictor.task.decided(held_out, rules))
     accuracy = float((decided["prediction"] == as_array(reference.labels)).mean())
@@ -182,10 +167,8 @@ def _add_classes(
     ends = _accuracy_range(predictor, scored, _ordinary(scored, figures), doubt, accuracy)
     rows = len(frame["confidence"])
     figures["estimated_accuracy"] = _widened(*ends, rows, scored.groups, len(doubt))
-    figures["set_size"] = _mean(
-        frame["set_size"], drift.effective_rows(np.ones(rows), scored.groups)
-    )
-    usual |= {"estimated_accuracy": accuracy}
+    figures["set_size"] = _mean(frame["set_size"], scored.groups)
+    usual["estimated_accuracy"] = accuracy
     usual["set_size"] = float(decided["prediction_set"].sum(axis=1).mean())
 
 
@@ -239,11 +222,9 @@ def _add_error(
 def _count_checks(predictor: Predictor, scored: Scored) -> dict[str, drift.Check]:
     """Rows in which a model finds nothing may look less strange than usual, and not more."""
     held_out = predictor.held_out
-    if (
-        held_out is None
-        or held_out.claim_rows is None
-        or not np.ptp(usual := held_out.claim_counts())
-    ):
+    if held_out is None or held_out.claim_rows is None:
+        return {}
+    if not np.ptp(usual := held_out.claim_counts()):
         return {}
     groups = optional_array(held_out.groups), scored.groups
     return {"counts": drift.count_check(usual, scored.claims["count"], groups)}
@@ -273,6 +254,7 @@ def column_checks(
     return {name: check for name, check in checks.items() if name not in dates}
 
 
-def _mean(values: Array, independent_rows: float) -> Estimate:
+def _mean(values: Array, groups: Groups) -> Estimate:
+    independent_rows = drift.effective_rows(np.ones(len(values)), groups)
     mean, reach = float(values.mean()), Z * values.std() / math.sqrt(independent_rows)
     return estimate(mean, mean - reach, mean + reach, len(values))

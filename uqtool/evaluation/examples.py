@@ -56,12 +56,8 @@ def examples(
                 if scored is test and unusual_columns.get(row):
                     item["facts"].append(("unusual in", ", ".join(unusual_columns[row])))
             items.append(item | {"where": _place(rows, row, options.examples)})
-        heading = {
-            "title": gallery.title,
-            "reading": gallery.reading,
-            "is_small": "boxes" not in task.traits,
-        }
-        return heading | {"items": items, "has_content": options.examples}
+        about = {"is_small": "boxes" not in task.traits, "has_content": options.examples}
+        return {"title": gallery.title, "reading": gallery.reading, "items": items} | about
 
     own = task.gallery(test) if plan.test.targets is not None or not task.schema.columns else None
     if own and own.is_essential:

@@ -43,10 +43,10 @@ def open_with_rows(
         test, outliers = _remembered(stored, reader, options)
     else:
         source = open_labelled(options.data, options).changed(reader.gathered)
-        if _lacks_labels(source.scored_table(), reader, predictor):
-            test, outliers = reader.unlabelled(source.name, source.scored_table(), main=True), {}
+        table = source.scored_table()
+        if _lacks_labels(table, reader, predictor):
+            test, outliers = reader.unlabelled(source.name, table, main=True), {}
         else:
-            table = source.scored_table()
             if predictor.task.classifies and own_columns(table):
                 label = label or no_class_label(table, reader.label_columns(table), manifest.labels)
             columns = reader.label_columns(table) if label else []

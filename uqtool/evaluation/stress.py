@@ -1,10 +1,9 @@
 """`--corrupt` and `--fgsm`: a sample of the test rows, damaged by degrees."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from uqtool.messages import progress
 from uqtool.metrics.estimates import Groups, some
 from uqtool.options.groups import ScoringOptions
 from uqtool.predictor.predictor import Member, Predictor, ScoredPart
-from uqtool.sampling import sample
+from uqtool.sampling import Positions, sample
 from uqtool.tasks.plan import Plan
 from uqtool.tasks.results import Scored
 
@@ -41,9 +40,8 @@ def stressed(
     for part in parts:
         if len(mine := np.flatnonzero(np.isin(part.positions, chosen))):
             positions.append(part.positions[mine])
-            for path, scored in _stress(
-                part.predictor, part.rows.take(mine), options.corrupt, plan.fgsm
-            ):
+            rows = part.rows.take(mine)
+            for path, scored in _stress(part.predictor, rows, options.corrupt, plan.fgsm):
                 scores[path].append(scored)
     for path, each in scores.items():
         yield path, replace(Scored.join(each, positions), groups=some(groups, chosen))
@@ -68,21 +66,19 @@ def attacked(predictor: Predictor, rows: Rows, levels: list[float]) -> dict[floa
     """Score each model on the images that were made against it, at each size in pixel levels."""
     features: dict[float, dict[str, Features]] = defaultdict(dict)
     back_off = BackOff()
+
+    def attack(member: Member, advance: Callable[[int], None], mine: Positions) -> list[Features]:
+        found: list[Features] = []
+        for start in range(0, len(mine), BATCH):
+            batch = rows.take(mine[start : start + BATCH])
+            for part in back_off(partial(_attack, predictor, member, batch, levels), len(batch)):
+                found += part
+            advance(len(batch) * distributed.processes())
+        return found
+
     with progress("Attacking", len(rows) * len(predictor.members)) as advance:
         for name, member in predictor.members.items():
-
-            def attack(mine: Any, member: Member = member) -> list[Features]:
-                found: list[Features] = []
-                for start in range(0, len(mine), BATCH):
-                    batch = rows.take(mine[start : start + BATCH])
-                    for part in back_off(
-                        partial(_attack, predictor, member, batch, levels), len(batch)
-                    ):
-                        found += part
-                    advance(len(batch) * distributed.processes())
-                return found
-
-            by_row = distributed.shared_out(len(rows), attack)
+            by_row = distributed.shared_out(len(rows), partial(attack, member, advance))
             for index, level in enumerate(levels):
                 features[level][name] = Features.join([each.take([index]) for each in by_row])
     return {level: predictor.score_features(each, rows) for level, each in features.items()}
