@@ -1,6 +1,7 @@
 """Which figures a report has, each with one sentence on how to read it."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -49,11 +50,10 @@ def _updates(report: Data) -> Iterator[Figure]:
     wording, panels = wording_of(report), {}
     for name in sorted(history[-1]["figures"], key=lambda name: name != wording.coverage):
         found = {at: x["figures"][name] for at, x in enumerate(history, 1) if name in x["figures"]}
-        points = {key: [each[key] for each in found.values()] for key in ("value", "low", "high")}
         fit = report["update"]["fit"].get(name, {}).get("value")
         level = report["decisions"]["coverage"] if name == wording.coverage else fit
         label = wording.metrics[name].label
-        panels[label] = plots.sequence(list(found), points, "Update", label, level)
+        panels[label] = plots.sequence(list(found), _points(found.values()), "Update", label, level)
     reading = (
         "Each batch is scored before anything learns from it, with its 95% interval. The dashed "
         "line is the target for coverage, and else the figure at the fit."
@@ -66,13 +66,12 @@ def _over_time(report: Data) -> Iterator[Figure]:
         return
     wording, panels, periods = wording_of(report), {}, found["figures"]
     starts = [datetime.fromisoformat(each["start"]) for each in periods]
+    levels = {
+        wording.coverage: report.get("decisions", {}).get("coverage"),
+        "flagged": FALSE_ALARMS,
+    }
     for name in (name for name in periods[0] if name in wording.metrics):
-        points = {k: [_or_nan(x[name][k]) for x in periods] for k in ("value", "low", "high")}
-        levels = {
-            wording.coverage: report.get("decisions", {}).get("coverage"),
-            "flagged": FALSE_ALARMS,
-        }
-        label = wording.metrics[name].label
+        label, points = wording.metrics[name].label, _points([each[name] for each in periods])
         panels[label] = plots.sequence(starts, points, "", label, levels.get(name))
     reading = "Each point has its 95% interval, and a dashed line is what the checkpoint aims at."
     if wording.ece in periods[0]:
@@ -97,14 +96,9 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
         )
         yield Figure("reliability", "calibration", title, reading, panels)
     if "central_coverage" in curves:
-        panels = {
-            "Calibration": plots.lines(
-                _shown(report, curves["central_coverage"]),
-                "Stated coverage",
-                "Observed coverage",
-                diagonal=True,
-            )
-        }
+        series = _shown(report, curves["central_coverage"])
+        chart = plots.lines(series, "Stated coverage", "Observed coverage", diagonal=True)
+        panels = {"Calibration": chart}
         panels |= {
             f"Predictions of {name}": plots.predicted_against_actual(each)
             for name, each in curves.get("scatter", {}).items()
@@ -124,9 +118,8 @@ def _calibration(report: Data, curves: Data) -> Iterator[Figure]:
             "given error rate."
         )
         panels = {"": plots.lines(series, f"Share of {rows} answered", "Error rate")}
-        yield Figure(
-            "risk-coverage", "decisions", f"Errors against {rows} answered", reading, panels
-        )
+        title = f"Errors against {rows} answered"
+        yield Figure("risk-coverage", "decisions", title, reading, panels)
 
 
 def _ranking(report: Data, curves: Data) -> Iterator[Figure]:
@@ -168,68 +161,41 @@ def _outliers(report: Data, curves: Data) -> Iterator[Figure]:
 
 def _stress(report: Data) -> Iterator[Figure]:
     models, fitted = _shown(report, report["models"]), report["models"]["fitted"]
-    for name in fitted.get("corruption", ()):
+    for name, severities in fitted.get("corruption", {}).items():
         steps = {
-            float(s): {m: each["corruption"][name][s] for m, each in models.items()}
-            for s in fitted["corruption"][name]
+            float(s): {m: x["corruption"][name][s] for m, x in models.items()} for s in severities
         }
         reading = (
             "Results may worsen with severity, but an honest model loses confidence with them, "
             "so that its ECE stays low."
         )
-        yield Figure(
-            f"corruption-{name}",
-            "stress",
-            f"Corruption: {name}",
-            reading,
-            _panels(steps, "Severity"),
-        )
+        panels = _panels(steps, "Severity")
+        yield Figure(f"corruption-{name}", "stress", f"Corruption: {name}", reading, panels)
     if "fgsm" in fitted:
-        steps = {
-            float(size): {m: each["fgsm"][size] for m, each in models.items()}
-            for size in fitted["fgsm"]
-        }
+        steps = {float(s): {m: x["fgsm"][s] for m, x in models.items()} for s in fitted["fgsm"]}
         reading = (
             "Each model faces images that were changed to fool it, so the curve that moves least "
             "is the most robust."
         )
-        yield Figure(
-            "fgsm",
-            "stress",
-            "Adversarial attack (FGSM)",
-            reading,
-            _panels(steps, "Pixel levels of 255"),
-        )
+        panels = _panels(steps, "Pixel levels of 255")
+        yield Figure("fgsm", "stress", "Adversarial attack (FGSM)", reading, panels)
     if "learning_curve" in report:
-        steps = {
-            point["rows"]: _shown(report, point["models"]) for point in report["learning_curve"]
-        }
+        steps = {each["rows"]: _shown(report, each["models"]) for each in report["learning_curve"]}
         reading = "If the curves still improve at the right edge, more labels would help."
-        yield Figure(
-            "learning-curve",
-            "method",
-            "Learning curve",
-            reading,
-            _panels(steps, "Fitting rows", log=True),
-        )
+        panels = _panels(steps, "Fitting rows", log=True)
+        yield Figure("learning-curve", "method", "Learning curve", reading, panels)
 
 
 def _panels(steps: Mapping[float, Data], x_label: str, log: bool = False) -> dict[str, str]:
     """`steps` holds every model's metrics at each place on the x axis."""
-    first = next(iter(steps.values()))
-    panels = {}
+    first, places, panels = next(iter(steps.values())), list(steps), {}
     for metric in [each for each in BRIEF if each in list(first.values())[-1]][:3]:
         series = {
-            model: {"x": list(steps)}
-            | {
-                key: [_or_nan(step[model][metric][end]) for step in steps.values()]
-                for key, end in (("y", "value"), ("low", "low"), ("high", "high"))
-            }
+            model: {"x": places} | _points([step[model][metric] for step in steps.values()])
             for model in first
         }
-        panels[METRICS[metric].label] = plots.lines(
-            series, x_label, METRICS[metric].label, ticks=list(steps), log=log
-        )
+        label = METRICS[metric].label
+        panels[label] = plots.lines(series, x_label, label, ticks=places, log=log)
     return panels
 
 
@@ -239,40 +205,26 @@ def _method(report: Data, curves: Data) -> Iterator[Figure]:
             "Each colour is a class (ten at most), whose test rows should fill its prior's "
             "ellipse of two standard deviations."
         )
-        yield Figure(
-            "latent",
-            "method",
-            "The latent space against its priors",
-            reading,
-            {"": plots.latent_space(curves["latent"])},
-        )
+        panels = {"": plots.latent_space(curves["latent"])}
+        yield Figure("latent", "method", "The latent space against its priors", reading, panels)
     if search := report["method"]["details"].get("search"):
         tried = search["trials"]
-        gains = [
-            None if each["loss"] is None else each["identity_loss"] - each["loss"] for each in tried
-        ]
+        gains = [None if x["loss"] is None else x["identity_loss"] - x["loss"] for x in tried]
         metric = report["method"]["settings"].get("metric", report["verdict"]["metric"])
         label = f"Gain in {METRICS['nll' if metric == 'perplexity' else metric].label}"
         reading = (
             "Points above zero beat identity on the rows that chose; the best of many trials "
             "looks better there than it is."
         )
-        yield Figure(
-            "search",
-            "method",
-            "The search's trials",
-            reading,
-            {"": plots.trials(gains, [each["outcome"] for each in tried], label)},
-        )
+        panels = {"": plots.trials(gains, [each["outcome"] for each in tried], label)}
+        yield Figure("search", "method", "The search's trials", reading, panels)
     if "nvib" in report:
         mass = report["nvib"]["prior_mass"]
         by_group = {
             g: [v for layer, v in mass.items() if layer.startswith(f"{g}.")]
             for g in report["nvib"]["layers"]
         }
-        if panels := {
-            group: plots.layer_bars(shares) for group, shares in by_group.items() if any(shares)
-        }:
+        if panels := {g: plots.layer_bars(shares) for g, shares in by_group.items() if any(shares)}:
             reading = (
                 "A taller bar is a layer that gives more of its attention to the prior, and less "
                 "to the input."
@@ -280,5 +232,9 @@ def _method(report: Data, curves: Data) -> Iterator[Figure]:
             yield Figure("prior-mass", "method", "Prior mass by layer", reading, panels)
 
 
-def _or_nan(value: float | None) -> float:
-    return float("nan") if value is None else value
+def _points(estimates: Collection[Data]) -> dict[str, list[float]]:
+    """Return the values and their intervals' ends, with NaN for any that is undefined."""
+    return {
+        axis: [math.nan if each[key] is None else each[key] for each in estimates]
+        for axis, key in (("y", "value"), ("low", "low"), ("high", "high"))
+    }

@@ -68,24 +68,10 @@ def lines(
     if diagonal:
         _diagonal(axes, 0, 1)
     for model, points in series.items():
-        look = LOOKS[model]
-        axes.plot(
-            points["x"],
-            points["y"],
-            label=model,
-            marker="o" if ticks else "",
-            markersize=3.5,
-            **look,
-        )
+        x, look = points["x"], LOOKS[model]
+        axes.plot(x, points["y"], label=model, marker="o" if ticks else "", markersize=3.5, **look)
         if "low" in points and model in ("fitted", "model"):
-            axes.fill_between(
-                points["x"],
-                points["low"],
-                points["high"],
-                color=look["color"],
-                alpha=0.13,
-                linewidth=0,
-            )
+            axes.fill_between(x, points["low"], points["high"], color=BLUE, alpha=0.13, linewidth=0)
     if point is not None:
         axes.plot(*point, "o", color=BLUE, markersize=7, markeredgecolor="white", zorder=5)
     if log:
@@ -103,7 +89,7 @@ def sequence(
     """The places are whole numbers, or dates."""
     axes = _axes(x_label, label)
     axes.vlines(places, points["low"], points["high"], color=BLUE, alpha=0.3)
-    axes.plot(places, points["value"], "o-", color=BLUE, markersize=3)
+    axes.plot(places, points["y"], "o-", color=BLUE, markersize=3)
     if level is not None:
         axes.axhline(level, color=INK, linestyle="--", linewidth=1)
     if isinstance(places[0], int):
@@ -181,21 +167,13 @@ def latent_space(space: Mapping[str, Any]) -> str:
     axes, colours = _axes("Latent direction 1", "Latent direction 2"), matplotlib.colormaps["tab10"]
     shown = np.unique(space["labels"])[:10]
     for number, label in enumerate(shown):
-        points = space["points"][space["labels"] == label]
-        axes.plot(*points.T, "o", color=colours(number), markersize=2, alpha=0.6)
+        points, colour = space["points"][space["labels"] == label], colours(number)
+        axes.plot(*points.T, "o", color=colour, markersize=2, alpha=0.6)
         variances, directions = np.linalg.eigh(space["covariances"][label])
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
         width, height = 4 * np.sqrt(variances.clip(min=0))
-        axes.add_patch(
-            Ellipse(
-                space["centres"][label],
-                width,
-                height,
-                angle=angle,
-                fill=False,
-                color=colours(number),
-            )
-        )
+        centre = space["centres"][label]
+        axes.add_patch(Ellipse(centre, width, height, angle=angle, fill=False, color=colour))
     return _address(axes)
 
 

@@ -12,16 +12,15 @@ from uqtool.messages import number, percent, printable
 from uqtool.report import words
 from uqtool.report.batch_verdict import moved_classes, moved_columns
 from uqtool.report.updates import SETTINGS
-from uqtool.report.words import GATE_WORDS, leading_metrics, model_name, shown_models, with_interval
+from uqtool.report.words import GATE_WORDS, model_name, shown_models, with_interval
 from uqtool.tasks.registry import wording_of
+from uqtool.tasks.results import Report
 
 MOST_CLASSES_SHOWN = 200
 MOST_SHARES_SHOWN = 12
 
 
-def render_page(
-    report: Mapping[str, Any], curves: Mapping[str, Any], examples: list[dict[str, Any]]
-) -> str:
+def render_page(report: Report, curves: Mapping[str, Any], examples: list[dict[str, Any]]) -> str:
     from uqtool.report.figures import figures
 
     fitted, wording = report["models"]["fitted"], wording_of(report)
@@ -76,7 +75,7 @@ def _setting(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def junit_xml(report: Mapping[str, Any]) -> str:
+def junit_xml(report: Report) -> str:
     gates = report["gates"]
     failures = sum(gate["status"] != "pass" for gate in gates)
     root = ElementTree.Element("testsuites")
@@ -95,7 +94,7 @@ def junit_xml(report: Mapping[str, Any]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def markdown(report: Mapping[str, Any]) -> str:
+def markdown(report: Report) -> str:
     verdict, models = report["verdict"], shown_models(report)
     blocks = [f"## {_text(verdict['headline'])}", _bullets(verdict["findings"])]
     if report.get("baseline"):
@@ -106,14 +105,9 @@ def markdown(report: Mapping[str, Any]) -> str:
             [gate["name"], GATE_WORDS[gate["status"]], gate["detail"]] for gate in report["gates"]
         )
         blocks.append(_table(["Gate", "Result", "Measured"], rows))
-    shown = {
-        wording_of(report).metrics[key].label: [each.get(key) for each in models.values()]
-        for key in leading_metrics(report)
-    }
-    for name in models["fitted"].get("ood", ()):
-        shown[f"AUROC, {name}"] = [each["ood"][name]["auroc"] for each in models.values()]
     rows = (
-        [name, *(with_interval(f) if f else "" for f in figures)] for name, figures in shown.items()
+        [name, *(with_interval(each) if each else "" for each in figures)]
+        for name, figures in words.metric_rows(report).items()
     )
     names = [model_name(report, each) for each in models]
     blocks.append(_table([f"{report['rows']:,} rows, 95% intervals", *names], rows))

@@ -56,9 +56,8 @@ def reasons_to_refit(report: Report, metric: str) -> list[str]:
     now, then = update.get("recalibrated", fitted).get(metric), update["fit"].get(metric)
     if now and then and now["value"] is not None:
         change = unpaired_change(metric, now, then)
-        if change.loss > max(
-            CLEAR * change.error, NOTABLE * (1 if metric == "nll" else then["value"])
-        ):
+        notable = NOTABLE * (1 if metric == "nll" else then["value"])
+        if change.loss > max(CLEAR * change.error, notable):
             label = wording_of(report).metrics[metric].label
             reasons.append(
                 f"even recalibrated, {label} is {number(now['value'])}, against "
@@ -68,10 +67,8 @@ def reasons_to_refit(report: Report, metric: str) -> list[str]:
         reasons.append(f"{count:,} rows have a class that it does not know")
     if (flagged := fitted.get("false_alarms", {})).get("low", 0) > MANY_OUTLIERS:
         reasons.append(f"{percent(flagged['value'])} of the rows are flagged as outliers")
-    rows, fit_rows = (
-        sum(each["rows"] for each in update["history"]),
-        report["run"]["data"]["fit_rows"],
-    )
+    rows = sum(each["rows"] for each in update["history"])
+    fit_rows = report["run"]["data"]["fit_rows"]
     if rows >= fit_rows:
         reasons.append(f"updates have had {rows:,} labels, and the fit only {fit_rows:,}")
     return reasons

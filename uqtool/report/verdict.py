@@ -8,6 +8,7 @@ from uqtool.decisions.policy import unmet_target
 from uqtool.messages import number
 from uqtool.metrics.catalogue import OVERLAPS, loss_sign
 from uqtool.metrics.estimates import Z
+from uqtool.options.values import flag
 from uqtool.report.findings import (
     baseline_sentence,
     breakdown_findings,
@@ -15,16 +16,22 @@ from uqtool.report.findings import (
     task_findings,
 )
 from uqtool.report.updates import reasons_to_refit, update_findings
-from uqtool.report.words import interval, model_name
+from uqtool.report.words import interval, model_name, shown_models
 from uqtool.tasks.registry import find_task, wording_of
 from uqtool.tasks.results import Report
 
 BASELINES = ("original", "temperature", "boosted")
+NO_OTHER_HEADS = ("auto", "calibrator", "temperature")  # after these, none is worth advising
 FEW_TEST_ROWS = 300
 WEAK_AUROC = 0.8
 UNTELLING_ECE = 0.15  # from sampling alone
 SLIGHT_ECE = 0.005
 PERFORMANCE = ("accuracy", "f1", "rmse", "average_precision", "auroc", *OVERLAPS)
+RELATIONS = {  # in the headline's order
+    "worse": "worse than",
+    "better": "better than",
+    "indistinguishable": "indistinguishable from",
+}
 TARGETS = {
     "target_error": "answered_error",
     "target_recall": "recall",
@@ -34,12 +41,7 @@ TARGETS = {
 
 def verdict(report: Report, metric: str) -> dict[str, Any]:
     """`metric` is the one by which the task judges a model."""
-    is_plain = report["method"]["name"] == "none"
-    compared = [
-        name
-        for name in BASELINES
-        if name in report["models"] and not (is_plain and name == "original")
-    ]
+    compared = [name for name in BASELINES if name in shown_models(report)]
     outcomes = {name: report["differences"][name][metric]["outcome"] for name in compared}
     outcome, comparison = _headline(report, outcomes)
     if losses := " ".join(_losses(report, compared, metric)):
@@ -50,6 +52,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
     lead = f"{first}{summary_sentence(report)} {short}{missed}".strip()
     if missed or unmet_target(report.get("decisions", {})):
         outcome = "unmet"
+    rivals = compared[:1] if metric in OVERLAPS else compared  # a temperature changes no text
     return {
         "outcome": outcome,
         "metric": metric,
@@ -59,11 +62,7 @@ def verdict(report: Report, metric: str) -> dict[str, Any]:
         "comparison": comparison,
         "findings": [
             *update_findings(report, metric),
-            # A temperature does not change the text.
-            *(
-                _comparison(report, x, metric)
-                for x in compared[: 1 if metric in OVERLAPS else None]
-            ),
+            *(_comparison(report, name, metric) for name in rivals),
             *task_findings(report),
             *_findings(report, compared, metric),
             *breakdown_findings(report),
@@ -95,14 +94,11 @@ def _missed_targets(report: Report) -> Iterator[str]:
     fitted, decisions = report["models"]["fitted"], report.get("decisions", {})
     for name, metric in TARGETS.items():
         target, figure = decisions.get(name), fitted.get(metric, {})
-        if target and figure.get("value") is not None:
-            is_missed = (
-                figure["low"] > target if name == "target_error" else figure["high"] < target
-            )
-            if is_missed:
-                is_dated = _data(report).get("grouping", {}).get("time_column")
-                cause = ", as the rows drift with time" if is_dated else ""
-                yield f"That clearly misses --{name.replace('_', '-')} {target:g}{cause}."
+        if not target or figure.get("value") is None:
+            continue
+        if figure["low"] > target if name == "target_error" else figure["high"] < target:
+            cause = ", as the rows drift with time" if _is_dated(report) else ""
+            yield f"That clearly misses {flag(name)} {target:g}{cause}."
 
 
 def _baseline_names(report: Report) -> dict[str, str]:
@@ -117,34 +113,21 @@ def _baseline_names(report: Report) -> dict[str, str]:
 
 
 def _headline(report: Report, outcomes: dict[str, str]) -> tuple[str, str]:
-    method = report["method"]["name"]
-    subjects = {"nvib": "The regularised model", "calibrator": "The calibrated model"}
-    subject = (subjects | {"none": "The model"}).get(method, f"The {method} head")
-    subject = "The head" if "trees_share" in report["method"]["details"] else subject
-    names = _baseline_names(report)
-    if report["method"]["details"].get("kept_baseline"):
-        subject = f"No head beat {names['temperature']} on held-out rows, so that was kept. It"
-    by_outcome = {
-        outcome: _joined([names[name] for name, each in outcomes.items() if each == outcome])
-        for outcome in ("worse", "better", "indistinguishable")
-    }
     if not outcomes:
         return "unchanged", "The model was scored as it is, with nothing to compare it with."
-    joins = {
-        "worse": "worse than",
-        "better": "better than",
-        "indistinguishable": "indistinguishable from",
-    }
+    method, details = report["method"]["name"], report["method"]["details"]
+    subjects = {"nvib": "The regularised model", "calibrator": "The calibrated model"}
+    subject = (subjects | {"none": "The model"}).get(method, f"The {method} head")
+    subject = "The head" if "trees_share" in details else subject
+    names = _baseline_names(report)
+    if details.get("kept_baseline"):
+        subject = f"No head beat {names['temperature']} on held-out rows, so that was kept. It"
     clauses = ", and ".join(
-        f"{joins[outcome]} {whom}" for outcome, whom in by_outcome.items() if whom
+        f"{relation} {_joined([names[name] for name, x in outcomes.items() if x == outcome])}"
+        for outcome, relation in RELATIONS.items()
+        if outcome in outcomes.values()
     )
-    overall = (
-        "worse"
-        if by_outcome["worse"]
-        else "indistinguishable"
-        if by_outcome["indistinguishable"]
-        else "better"
-    )
+    overall = min(outcomes.values(), key=["worse", "indistinguishable", "better"].index)
     if method == "nvib" and _is_identity(report):
         return overall, f"NVIB is at identity, so attention is unchanged. The result is {clauses}."
     forgets = method == "nvib" and _old_domain_outcome(report) == "worse"
@@ -299,22 +282,25 @@ def _corrupted_nll(model: Report) -> float | None:
 
 
 def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:
-    fitted, method = report["models"]["fitted"], report["method"]["name"]
+    if "update" not in report:
+        yield from _method_advice(report, outcomes)
+        yield from _data_advice(report, outcomes, metric)
+        yield from _outlier_advice(report)
+    elif reasons := reasons_to_refit(report, metric):
+        yield f"A new fit, on old and new rows, is likely to be better: {'; '.join(reasons)}."
+
+
+def _method_advice(report: Report, outcomes: dict[str, str]) -> Iterator[str]:
+    method, details = report["method"]["name"], report["method"]["details"]
     traits = find_task(report["task"]).traits
     classifies = "claims" in traits
-    if "update" in report:
-        if reasons := reasons_to_refit(report, metric):
-            yield f"A new fit, on old and new rows, is likely to be better: {'; '.join(reasons)}."
-        return
-    if report["method"]["details"].get("knew_the_rows"):
+    if details.get("knew_the_rows"):
         yield "Fit again on labelled rows that the model was not trained on."
     elif method == "none":
         if classifies:
-            yield (
-                "Run `uqtool fit-head` for calibrated confidence, prediction sets and abstention."
-            )
+            yield "Run `uqtool fit-head` for calibrated confidence, prediction sets and abstention."
     elif method == "nvib":
-        if _is_identity(report) and report["method"]["details"].keys() & {"search", "fit"}:
+        if _is_identity(report) and details.keys() & {"search", "fit"}:
             yield "No gain held up on held-out rows. More rows can confirm a smaller gain."
             if report["method"]["settings"]["metric"] in OVERLAPS:
                 yield (
@@ -328,18 +314,17 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
     elif "one target" not in traits:
         if "worse" in outcomes.values():
             yield "Fit again, on rows like the ones scored here."
-    elif outcomes.get("boosted") == "worse" and "trees_share" not in report["method"]["details"]:
+    elif outcomes.get("boosted") == "worse" and "trees_share" not in details:
         yield "Fit again without --head and --hidden: the default builds on the boosted trees."
     elif "worse" in outcomes.values():
         other = "`--head temperature`" if method in ("auto", "calibrator") else "`--head auto`"
         yield f"Fit again with {other}, on rows like the ones scored here."
-    elif outcomes.get("temperature") == "indistinguishable" and method not in (
-        "auto",
-        "calibrator",
-        "temperature",
-    ):
+    elif outcomes.get("temperature") == "indistinguishable" and method not in NO_OTHER_HEADS:
         curve = ", and `--learning-curve` shows whether more labels would help"
         yield f"`--head auto` tries the other heads{'' if 'learning_curve' in report else curve}."
+
+
+def _data_advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[str]:
     within_noise = any(
         outcome == "indistinguishable" and not _is_nil(report["differences"][name][metric])
         for name, outcome in outcomes.items()
@@ -349,7 +334,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         report["rows"] < FEW_TEST_ROWS
         and data.get("is_split")
         and not report.get("folds")
-        and method != "nvib"
+        and report["method"]["name"] != "nvib"
         and data["fit_rows"] < 4 * FEW_TEST_ROWS
     ):
         yield (
@@ -360,7 +345,7 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
         verb = "Label" if report.get("folds") else "Score"
         yield f"{verb} more rows: {report['rows']} can show only large differences."
     if _is_undercovered(report):
-        if data.get("grouping", {}).get("time_column"):
+        if _is_dated(report):
             yield (
                 "Coverage is below its target, as the rows drift with time. Expect as much of "
                 "later rows, and give recent ones to `uqtool update` as their labels come."
@@ -370,6 +355,10 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
                 "Coverage is below its target, so these rows differ from the fitting rows. Fit on "
                 "rows like them, or give them to `uqtool update`."
             )
+
+
+def _outlier_advice(report: Report) -> Iterator[str]:
+    fitted, is_plain = report["models"]["fitted"], report["method"]["name"] == "none"
     for name, figures in fitted.get("ood", {}).items():
         if (auroc := figures["auroc"]["value"]) is not None and auroc < WEAK_AUROC:
             scores = report.get("ood_scores", {}).get(name, {})
@@ -377,7 +366,8 @@ def _advice(report: Report, outcomes: dict[str, str], metric: str) -> Iterator[s
             fix = " Another score does better: compare them in the report, and set `--ood-score`."
             yield f"{name} is hard to tell from the test rows.{fix if better else ''}"
     has_inputs = report.get("run", {}).get("inputs", {}).get("modality") != "scores"
-    if classifies and "ood" not in fitted and method != "none" and has_inputs:
+    classifies = "claims" in find_task(report["task"]).traits
+    if classifies and has_inputs and "ood" not in fitted and not is_plain:
         yield "Add `--ood DATA` to measure how well unfamiliar inputs are flagged."
 
 
@@ -394,6 +384,10 @@ def _is_undercovered(report: Report) -> bool:
 
 def _data(report: Report) -> Mapping[str, Any]:
     return report.get("run", {}).get("data") or {}
+
+
+def _is_dated(report: Report) -> bool:
+    return bool(_data(report).get("grouping", {}).get("time_column"))
 
 
 def _is_nil(difference: Mapping[str, Any]) -> bool:
