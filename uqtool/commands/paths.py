@@ -21,6 +21,7 @@ from uqtool.options.values import DATA_OPTIONS, DEFAULT_CHECKPOINT, TABLE_OUTPUT
 from uqtool.storage import checkpoint
 from uqtool.storage.places import find_data, find_model, input_paths, without_name, without_split
 from uqtool.storage.writing import (
+    MANIFEST,
     REPORT_FILES,
     check_writable,
     is_junit,
@@ -62,9 +63,8 @@ def _check_model(options: Any) -> None:
     elif isinstance(options, EvaluateOptions) and (
         options.data is None or model == DEFAULT_CHECKPOINT
     ):
-        if options.probability_column or options.logit_column or options.prediction_column:
-            return
-        if options.logprobs_column:
+        scores = options.probability_column or options.logit_column or options.prediction_column
+        if scores or options.logprobs_column:
             return
         if options.data is not None and not Path(model).exists():
             raise InputError(
@@ -73,8 +73,25 @@ def _check_model(options: Any) -> None:
                 "--prediction-column."
             )
         checkpoint.manifest_path(Path(model).expanduser())
-    elif not checkpoint.is_checkpoint(Path(model).expanduser()):
-        find_model(model)
+    elif not checkpoint.names_checkpoint(model):
+        may_be_on_the_hub = find_model(model) == model
+        if may_be_on_the_hub and hasattr(options, "checkpoint"):
+            _refuse_mistyped_checkpoint(Path(model))
+
+
+def _refuse_mistyped_checkpoint(path: Path) -> None:
+    """Refuse a name that leads into a folder of checkpoints, or is one slip from one's name."""
+    from rapidfuzz.distance import OSA
+
+    found = sorted(each.parent for each in path.parent.glob(f"*/{MANIFEST}"))
+    if len(path.parts) == 1:
+        found = [each for each in found if OSA.distance(each.name, path.name) <= 1]
+    if found:
+        closest = min(found, key=lambda each: OSA.distance(each.name, path.name))
+        raise InputError(
+            f"There is no checkpoint at {path}: no such folder exists. Did you mean {closest}? "
+            f"For a model on the Hub, write hf-hub:{path.as_posix()}."
+        )
 
 
 def _data_places(options: Any) -> list[str]:

@@ -125,9 +125,10 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensors]]:
 
 def manifest_path(folder: Path) -> Path:
     if not (path := file_of(folder, MANIFEST)).is_file():
+        cause = f"it has no {MANIFEST}" if folder.exists() else "no such folder exists"
         raise InputError(
-            f"There is no checkpoint at {folder}: it has no {MANIFEST}. Name the folder that "
-            "fit-head or nvib-regularise wrote."
+            f"There is no checkpoint at {folder}: {cause}. Name the folder that fit-head or "
+            "nvib-regularise wrote."
         )
     return path
 
