@@ -2,7 +2,9 @@ import math
 
 import pytest
 
+import uqtool
 from benchmarks.gates import requirement, trips_baseline
+from tests.commands import samples
 from uqtool.errors import InputError
 from uqtool.metrics.estimates import undefined
 from uqtool.metrics.summary import Change
@@ -53,6 +55,15 @@ def test_a_misspelt_metric_is_refused_with_the_right_one():
         Requirement.parse("acuracy>=0.5").check_early({}, Wording())
     with pytest.raises(InputError, match="has no 'rmse'"):
         Requirement.parse("rmse<=1").decide({"nll": figure(1, 0, 2)})
+
+
+@pytest.mark.usefixtures("cli", "no_page")
+def test_a_misspelt_metric_is_named_when_an_update_is_repeated(fitted):
+    rows = samples.table(30, 1)
+    uqtool.update(fitted("table"), rows, out="once")
+
+    with pytest.raises(InputError, match="Did you mean accuracy"):
+        uqtool.update("once", rows, out="twice", require="acuracy>=0.5")
 
 
 def test_names_may_hold_dots_or_be_called_value():

@@ -126,14 +126,21 @@ def next_checkpoint(
 
 def _gates_again(stored: Stored, options: UpdateOptions) -> dict[str, Any]:
     """A job that is run again must not turn a failed gate into a passed one."""
+    report = _last_report(stored)
+    if len(report.get("update", {}).get("history", ())) != len(stored.manifest.updates):
+        raise InputError(
+            f"The report of these rows is no longer in {stored.folder}, and --require needs it. "
+            "Give new rows, or leave --require out."
+        )
+    return decided([Requirement.parse(each) for each in options.require], report)
+
+
+def _last_report(stored: Stored) -> dict[str, Any]:
+    """Return an empty one if the user has deleted it, or for an estimator, which has none."""
     with suppress(OSError, ValueError):
-        report = json.loads(checkpoint.file_of(stored.folder, "report.json").read_bytes())
-        if len(report.get("update", {}).get("history", ())) == len(stored.manifest.updates):
-            return decided([Requirement.parse(each) for each in options.require], report)
-    raise InputError(
-        f"The report of these rows is no longer in {stored.folder}, and --require needs it. Give "
-        "new rows, or leave --require out."
-    )
+        if stored.hashes is None:
+            return json.loads(checkpoint.file_of(stored.folder, "report.json").read_bytes())
+    return {}
 
 
 def _batches(rows: Rows, manifest: Manifest, size: int | None) -> list[Positions]:
@@ -152,11 +159,8 @@ def _followed(predictor: Predictor, figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def _at_the_fit(stored: Stored, predictor: Predictor) -> dict[str, Any]:
-    """The report is the user's to delete, and an estimator has none."""
-    with suppress(OSError, ValueError, KeyError):
-        report = json.loads(checkpoint.file_of(stored.folder, "report.json").read_bytes())
-        return _followed(predictor, report["models"]["fitted"]) if stored.hashes is None else {}
-    return {}
+    figures = _last_report(stored).get("models", {}).get("fitted")
+    return _followed(predictor, figures) if figures else {}
 
 
 def _adapted(
