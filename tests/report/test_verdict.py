@@ -8,9 +8,11 @@ from uqtool.report.verdict import verdict
 
 def report_of(**scales):
     logits, labels = model(2000, seed=0)
-    models, differences = summarise(
-        {n: frame_of(s * logits, labels) for n, s in scales.items()}, statistics, 0
-    )
+    return report_on({name: frame_of(scale * logits, labels) for name, scale in scales.items()})
+
+
+def report_on(frames):
+    models, differences = summarise(frames, statistics, 0)
     method = {"name": "vbll", "details": {}}
     about = {"task": "classification", "rows": 2000, "original": "checkpoint", "warnings": []}
     about["commonest_class"] = {"name": "a", "share": 0.1}
@@ -29,6 +31,30 @@ def test_the_weakest_comparison_decides(fitted, temperature, outcome, words):
     found = verdict(report_of(fitted=fitted, original=3, temperature=temperature), "nll")
 
     assert found["outcome"] == outcome and words in found["headline"]
+
+
+@pytest.mark.parametrize(
+    ("nll", "gain", "outcome"),
+    [
+        (0.5, 0.0009, "indistinguishable"),
+        (0.5, -0.0009, "indistinguishable"),
+        (0.5, 0.0011, "better"),  # over 0.001 nats
+        (0.5, -0.0011, "worse"),
+        (0.05, 0.0009, "better"),  # over 1%
+    ],
+)
+def test_a_sure_but_negligible_difference_in_nll_is_none(nll, gain, outcome):
+    frame = frame_of(*model(200, seed=0))
+    losses = nll * frame["nll"] / frame["nll"].mean()
+    report = report_on(
+        {"fitted": frame | {"nll": losses - gain}, "original": frame | {"nll": losses}}
+    )
+
+    found, difference = verdict(report, "nll"), report["differences"]["original"]["nll"]
+
+    assert difference["low"] * difference["high"] > 0
+    assert found["outcome"] == outcome
+    assert ("but only just" in found["findings"][0]) == (outcome == "indistinguishable")
 
 
 def test_a_baseline_that_wins_is_named_with_what_to_try():
