@@ -125,7 +125,7 @@ def test_a_fitted_model_is_calibrated_and_left_as_it_is():
 def test_classes_of_any_type_come_back_as_they_were_given(classes, wrapped):
     x = np.random.default_rng(0).normal(size=(80, 2))
     y = pd.Series(np.array(classes)[(x[:, 0] > 0).astype(int)]).convert_dtypes()
-    options = {"positive": classes[1], "target_recall": 0.5} | ({} if wrapped else LINEAR)
+    options = {"positive": classes[1], "target_recall": 0.5} | LINEAR
 
     model = UncertaintyClassifier(wrapped, options=options).fit(x, y)
 
@@ -148,7 +148,7 @@ def test_a_fitted_models_class_may_be_missing_from_the_new_rows():
 def test_a_wrapped_model_is_kept_from_its_own_groups_by_their_column(column, named):
     generator, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
     x = pd.DataFrame({column: groups, "a": groups + generator.normal(0, 1e-3, 240)})
-    y, options = generator.normal(size=60)[groups], {"split_by": column} if named else None
+    y, options = generator.normal(size=60)[groups], LINEAR | ({"split_by": column} if named else {})
 
     model = UncertaintyRegressor(KNeighborsRegressor(1), options=options).fit(x, y)
 

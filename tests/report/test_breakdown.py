@@ -13,10 +13,18 @@ from tests.commands.samples import values
 pytestmark = pytest.mark.usefixtures("cli")
 
 
+@pytest.fixture
+def no_charts(fitted, monkeypatch):
+    """Charts take most of a page's time, and these tests read only its text."""
+    fitted("table")  # which other tests share, and so must have its whole page
+    monkeypatch.setattr("uqtool.report.figures.figures", lambda *_: [])
+
+
 def with_wrong_labels(rows, where):
     return rows.assign(label=rows.label.where(~where, np.roll(rows.label, 1)))
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_baseline_leads_with_old_beside_new(cli):
     rows, noise = samples.table(), np.random.default_rng(0).normal(0, 2, 300)
     samples.write(samples.table(600, 1), "new.csv")
@@ -54,6 +62,7 @@ def test_each_weeks_figures_are_those_of_its_rows(fitted):
     assert [x["flagged"] for x in batch["figures"]] == [x["flagged"] for x in found["figures"]]
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_a_bad_slice_is_found_and_its_value_shown_only_on_request(fitted):
     shops = np.random.default_rng(0).choice(["zanzibar", "b", "c", "d", "e"], 1000)
     rows = with_wrong_labels(samples.table(1000, 1).assign(shop=shops), shops == "zanzibar")
@@ -67,7 +76,7 @@ def test_a_bad_slice_is_found_and_its_value_shown_only_on_request(fitted):
     assert shown["column"] == "shop" and shown["nll"] > 3 * shown["others"]
 
 
-@pytest.mark.usefixtures("no_page")
+@pytest.mark.usefixtures("no_charts")
 def test_columns_of_noise_seldom_give_a_slice(fitted):
     rows, found = samples.table(400, 1), []
     for seed in range(20):
@@ -78,6 +87,7 @@ def test_columns_of_noise_seldom_give_a_slice(fitted):
     assert sum(found) <= 2
 
 
+@pytest.mark.usefixtures("no_charts")
 def test_an_outliers_columns_are_named(fitted):
     rows = samples.table(60, 1)
     rows.loc[:4, "b"] += 40

@@ -58,9 +58,10 @@ def test_a_misspelt_metric_is_refused_with_the_right_one():
 
 
 @pytest.mark.usefixtures("cli", "no_page")
-def test_a_misspelt_metric_is_named_when_an_update_is_repeated(fitted):
+def test_a_misspelt_metric_is_named_when_an_update_is_repeated():
     rows = samples.table(30, 1)
-    uqtool.update(fitted("table"), rows, out="once")
+    uqtool.fit_head(data=samples.table(60), hidden="none", out="first")
+    uqtool.update("first", rows, out="once")
 
     with pytest.raises(InputError, match="Did you mean accuracy"):
         uqtool.update("once", rows, out="twice", require="acuracy>=0.5")
