@@ -118,9 +118,8 @@ class _Uncertainty(BaseEstimator):
         rows = self._inputs(X)
         with _quietly():
             found = self._model.predict(rows)
-        return found.drop(columns="row").set_axis(
-            (X if isinstance(X, pd.DataFrame) else found).index
-        )
+        found = found.drop(columns="row")
+        return found.set_axis(X.index) if isinstance(X, pd.DataFrame) else found
 
     def report(self, X: Any, y: Any, groups: Any = None, *, out: Any = None) -> dict[str, Any]:
         """Score rows that it has not seen, as `uqtool evaluate` does. `out` gets the files."""
@@ -221,9 +220,8 @@ class _Uncertainty(BaseEstimator):
         return self._labelled(rows, y, groups) | {"device": "cpu", "no_examples": True}
 
     def _labelled(self, rows: pd.DataFrame, y: Array, groups: Any) -> dict[str, Any]:
-        rows = rows.assign(
-            **{TARGET: _named_classes(y) if self._task == "classification" else y.astype(float)}
-        )
+        targets = _named_classes(y) if self._task == "classification" else y.astype(float)
+        rows = rows.assign(**{TARGET: targets})
         if groups is None:
             return {"data": rows}
         return {"data": rows.assign(**{GROUP: np.asarray(groups)}), "split_by": GROUP}
@@ -255,9 +253,8 @@ class UncertaintyClassifier(ClassifierMixin, _Uncertainty):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, *, groups: Any = None) -> Self:
         """Update as `uqtool update` does. At first, fit, on rows that must have all `classes`."""
-        if not hasattr(self, "checkpoint_") and len(
-            np.setdiff1d([] if classes is None else classes, y)
-        ):
+        is_first = not hasattr(self, "checkpoint_")
+        if is_first and classes is not None and len(np.setdiff1d(classes, y)):
             raise InputError("The first rows must have every class, as an update cannot add one.")
         return super().partial_fit(X, y, groups=groups)
 

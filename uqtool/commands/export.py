@@ -138,18 +138,11 @@ def _from_columns(
     model = columns_graph(predictor, schema, {name: x[:2] for name, x in columns.items()})
     batch = {PREFIX + name: x for name, x in columns.items()}
     batch |= {f"{name}.text": x.astype(str).astype(object) for name, x in batch.items()}
-    dates = {
-        each.name: np.char.replace(
-            np.datetime_as_string(
-                columns[each.name].astype("datetime64[s]"),
-                timezone="UTC" if each.clock == "zoned" else "naive",
-            ),
-            "NaT",
-            "",
-        )
-        for each in schema.encoding
-        if each.date_parts
-    }
+    dates = {}
+    for each in (each for each in schema.encoding if each.date_parts):
+        seconds = columns[each.name].astype("datetime64[s]")
+        texts = np.datetime_as_string(seconds, timezone="UTC" if each.clock == "zoned" else "naive")
+        dates[each.name] = np.char.replace(texts, "NaT", "")
     table = from_arrays("the check", columns | dates)
     with recording(quiet=True, silent=True):
         rows = schema.read(table)

@@ -32,11 +32,11 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         return found
 
     extractor = open_backbone(options.model, options, runtime)
-    located = extractor.located
+    spec, located = extractor.spec, extractor.located
     task = next((name for name in TASKS if find_task(name).is_made_for(located)), None)
     found = {
-        "model": extractor.spec.model,
-        "revision": extractor.spec.revision,
+        "model": spec.model,
+        "revision": spec.revision,
         "architecture": architecture_of(located),
         "library": located.library,
         "inputs": located.modality,
@@ -47,13 +47,15 @@ def inspect(options: InspectOptions) -> dict[str, Any]:
         layers, refusal = _attention(lambda: find_task(task).reader(extractor, None).runnable)
         applies["nvib-regularise"] = refusal or f"yes: {task}"
         return found | {"attention_layers": layers, "applies": applies}
-    info, writes = extractor.info, generator_class(located) is not None
+    info, generates = extractor.info, generator_class(located) is not None
     layers, refusal = _attention(
-        lambda: load_generator(extractor.spec, located, runtime) if writes else extractor.backbone
+        lambda: load_generator(spec, located, runtime) if generates else extractor.backbone
     )
-    tasks = "language-modelling" if writes and is_causal(located) else "summarisation, translation"
-    applies["nvib-regularise"] = refusal or f"yes: {tasks if writes else 'classification'}"
-    if not (info.own_head or writes or task):
+    tasks = "classification"
+    if generates:
+        tasks = "language-modelling" if is_causal(located) else "summarisation, translation"
+    applies["nvib-regularise"] = refusal or f"yes: {tasks}"
+    if not (info.own_head or generates or task):
         applies["evaluate"] = "after fit-head: it has no head"
     return found | {
         "architecture": info.architecture,

@@ -65,9 +65,10 @@ def manifest_of(
 def stored_of(
     setup: Setup, manifest: Manifest, fitted: Fitted | None, files: dict[str, Tensors]
 ) -> Stored:
-    files = files | {SPLIT_FILE: _split_tensors(setup)}
+    seen, aside = setup.seen, _set_aside(setup)
+    shared, hashes = (seen.tensors(part) | aside.tensors(part, ASIDE) for part in (SHARED, PRIVATE))
+    files = files | {SPLIT_FILE: shared | _split_tensors(setup)}
     files |= {} if fitted is None else {HEAD_FILE: head_tensors(fitted.predictor)}
-    hashes = setup.seen.tensors(PRIVATE) | _set_aside(setup).tensors(PRIVATE, ASIDE)
     return Stored(Path(setup.options.out).expanduser(), manifest, files, hashes)
 
 
@@ -129,8 +130,7 @@ def _split_tensors(setup: Setup) -> Tensors:
             split["test_groups"] = groups
     for table in setup.splits.outliers.values():
         split["outlier_positions"] = table.rows
-    hashes = setup.seen.tensors(SHARED) | _set_aside(setup).tensors(SHARED, ASIDE)
-    return hashes | {key: torch.tensor(values) for key, values in split.items()}
+    return {key: torch.tensor(values) for key, values in split.items()}
 
 
 def _set_aside(setup: Setup) -> FittedRowHashes:

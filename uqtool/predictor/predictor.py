@@ -236,9 +236,8 @@ class Predictor:
         """Return the predictions and outlier scores of the rows, or of many spread among them."""
         if len(inputs) > (most := MIX_NUMBERS // len(self.task.labels)):
             inputs = inputs.take(sample(np.zeros(len(inputs)), most, 0))
-        predictions, scores = zip(
-            *(x[:2] for x, _ in self.batches(inputs, name, cached)), strict=True
-        )
+        runs = [(run.prediction, run.scores) for run, _ in self.batches(inputs, name, cached)]
+        predictions, scores = zip(*runs, strict=True)
         joined = {key: torch.cat([part[key] for part in scores]) for key in scores[0]}
         return concatenate(predictions), joined
 
@@ -271,9 +270,8 @@ class Predictor:
             if each.source not in found:
                 own = self.task.scored_features(each.source, rows)
                 found[each.source] = own or each.features(rows.inputs, rows.name)
-        return self.score_features(
-            {name: found[x.source] for name, x in self.members.items()}, rows
-        )
+        features = {name: found[each.source] for name, each in self.members.items()}
+        return self.score_features(features, rows)
 
     def score_features(self, features: Mapping[str, Features], rows: Rows) -> Scored:
         column, segments = self.decisions.coverage_column, None
@@ -300,9 +298,8 @@ class Predictor:
         fitted, shown = self.members["fitted"], sample(rows.strata(), LATENT_ROWS, 0)
         if not isinstance(fitted.head, Head) or rows.targets is None:
             return None
-        shown = (
-            shown[rows.strata()[shown] < len(self.task.labels)] if self.task.classifies else shown
-        )
+        if self.task.classifies:  # a class that the head does not know has no prior to draw
+            shown = shown[rows.strata()[shown] < len(self.task.labels)]
         features = fitted.features(rows.inputs, rows.name).take(shown).to(self.device)
         space = fitted.head.latent_space(features.last, features.layers)
         return None if space is None else as_frame(vars(space)) | {"labels": rows.targets[shown]}

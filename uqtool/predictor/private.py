@@ -58,10 +58,7 @@ def with_paths(manifest: Manifest, folder: Path) -> Manifest:
             roots = [Path(root).expanduser() for root in [os.environ.get(variable)] if root]
             name = PureWindowsPath(place).name  # Windows reads both kinds of separator
             is_foreign = not (place.startswith(".") or Path(place).is_absolute())
-            found = [
-                known.get(place),
-                *(start / (name if is_foreign else place) for start in starts),
-            ]
+            found = [known.get(place), *(x / (name if is_foreign else place) for x in starts)]
             found += [root / name for root in roots]
             paths = [os.path.abspath(each) for each in found if each]  # noqa: PTH100
             present = (each for each in paths if os.path.exists(without_split(each)[0]))  # noqa: PTH110
