@@ -155,7 +155,7 @@ def _add_classes(
 ) -> None:
     reference, frame, decisions = predictor.reference, scored.frames["fitted"], predictor.decisions
     assert reference is not None and reference.log_probs is not None
-    scores = {decisions.ood_score: reference.score(decisions.ood_score)}
+    scores: dict[str, Any] = {decisions.ood_score: reference.score(decisions.ood_score)}
     rules = predictor.rules_for(scores, reference.segments)
     held_out = ClassPrediction(log_probs=reference.log_probs.double())
     decided = as_frame(predictor.task.decided(held_out, rules))

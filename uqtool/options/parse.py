@@ -54,8 +54,9 @@ def _value(option: Field[Any], given: Any) -> Any:
         if isinstance(given, Mapping):
             given = [_pair(str(name), _text_if_path(each)) for name, each in given.items()]
         given = [_text_if_path(each) for each in (given if _is_several(given) else [given])]
+    kind: Any = option.type
     try:
-        value = _validator(option.type).validate_python(_text_if_path(given))
+        value = _validator(kind).validate_python(_text_if_path(given))
     except ValidationError as error:
         rule = error.errors()[0]["msg"].partition(", unable")[0].replace("Input should", "it must")
         raise InputError(f"{flag(option.name)} is {given!r}, but {rule}.") from None
