@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import pytest
 import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
+from tests.commands.shortcuts import FITS, fitting
 from uqtool.cli.app import main
 
 TAGS = ("O", "B-PET", "I-PET", "B-LOC", "I-LOC")
@@ -20,6 +22,17 @@ class Outcome(NamedTuple):
     @property
     def json(self):
         return json.loads(self.out, parse_constant=pytest.fail)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", f"fits(how): heads are fitted {', or '.join(FITS)}")
+
+
+@pytest.fixture(autouse=True)
+def fitted_as_marked(request):
+    marker = request.node.get_closest_marker("fits")
+    with fitting(*marker.args) if marker else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -100,7 +113,8 @@ def fitted(given):
         out = given.root / f"{name}-checkpoint"
         if not out.exists():
             model, data, options = recipes[name]
-            uqtool.fit_head(model, data, out=out, quiet=True, **options)
+            with fitting("in full"):  # whichever test asks first
+                uqtool.fit_head(model, data, out=out, quiet=True, **options)
         return out
 
     return checkpoint

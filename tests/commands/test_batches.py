@@ -8,6 +8,7 @@ import pytest
 
 import uqtool
 from tests.commands import samples
+from tests.commands.shortcuts import fitting
 
 pytestmark = pytest.mark.usefixtures("no_page")
 NEW = samples.table(3000, 1)
@@ -17,7 +18,8 @@ SKEWED = NEW[(NEW.label == "ant") | (NEW.index % 10 < 1)]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     out = tmp_path_factory.mktemp("batches") / "model"
-    uqtool.fit_head(data=samples.table(2500), hidden="none", target_error=0.05, out=out, quiet=True)
+    with fitting("with few trees"):
+        uqtool.fit_head(None, samples.table(2500), hidden="none", target_error=0.05, out=out)
     return out
 
 

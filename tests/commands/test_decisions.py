@@ -12,7 +12,7 @@ from sklearn import metrics
 import uqtool
 from tests.commands import samples
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with few trees")]
 LINEAR = {"hidden": "none", "quiet": True}
 
 

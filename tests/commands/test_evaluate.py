@@ -30,6 +30,7 @@ def test_it_scores_the_remembered_rows_and_leaves_the_checkpoint_alone(cli, give
     assert before == {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.fits("with no search")
 def test_changed_data_is_not_passed_off_as_the_test_rows(cli):
     cli("fit-head", "--data", samples.write(samples.table(), "d.csv"), "--hidden", "none")
     samples.write(samples.table()[::-1], "d.csv")
@@ -68,6 +69,7 @@ def test_ci_files_hold_every_gate_and_keep_names_as_text(cli, given, fitted):
     assert r"&lt;b&gt;\|\[x\](y)@&#8203;all" in Path("ci/summary.md").read_text()
 
 
+@pytest.mark.fits("with few trees")
 def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, given, fitted):
     rows = samples.table(400, seed=1)
     samples.write(rows, "a.csv"), samples.write(rows[::-1], "b.csv")
@@ -188,6 +190,7 @@ def test_a_plain_model_gets_a_temperature_from_another_split(cli, given):
     assert report["rows"] == 60 and list(report["verdict"]["against"]) == ["temperature"]
 
 
+@pytest.mark.fits("with no search")
 def test_a_changed_backbone_is_named(cli, given):
     shutil.copytree(given.encoder, "model")
     cli("fit-head", "model", "--data", given.texts)

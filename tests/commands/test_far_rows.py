@@ -10,7 +10,7 @@ import torch
 import uqtool
 from tests.commands import samples
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with few trees")]
 RELEASED = Path(__file__).parents[1] / "formats" / "1"
 HUGE = [1e20, -3.4028235e38, 1e300]
 
@@ -28,6 +28,7 @@ def assert_safe(found):
     assert np.isfinite(found.ood_score).all()
 
 
+@pytest.mark.fits("in full")
 @pytest.mark.parametrize("head", ["vbll", "vbll-generative", "laplace", "temperature"])
 def test_a_far_cell_fails_safe_and_leaves_other_rows_alone(tmp_path, head):
     model, _ = fit(tmp_path, samples.table(), head=head, target_error=0.3)
@@ -118,6 +119,7 @@ def test_no_column_blinds_the_outlier_flag(tmp_path, kind, out):
 
 
 @pytest.mark.parametrize("name", ["order_no", "reference"])
+@pytest.mark.fits("with no search")
 def test_a_serial_number_is_no_feature(tmp_path, name):
     numbers = 4_000_000_000_000 + np.random.default_rng(0).permutation(300)
     _, report = fit(tmp_path, samples.table().assign(**{name: numbers}))
@@ -126,6 +128,7 @@ def test_a_serial_number_is_no_feature(tmp_path, name):
 
 
 @pytest.mark.parametrize("column", ["a", "target"])
+@pytest.mark.fits("with no search")
 def test_a_sentinel_among_the_fitting_rows_is_named(cli, column):
     rows = samples.numbers()
     rows.loc[5, column] = -3.4028235e38

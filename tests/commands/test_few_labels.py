@@ -1,6 +1,7 @@
 """From an unlabelled pool to a checkpoint, in rounds of `select`."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.commands.test_privacy import MARK, arrays_in, texts_in
 from uqtool.backbones import extractor
 from uqtool.data import rounds
 
-pytestmark = pytest.mark.usefixtures("cli", "no_page")
+pytestmark = [pytest.mark.usefixtures("cli", "no_page"), pytest.mark.fits("with no search")]
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
 
 
@@ -33,12 +34,21 @@ def truth():
     return rows.set_index("id").label
 
 
+@pytest.fixture(scope="module")
+def selected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("selected")
+    pool = samples.write(clustered().drop(columns="label"), folder / "pool.csv")
+    uqtool.select(data=pool, rows=70, out=folder / "one.csv", quiet=True)
+    return folder / "one.csv"
+
+
 @pytest.fixture
-def first(truth):
-    uqtool.select(data="pool.csv", rows=70, out="one.csv", quiet=True)
+def first(truth, selected):
+    shutil.copy(selected, "one.csv")
     return filled("one.csv", truth)
 
 
+@pytest.mark.fits("with few trees")
 def test_rounds_lead_to_a_checkpoint_that_is_scored_on_the_random_rows_alone(cli, truth, first):
     fit = (
         "fit-head",
@@ -66,6 +76,7 @@ def test_rounds_lead_to_a_checkpoint_that_is_scored_on_the_random_rows_alone(cli
     assert any("100 more labels" in each for each in report["verdict"]["findings"])
 
 
+@pytest.mark.fits("with few trees")
 def test_the_pool_helps_new_rows_and_no_file_holds_any_of_it(truth):
     labelled, new = clustered(60, seed=1), clustered(600, seed=2)
 

@@ -95,6 +95,7 @@ def test_several_targets_get_their_own_figures_and_columns(cli, fitted):
     assert np.allclose(rows["std.cost"] ** 2, rows["aleatoric.cost"] + rows["epistemic.cost"])
 
 
+@pytest.mark.fits("with no search")
 def test_a_second_head_loads_no_backbone(cli, given, fitted, monkeypatch):
     fitted("images")
     monkeypatch.setattr(
@@ -126,6 +127,7 @@ def test_the_models_own_classes_keep_their_order_and_its_head_is_the_baseline(cl
     assert report["verdict"]["against"]["original"] == "better"
 
 
+@pytest.mark.fits("with no search")
 def test_a_model_that_knows_its_fitting_rows_is_reported(cli, given):
     network = tiny.save(Path("model"), "bert", num_labels=2)
     rows = samples.texts()
@@ -138,6 +140,7 @@ def test_a_model_that_knows_its_fitting_rows_is_reported(cli, given):
     assert "rows it has not seen" in cli("evaluate", "--quiet").err
 
 
+@pytest.mark.fits("with no search")
 def test_classes_in_another_order_are_refused_with_a_mapping_that_works(cli):
     network = tiny.save(Path("model"), "bert", num_labels=2, id2label={0: "down", 1: "up"})
     rows = samples.texts()
@@ -156,6 +159,7 @@ def test_classes_in_another_order_are_refused_with_a_mapping_that_works(cli):
     assert report["models"]["fitted"]["accuracy"]["value"] > 0.95
 
 
+@pytest.mark.fits("with no search")
 def test_absent_classes_are_named(cli, given):
     samples.write(samples.table(seed=1).query("label != 'bee'")[:40], "test.csv")
 
@@ -164,6 +168,7 @@ def test_absent_classes_are_named(cli, given):
     assert "No test row has 1 of the 3 classes: bee" in err
 
 
+@pytest.mark.fits("with no search")
 def test_an_unlabelled_test_split_gives_way_to_validation(cli):
     Path("d").mkdir()
     for seed, (name, rows) in enumerate({"train": 90, "validation": 45, "test": 60}.items()):
@@ -175,6 +180,7 @@ def test_an_unlabelled_test_split_gives_way_to_validation(cli):
     assert outcome.json["rows"] == 45 and "unlabelled" in outcome.err
 
 
+@pytest.mark.fits("with no search")
 def test_a_label_can_be_set_aside_as_outliers(cli, given):
     report = cli("fit-head", "--data", given.table, "--ood-label", "Bee", "--json").json
 
@@ -184,6 +190,7 @@ def test_a_label_can_be_set_aside_as_outliers(cli, given):
 
 
 @pytest.mark.parametrize("labels", ["y.npy", "y.txt", "y.csv"])
+@pytest.mark.fits("with no search")
 def test_embeddings_take_their_labels_from_a_file(cli, labels, monkeypatch):
     monkeypatch.setattr("uqtool.data.rows.LARGEST_IN_MEMORY", 0)
     rows = samples.table()
@@ -198,6 +205,7 @@ def test_embeddings_take_their_labels_from_a_file(cli, labels, monkeypatch):
     assert cli("evaluate", "--json").json["models"] == report["models"]
 
 
+@pytest.mark.fits("with few trees")
 def test_calibration_rows_and_the_learning_curve(cli, given):
     options = ["--calibration-rows", 60, "--learning-curve", "--hidden", "none", "--json"]
 
@@ -210,6 +218,7 @@ def test_calibration_rows_and_the_learning_curve(cli, given):
     )
 
 
+@pytest.mark.fits("with no search")
 def test_a_bundle_loads_after_it_moved_and_its_model_is_gone(cli, given):
     shutil.copytree(given.vit, "model")
     cli("fit-head", "model", "--data", given.images, "--bundle")
@@ -289,6 +298,7 @@ def test_one_class_is_refused(cli):
 
 
 @pytest.mark.parametrize("form", ["frame", "columns", "pair", "splits"])
+@pytest.mark.fits("with no search")
 def test_data_in_memory_fits_scores_and_predicts(cli, form):
     rows = samples.table(90).drop(columns="site")
     inputs = rows.drop(columns="label").to_numpy() if form == "pair" else rows.drop(columns="label")

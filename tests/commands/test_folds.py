@@ -9,7 +9,7 @@ from benchmarks.populations import Drifting, Patients
 from tests.commands import samples
 from uqtool.commands import fit_head
 
-pytestmark = pytest.mark.usefixtures("no_page", "cli")
+pytestmark = [pytest.mark.usefixtures("no_page", "cli"), pytest.mark.fits("with no search")]
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
 
 
@@ -33,6 +33,7 @@ def scores(folder="uq-checkpoint"):
     return pd.read_parquet(Path(folder, "rows.parquet")).query("set == 'test'")
 
 
+@pytest.mark.fits("in full")
 def test_each_row_scores_as_it_does_in_a_separate_fit_without_its_fold(splits):
     rows = samples.table(90)
     rows.loc[::7, "a"] = np.nan  # so that the median which fills the gaps is a choice too
@@ -51,6 +52,7 @@ def test_each_row_scores_as_it_does_in_a_separate_fit_without_its_fold(splits):
             assert model != "fitted" or together.covered.tolist() == alone.covered.tolist()
 
 
+@pytest.mark.fits("with few trees")
 def test_the_stored_head_is_the_one_fitted_on_every_row():
     rows, new = samples.numbers(80), samples.numbers(20, seed=1)
 

@@ -152,6 +152,7 @@ def test_a_bent_score_is_straightened_and_keeps_its_order(cli):
     assert report["differences"]["temperature"]["nll"]["outcome"] == "better"
 
 
+@pytest.mark.fits("with no search")
 def test_a_batch_of_small_percentages_is_read_as_the_fit_was(cli):
     rows = pd.DataFrame({"p": 100 * P[:, 2], "label": LABELS == "cat"})
     uqtool.fit_head(data=rows, probability_column="p")
@@ -166,6 +167,7 @@ def test_a_batch_of_small_percentages_is_read_as_the_fit_was(cli):
     np.testing.assert_allclose(pd.read_csv("p.csv").confidence, expected)
 
 
+@pytest.mark.fits("with no search")
 def test_shares_stay_shares_whatever_else_is_in_a_later_file(cli):
     uqtool.fit_head(
         data=pd.DataFrame({"p": P[:, 2], "label": LABELS == "cat"}), probability_column="p"
@@ -175,6 +177,7 @@ def test_shares_stay_shares_whatever_else_is_in_a_later_file(cli):
         uqtool.load().predict(pd.DataFrame({"p": [0.9, 85, 0.2]}))
 
 
+@pytest.mark.fits("with no search")
 def test_a_checkpoint_of_scores_is_fitted_again_on_the_same_columns(cli):
     rows = samples.write(pd.DataFrame(P, columns=CLASSES).assign(label=LABELS), Path("logs.csv"))
     first = cli("fit-head", "--data", rows, "--probability-column", "???", "--json").json
@@ -184,6 +187,7 @@ def test_a_checkpoint_of_scores_is_fitted_again_on_the_same_columns(cli):
     assert second["models"] == first["models"] == cli("evaluate", "--json").json["models"]
 
 
+@pytest.mark.fits("with few trees")
 def test_logged_numbers_are_scored_and_given_honest_intervals(cli):
     generator = np.random.default_rng(0)
     guess = generator.uniform(-3, 3, 1500)

@@ -41,6 +41,7 @@ def test_identity_taus_change_nothing(cli, given):
     assert models["fitted"]["nll"] == models["original"]["nll"]
 
 
+@pytest.mark.fits("with no search")
 def test_a_head_can_sit_on_the_result(cli, given):
     cli(
         "nvib-regularise",
@@ -80,6 +81,7 @@ def search(cli, given, monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["bert", "encoder"])
+@pytest.mark.fits("with no search")
 def test_the_search_never_sees_test_rows(search, model):
     (first, seen), (second, _) = search(model, 1), search(model, 2)
 

@@ -74,6 +74,7 @@ def test_the_loaded_model_gives_the_reports_nll_with_unchanged_weights(cli, give
 
 
 @pytest.mark.parametrize("model", [pytest.param("bert", marks=pytest.mark.slow), "encoder"])
+@pytest.mark.fits("with no search")
 def test_a_classifiers_sets_come_from_rows_that_no_step_saw(
     cli, given, trained_on, monkeypatch, model
 ):

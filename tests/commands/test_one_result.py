@@ -27,6 +27,7 @@ def test_a_script_under_a_launcher_works_on_its_own_rows(given, fitted, monkeypa
     pd.testing.assert_frame_equal(uqtool.load().predict(ROWS), expected)
 
 
+@pytest.mark.fits("with no search")
 def test_the_fits_precision_is_used_again(given):
     uqtool.fit_head(given.encoder, given.texts, dtype="bfloat16", quiet=True)
 
@@ -77,6 +78,7 @@ def test_a_text_that_was_cut_is_marked(fitted):
     assert predicted.input_truncated.tolist() == [False, True]
 
 
+@pytest.mark.fits("with no search")
 def test_an_over_long_prompt_or_answer_is_skipped_and_a_cut_context_is_marked(cli, tmp_path):
     tiny.save(tmp_path / "llama", "llama", "ForCausalLM")
     rows = samples.graded().assign(context=[f"barn {at}" for at in range(120)])
@@ -96,6 +98,7 @@ def test_an_over_long_prompt_or_answer_is_skipped_and_a_cut_context_is_marked(cl
     np.testing.assert_allclose(found.confidence.dropna(), alone, rtol=1e-4)
 
 
+@pytest.mark.fits("with no search")
 def test_a_text_with_too_few_tokens_for_the_model_is_skipped(cli, tmp_path):
     tiny.save(tmp_path / "funnel", "funnel")
     uqtool.fit_head(tmp_path / "funnel", samples.texts(), last_layer=True, no_own_head=True)

@@ -15,7 +15,7 @@ import uqtool
 from tests.commands import samples
 from uqtool.storage import writing as files
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with no search")]
 
 
 def contents(folder="."):

@@ -61,6 +61,7 @@ def browse(folder):
     return found
 
 
+@pytest.mark.fits("with no search")
 def test_an_image_report_shows_every_figure(cli, given):
     options = ["--head", "vc", "--max-steps", 30, "--learning-curve", "--corrupt", "--fgsm", 2]
     cli("fit-head", given.vit, "--data", given.images, "--ood", given.noise, *options)
@@ -81,6 +82,7 @@ def test_an_image_report_shows_every_figure(cli, given):
     assert "The strangest inputs" in found["text"] and "How this run was made" in found["text"]
 
 
+@pytest.mark.fits("with no search")
 def test_users_text_stays_text_or_can_be_left_out(cli, given):
     rows = samples.texts().replace({"label": {"cat": HOSTILE}}).assign(team=HOSTILE)
     rows["text"] += " <script>private()</script>"
@@ -102,6 +104,7 @@ def test_users_text_stays_text_or_can_be_left_out(cli, given):
     assert not any(b"private" in file.read_bytes() for file in Path("uq-report").iterdir())
 
 
+@pytest.mark.fits("with no search")
 def test_regression_and_nvib_reports_show_their_figures(cli, given):
     cli(
         "fit-head",
@@ -133,6 +136,7 @@ def test_regression_and_nvib_reports_show_their_figures(cli, given):
     assert browse("fixed")["figures"] == ["reliability", "ranking", "risk-coverage", "prior-mass"]
 
 
+@pytest.mark.fits("with no search")
 def test_no_file_of_a_report_names_a_folder_of_this_machine(cli, given, tmp_path):
     cli("fit-head", given.vit, "--data", given.images, "--ood", f"odd={given.noise}")
     cli("evaluate", tmp_path / "uq-checkpoint", "--markdown", "uq-report/summary.md")
@@ -152,6 +156,7 @@ def test_a_probe_is_called_one_wherever_it_is_shown(cli, fitted):
         assert "probe" in text and not re.search(r"\boriginal\b", text)
 
 
+@pytest.mark.fits("with few trees")
 def test_under_a_target_recall_a_group_has_its_size_and_no_baseline_wins_by_missing_it(cli):
     rows = fraud(3000, 0, 2).assign(shop=["east", "west"] * 1500)
     options = ("--hidden", "none", "--target-recall", 0.9, "--group-column", "shop", "--json")

@@ -12,7 +12,7 @@ from tests.backbones import tiny
 from tests.backbones.test_answers import CHAT, DATED, MORE, set_the_clock
 from tests.commands import samples
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with no search")]
 
 
 def save_chat(folder, template, kind="llama", task="ForCausalLM", **settings):

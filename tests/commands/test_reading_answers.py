@@ -14,7 +14,7 @@ from uqtool.tasks.answers.grading import is_right
 from uqtool.tasks.answers.prompts import Prompter
 from uqtool.tasks.answers.rows import Prompting
 
-pytestmark = pytest.mark.usefixtures("cli", "no_page")
+pytestmark = [pytest.mark.usefixtures("cli", "no_page"), pytest.mark.fits("with no search")]
 QUESTIONS = samples.texts(60).text
 CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
 WHICH = "Which is larger, Jupiter or Mars?"

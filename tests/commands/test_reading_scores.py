@@ -78,6 +78,7 @@ def test_one_column_of_log_probabilities_stays_that(cli):
     ("unit", "later", "problem"),
     [(1, [0.97, 0.85, 0.02, 9.7], "row 4.*outside 0 to 1"), (100, CHANCE, "was in percent")],
 )
+@pytest.mark.fits("with no search")
 def test_a_later_file_is_held_to_the_fits_unit_and_labels(unit, later, problem):
     uqtool.fit_head(data=pd.DataFrame({"churn": TRUTH, "p": unit * CHANCE}), probability_column="p")
 

@@ -14,7 +14,7 @@ from uqtool.data.labels import Labels
 from uqtool.data.sources import Reader
 from uqtool.errors import UndecidedError
 
-pytestmark = pytest.mark.usefixtures("cli", "no_page")
+pytestmark = [pytest.mark.usefixtures("cli", "no_page"), pytest.mark.fits("with no search")]
 QUICK = {"hidden": "none", "quiet": True}
 TEXTS = samples.texts(60)
 

@@ -13,7 +13,7 @@ import uqtool
 from tests.commands import samples, scripted
 from uqtool.data.sources import Reader
 
-pytestmark = pytest.mark.usefixtures("cli", "no_page")
+pytestmark = [pytest.mark.usefixtures("cli", "no_page"), pytest.mark.fits("with no search")]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 
 

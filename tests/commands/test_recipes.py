@@ -77,6 +77,7 @@ def test_a_mistake_is_named(tmp_path, content, message):
         read(tmp_path, content)
 
 
+@pytest.mark.fits("with no search")
 def test_steps_run_in_order_and_stop_at_a_gate(cli, given, no_page):
     steps = (
         f"- fit-head: {{data: {given.table}, hidden: none}}\n- evaluate: {{require: nll<=0}}\n- "

@@ -12,7 +12,7 @@ from benchmarks.populations import POPULATIONS, Drifting, Patients, RareClasses
 from tests.commands import samples
 from uqtool.storage import checkpoint
 
-pytestmark = pytest.mark.usefixtures("no_page", "cli")
+pytestmark = [pytest.mark.usefixtures("no_page", "cli"), pytest.mark.fits("with few trees")]
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
 
 
@@ -77,6 +77,7 @@ def test_rare_classes_reach_the_test_rows():
         ("ward", {"split_by": "Ward"}),
     ],
 )
+@pytest.mark.fits("with no search")
 def test_a_group_is_on_one_side_is_no_feature_and_is_remembered(column, options):
     rows = patients(jitter=1, has_id=True).rename(columns={"patient_id": column})
 
@@ -88,6 +89,7 @@ def test_a_group_is_on_one_side_is_no_feature_and_is_remembered(column, options)
     assert uqtool.evaluate()["models"] == report["models"]
 
 
+@pytest.mark.fits("with no search")
 def test_copies_of_a_text_stay_together(given):
     rows = pd.concat([samples.texts(60)] * 3, ignore_index=True)
 
@@ -111,6 +113,7 @@ def test_copies_among_the_scored_rows_narrow_no_interval(fitted):
         assert many[metric]["high"] - many[metric]["low"] == pytest.approx(width, rel=0.15)
 
 
+@pytest.mark.fits("with no search")
 def test_calibration_rows_come_as_whole_groups():
     uqtool.fit_head(data=patients(has_id=True), calibration_rows=120, **QUICK)
 
@@ -119,6 +122,7 @@ def test_calibration_rows_come_as_whole_groups():
 
 
 @pytest.mark.parametrize("settings", [{"has_id": True, "jitter": 1}, {}])
+@pytest.mark.fits("with no search")
 def test_a_given_test_split_loses_the_rows_that_are_related_to_fitting_rows(settings):
     rows = patients(**settings)
     others = Patients(classes=2, count=20, **settings).sample(np.random.default_rng(1))
@@ -185,6 +189,7 @@ def test_independent_rows_of_few_categories_raise_no_alarm(count):
 
 
 @pytest.mark.parametrize(("option", "metric"), [("shift", "nll"), ("ood", "flagged")])
+@pytest.mark.fits("with no search")
 def test_every_scored_set_is_checked_against_the_fitting_rows(given, fitted, option, metric):
     sets = {option: {"again": given.table}}
 
@@ -202,6 +207,7 @@ def test_a_plain_models_temperature_rows_count_as_fitted_on(given):
     assert (report["rows"], report["left_out"]) == (40, 20)
 
 
+@pytest.mark.fits("with no search")
 def test_a_priors_rows_count_as_fitted_on_also_under_a_later_head(given):
     prior, options = samples.texts(30, seed=5), {"tau_sigma": 0.5, "no_quantised": True}
 

@@ -11,7 +11,7 @@ import torch
 import uqtool
 from uqtool.storage import checkpoint
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with no search")]
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ def test_given_answers_are_judged_and_abstain_within_the_target(cli, given):
     )
 
 
+@pytest.mark.fits("with no search")
 def test_generated_answers_on_an_nvib_checkpoint_are_that_models(given):
     rows = questions(given.gpt2)
     uqtool.nvib_regularise(
@@ -94,6 +95,7 @@ def test_generated_answers_on_an_nvib_checkpoint_are_that_models(given):
     assert not np.allclose(before.sequence_probability, after.sequence_probability, rtol=1e-3)
 
 
+@pytest.mark.fits("with no search")
 def test_questions_on_one_context_stay_together(given):
     rows = samples.graded(200).assign(context=np.repeat(samples.texts(40, 3).text.to_numpy(), 5))
 
@@ -116,11 +118,13 @@ def test_questions_on_one_context_stay_together(given):
         ({}, {"answer_column": "reply", "coverage": 0.8}, "--coverage is for tasks with sets"),
     ],
 )
+@pytest.mark.fits("with no search")
 def test_answers_that_cannot_be_judged(given, changes, options, cause):
     with pytest.raises(uqtool.InputError, match=cause):
         uqtool.fit_head(given.gpt2, samples.graded().assign(**changes), **options)
 
 
+@pytest.mark.fits("with no search")
 def test_a_few_distinct_answers_are_still_classes(given):
     rows = samples.texts().set_axis(["question", "answer"], axis=1)
 

@@ -63,6 +63,7 @@ def test_a_later_date_has_one_result_in_any_spelling_and_is_no_outlier(visits):
         model.predict(pd.DataFrame([row | {"when": "soon"}]))
 
 
+@pytest.mark.fits("with no search")
 def test_a_date_that_could_go_either_way_is_refused_unless_the_fit_settled_it():
     rows = samples.visits(200)
     uqtool.fit_head(data=rows.assign(when=pd.to_datetime(rows.when, dayfirst=True)), hidden="none")

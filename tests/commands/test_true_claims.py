@@ -16,7 +16,7 @@ from tests.commands.test_decisions import fraud
 from uqtool.heads.registry import find_fitter
 from uqtool.storage import checkpoint
 
-pytestmark = pytest.mark.usefixtures("no_page", "cli")
+pytestmark = [pytest.mark.usefixtures("no_page", "cli"), pytest.mark.fits("with few trees")]
 QUICK = {"hidden": "none", "quiet": True, "overwrite": True}
 
 
@@ -52,6 +52,7 @@ def test_a_baseline_fails_when_a_set_that_it_watched_is_dropped(cli, given, fitt
     assert [each["name"] for each in failed] == ["baseline: ood.noise"]
 
 
+@pytest.mark.fits("with no search")
 def test_fitted_rows_are_left_out_of_a_gate():
     rows = samples.table(400)
     uqtool.fit_head(data=samples.write(rows, "rows.csv"), **QUICK)
@@ -68,6 +69,7 @@ def patients(count):
     return population.sample(np.random.default_rng(0))
 
 
+@pytest.mark.fits("with no search")
 def test_eight_patients_are_split_by_patient_and_four_are_asked_about():
     rows = patients(8)
     uqtool.fit_head(data=rows, **QUICK)
@@ -133,6 +135,7 @@ def test_flagged_answers_and_entities_abstain(given, task):
 
 
 @pytest.mark.parametrize("rows", [samples.table(), samples.numbers().drop(columns="cost")])
+@pytest.mark.fits("in full")
 def test_a_default_head_that_lost_gives_way_to_its_baseline(monkeypatch, rows):
     def on_noise(name, problem):
         def fit(data):
@@ -151,6 +154,7 @@ def test_a_default_head_that_lost_gives_way_to_its_baseline(monkeypatch, rows):
     assert len(uqtool.load("kept").predict(rows[:3])) == 3
 
 
+@pytest.mark.fits("with no search")
 def test_a_model_with_its_classes_in_another_order_is_stopped_with_the_mapping(cli, tmp_path):
     network, rows = tiny.save(tmp_path / "bert", "bert"), samples.texts(150)
     labels = tiny.logits_alone(network, list(rows.text))
@@ -167,6 +171,7 @@ def test_a_model_with_its_classes_in_another_order_is_stopped_with_the_mapping(c
 
 
 @pytest.mark.parametrize("rows", [12_000, 14_000, 30_000])
+@pytest.mark.fits("with no search")
 def test_more_rows_never_lose_a_guarantee_of_recall(rows):
     data = fraud(rows, 0, 2)
     rare = data[data.label == "fraud"][:123]
@@ -189,12 +194,14 @@ def test_more_rows_never_lose_a_guarantee_of_recall(rows):
         ("t5", "graded", {"answer_column": "reply"}),
     ],
 )
+@pytest.mark.fits("in full")
 def test_a_clean_fit_prints_no_warning(given, capsys, model, data, options):
     report = uqtool.fit_head(model and getattr(given, model), getattr(samples, data)(), **options)
 
     assert not report["warnings"] and "Warning" not in capsys.readouterr().err
 
 
+@pytest.mark.fits("with no search")
 def test_linked_categories_are_not_taken_for_near_copies():
     def census(rows, seed):
         generator = np.random.default_rng(seed)
@@ -209,6 +216,7 @@ def test_linked_categories_are_not_taken_for_near_copies():
     assert report["rows"] == 500 and "near-cop" not in str(report["notes"] + report["warnings"])
 
 
+@pytest.mark.fits("with no search")
 def test_a_refit_on_old_and_new_rows_is_not_told_to_give_both(cli):
     old, new = (samples.write(samples.table(seed=seed), f"{seed}.csv") for seed in (0, 1))
     cli("fit-head", "--data", old, "--hidden", "none")
@@ -229,6 +237,7 @@ def test_a_model_that_is_as_good_as_guessing_is_not_said_to_know_the_rows():
     assert report["original"] == "checkpoint" and "trained on them" not in str(report["warnings"])
 
 
+@pytest.mark.fits("with no search")
 def test_a_person_who_is_named_is_a_group_and_no_stored_category():
     rows = patients(8)
     rows = rows.assign(name="Person " + rows.pop("patient_id").astype(str))
@@ -240,6 +249,7 @@ def test_a_person_who_is_named_is_a_group_and_no_stored_category():
 
 
 @pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.fits("with no search")
 def test_the_advice_for_few_groups_works_and_never_rests_on_one(cli, count):
     fit = ("fit-head", "--data", samples.write(patients(count), "rows.csv"), "--hidden", "none")
 
@@ -249,6 +259,7 @@ def test_the_advice_for_few_groups_works_and_never_rests_on_one(cli, count):
 
 
 @pytest.mark.parametrize("first", ["float32", "float64"])
+@pytest.mark.fits("with no search")
 def test_fitted_rows_are_recognised_in_another_precision(first):
     def saved(kind):
         return samples.table(400).astype(dict.fromkeys("abc", kind))
@@ -276,6 +287,7 @@ def test_a_target_that_the_scored_rows_miss_is_in_the_headline(target, rows):
 
 
 @pytest.mark.parametrize("copies", [1, 4])
+@pytest.mark.fits("with no search")
 def test_fares_that_follow_the_categories_are_no_sign_of_copies(copies):
     generator, count = np.random.default_rng(0), 800 // copies
     kinds = generator.integers(3, size=(count, 3))

@@ -105,6 +105,7 @@ def test_rows_that_it_learnt_from_are_left_out_of_later_updates_and_reports():
 
 
 @pytest.mark.usefixtures("no_page")
+@pytest.mark.fits("with no search")
 def test_new_rows_of_few_distinct_scores_are_not_taken_for_old_ones():
     def logs(seed):
         generator = np.random.default_rng(seed)
@@ -121,6 +122,7 @@ def test_new_rows_of_few_distinct_scores_are_not_taken_for_old_ones():
 
 
 @pytest.mark.usefixtures("no_page")
+@pytest.mark.fits("with few trees")
 def test_an_error_target_is_set_again_on_the_latest_rows():
     uqtool.fit_head(data=samples.table(1500), hidden="none", target_error=0.15)
     stale = uqtool.evaluate(data=mislabelled(3000, 2, 0.25))
@@ -133,6 +135,7 @@ def test_an_error_target_is_set_again_on_the_latest_rows():
 
 
 @pytest.mark.usefixtures("no_page")
+@pytest.mark.fits("with few trees")
 def test_a_target_that_the_latest_rows_cannot_meet_replaces_nothing(cli):
     uqtool.fit_head(data=samples.table(1500), hidden="none", target_error=0.1)
     before, rows = checkpoint.identity(Path("uq-checkpoint")), samples.table(600, 1)
@@ -218,6 +221,7 @@ def test_a_released_checkpoint_can_be_updated_and_keeps_its_bundle(name, rows):
 
 
 @pytest.mark.usefixtures("no_page")
+@pytest.mark.fits("with few trees")
 def test_rows_of_a_new_year_stop_being_outliers_and_strange_ones_do_not():
     def year(number, rows, seed):
         return samples.table(rows, seed).assign(year=2020 + 4 * number)

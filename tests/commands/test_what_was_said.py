@@ -13,7 +13,7 @@ from tests.backbones import tiny
 from tests.commands import samples
 from tests.commands.samples import write
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = [pytest.mark.usefixtures("no_page"), pytest.mark.fits("with no search")]
 LINEAR = "--hidden", "none"
 
 

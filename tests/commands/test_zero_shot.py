@@ -11,7 +11,7 @@ import uqtool
 from tests.backbones import tiny
 from tests.commands import samples
 
-pytestmark = pytest.mark.usefixtures("cli", "no_page")
+pytestmark = [pytest.mark.usefixtures("cli", "no_page"), pytest.mark.fits("with no search")]
 CLASSES, ROWS = ["cat", "old_dog", "barn"], samples.texts(60).replace({"dog": "old_dog"})
 SPELT = ["cat", "old dog", "barn"]
 
