@@ -15,9 +15,10 @@ from tests.commands import samples
 
 
 def test_every_format_holds_the_same_rows_in_order(cli, given, fitted, monkeypatch):
+    folder = fitted("images")  # before the patch, as other tests share it
     monkeypatch.setattr("uqtool.predictor.predictor.ROWS_AT_ONCE", 7)
     for out in ("p.parquet", "p.csv", "p.jsonl"):
-        cli("predict", fitted("images"), "--data", given.noise, "--out", out)
+        cli("predict", folder, "--data", given.noise, "--out", out)
 
     parquet, text = pd.read_parquet("p.parquet"), pd.read_csv("p.csv")
     lines = [json.loads(line) for line in Path("p.jsonl").read_text().splitlines()]
@@ -172,9 +173,9 @@ def test_the_cache_is_shown_and_cleared_without_touching_other_files(
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
 def test_unreadable_images_are_all_named_or_marked(cli, given, fitted, suffix, monkeypatch):
+    predict = "predict", fitted("images"), "--data", "new", "--target-error", 0.4, "--out"
     monkeypatch.setattr("uqtool.predictor.predictor.ROWS_AT_ONCE", 10)
     paths = sorted(Path(shutil.copytree(given.images, "new")).rglob("*.png"))
-    predict = "predict", fitted("images"), "--data", "new", "--target-error", 0.4, "--out"
     cli(*predict, "whole.parquet")
     broken = [0, 11, 12, 71]
     for row in broken:
