@@ -126,3 +126,22 @@ def test_a_truncated_image_among_others_is_named(folder, tmp_path):
     files[4].write_bytes(files[4].read_bytes()[:200])
     with pytest.raises(InputError, match=r"4\.png is not a whole image"):
         tiny.features(tiny.extractor(folder, Runtime(batch_size=2)), files)
+
+
+@pytest.mark.parametrize("kind", ["bert", "xlnet", "fnet"])  # safe on the right, the left, neither
+def test_a_callers_padded_batch_gives_each_row_its_own_features_for_less_work(folder, kind):
+    tiny.save(folder, kind, "")
+    model = tiny.extractor(folder)
+    texts = [*tiny.TEXTS, f"{tiny.TEXTS[0]} " * 5, *tiny.TEXTS[::-1]]
+    batch = model.preprocessor.tokenizer(
+        texts, padding=True, padding_side="right", return_tensors="pt"
+    )
+    sizes = []
+    model.backbone.network.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: sizes.append(inputs[0].numel())
+    )
+
+    found = model.forward(None, batch).last
+
+    assert sum(sizes) < batch["input_ids"].numel() / 2
+    torch.testing.assert_close(found, tiny.features(model, texts), atol=1e-4, rtol=1e-4)

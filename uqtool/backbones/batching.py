@@ -77,6 +77,26 @@ def plan_batches(
     return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def regroup(batch: Batch, preprocessor: TextPreprocessor) -> list[tuple[Positions, Batch]] | None:
+    """Split a caller's batch as `plan_batches` would, if it is plainly padded on the right."""
+    mask, pads = batch.get("attention_mask"), preprocessor.padding == "right"
+    if mask is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    # Reading a mask stalls a GPU, which is worth it only if padding would change the result.
+    if (pads and not mask.is_cpu) or any(x.shape != mask.shape[:2] for x in batch.values()):
+        return None
+    real = mask.cpu().numpy() != 0
+    lengths = real.sum(axis=1)
+    is_right_padded = (real[:, :-1] >= real[:, 1:]).all()
+    if real.all() or not is_right_padded or lengths.min() < max(preprocessor.fewest_tokens, 1):
+        return None
+    groups = by_length(lengths, mask.numel(), size=None, pads=pads)
+    return [
+        (rows, {name: x[rows, : lengths[rows[0]]] for name, x in batch.items()})
+        for rows in less_padded(groups, lengths, CALL_TOKENS["cpu"])
+    ]
+
+
 def less_padded(batches: list[Positions], lengths: Positions, least: int) -> list[Positions]:
     """Split the batches, each the longest first, wherever that saves more padding than `least`."""
     parts = []

@@ -21,6 +21,7 @@ from uqtool.backbones.batching import (
     gather,
     plan_batches,
     prefetched,
+    regroup,
     token_counts,
 )
 from uqtool.backbones.depths import Tap, relocated
@@ -136,9 +137,13 @@ class Extractor(FeatureSource):
         return self.backbone.preprocessor
 
     def forward(self, first: Tensor | None, batch: Mapping[str, Tensor]) -> Features:
-        name = "input_ids" if isinstance(self.preprocessor, TextPreprocessor) else "pixel_values"
+        backbone, preprocessor = self.backbone, self.preprocessor
+        name = "input_ids" if isinstance(preprocessor, TextPreprocessor) else "pixel_values"
         given = {**batch, **({} if first is None else {name: first})}
-        return self._scaled(self.backbone(self.backbone.place(given)))
+        if isinstance(preprocessor, TextPreprocessor) and (parts := regroup(given, preprocessor)):
+            found = Features.join([backbone(backbone.place(part)) for _, part in parts])
+            return self._scaled(found.take(np.concatenate([rows for rows, _ in parts]).argsort()))
+        return self._scaled(backbone(backbone.place(given)))
 
     @property
     def runnable(self) -> Backbone:
