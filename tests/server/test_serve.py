@@ -91,6 +91,25 @@ def test_a_bad_row_is_named_with_its_field(fitted, row, field):
     assert [(each["row"], each["field"]) for each in reply.json()["errors"]] == [(1, field)]
 
 
+def test_a_request_as_other_clients_write_it_gets_the_same_reply(fitted):
+    client = client_of(fitted("table"))
+    body = json.dumps({"rows": [{name.upper(): cell for name, cell in ROW.items()}]})
+
+    assert client.post("/predict", content=body.encode("utf-8-sig")).text == post(client, ROW).text
+    assert post(client, {"a": 1, "b": 2, "c": 3, "Site": "x", "SITE": "y"}).status_code == 422
+    assert post(client, ROW, headers={"Content-Encoding": "gzip"}).status_code == 415
+    assert "Its type is none" in post(client, ROW | {"a": [1]}).text
+
+
+def test_url_safe_base64_is_the_same_image(fitted, given):
+    client, text = client_of(fitted("images")), encoded(min(given.noise.rglob("*.png")))
+    other = text.translate(str.maketrans("+/", "-_", "="))
+
+    assert (
+        other != text and post(client, {"image": other}).text == post(client, {"image": text}).text
+    )
+
+
 def test_a_gap_is_predicted_and_flagged_even_alone(fitted):
     (found,) = post(client_of(fitted("table")), ROW | {"a": None}).json()["predictions"]
 

@@ -18,12 +18,14 @@ from uqtool.server.worker import Worker
 
 TOKEN_VARIABLE = "UQTOOL_TOKEN"
 BODY_SECONDS = 30  # in which a request must arrive
+COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 STATUSES = {
     200: "`predictions`: an object for each row, in order, with the columns of `uqtool predict`.",
     400: "The body is not JSON with a list of `rows`.",
     401: "The bearer token is missing or wrong.",
     408: f"The body took over {BODY_SECONDS} seconds to arrive.",
     413: "The body is too large, or has too many rows.",
+    415: "The body is compressed. Send it as it is.",
     422: "`errors`: the `row`, the `field` and a `message` for each row that cannot be read.",
     503: "The queue is full. Try again after Retry-After seconds.",
 }
@@ -126,6 +128,8 @@ class Service:
         too_large = Refusal(413, f"A request may have {size} MB (--max-request-mb).")
         if int(request.headers.get("content-length", 0)) > size * 10**6:
             raise too_large
+        if request.headers.get("content-encoding", "").lower() in COMPRESSIONS:
+            raise Refusal(415, STATUSES[415])
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for part in request.stream():

@@ -1,17 +1,27 @@
 """A request's rows: their JSON schema, and their reading as a table."""
 
 import base64
+import codecs
 import io
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import pyarrow as pa
 from PIL import Image
-from pydantic import AfterValidator, AliasChoices, Field, ValidationError, create_model
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    create_model,
+)
 
 from uqtool.data.dates import clock_in
+from uqtool.data.names import normalise_name
 from uqtool.data.nested import to_array
 from uqtool.data.schema import InputSchema
 from uqtool.data.table import Table
@@ -58,12 +68,13 @@ class RowReader:
             for at, (name, column) in enumerate(self.columns.items())
         }
         self.row = create_model("Row", **fields)
+        row: Any = Annotated[self.row, BeforeValidator(self._respelt)]
         rows = Field(min_length=1, max_length=MOST_ROWS)
-        self._request = create_model("Request", rows=(list[self.row], rows))  # type: ignore[name-defined]
+        self._request = create_model("Request", rows=(list[row], rows))
 
     def __call__(self, body: bytes) -> Request:
         try:
-            request: Any = self._request.model_validate_json(body)
+            request: Any = self._request.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             raise _refusal(error) from None
         rows = [tuple(vars(row).values()) for row in request.rows]
@@ -71,6 +82,16 @@ class RowReader:
         form = frozenset(tuple(map(_form, chain(self._encoding, [None]), row)) for row in rows)
         is_shared = self._encoding and all(None not in each for each in form)
         return Request(rows, form if is_shared else object())
+
+    def _respelt(self, row: Any) -> Any:
+        """Find a field as `predict` finds a column, whatever its letter case and spaces."""
+        if not isinstance(row, dict) or self.columns.keys() <= row.keys():
+            return row
+        keys = defaultdict(list)
+        for key in row:
+            keys[normalise_name(key)].append(key)
+        matches = ((name, keys[normalise_name(name)]) for name in self.columns)
+        return {name: row[found[0]] for name, found in matches if len(found) == 1} | row
 
     def table(self, requests: Sequence[Request]) -> Table:
         cells = zip(*(row for each in requests for row in each.rows), strict=True)
@@ -118,15 +139,20 @@ def _refusal(error: ValidationError) -> Refusal:
         if each["type"] == "too_long":
             return Refusal(413, f"A request may have {MOST_ROWS} rows. Send them in parts.")
         if row is None:
+            message = 'It has no "rows"' if each["type"] == "missing" else message
             return Refusal(400, f'{message}. Send JSON such as {{"rows": [{{...}}]}}.')
+        if (row, field) in problems and isinstance(each["loc"][-1], str):  # one for each type
+            message = "Its type is none of those that GET /openapi.json lists for this field."
+            del problems[row, field]
         problems.setdefault((row, field), {"row": row, "field": field, "message": message})
     return Refusal(422, *[*problems.values()][: UnreadableRowsError.SHOWN])
 
 
 def _decoded(text: str) -> bytes:
     text = text.partition(";base64,")[2] if text.startswith("data:") else text
-    try:
-        return base64.b64decode("".join(text.split()), validate=True)
+    text = "".join(text.split())
+    try:  # the URL-safe alphabet too, which often comes without its padding
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError:
         raise ValueError("Send the file's bytes in base64. No path or URL is opened.") from None
 
@@ -137,7 +163,9 @@ def _image(text: str) -> bytes:
             io.BytesIO(content := _decoded(text)), formats=IMAGE_FORMATS
         ).size
     except OSError:
-        raise ValueError(f"Send one of {', '.join(IMAGE_FORMATS)}, in base64.") from None
+        raise ValueError(
+            f"Send a whole file in base64, one of {', '.join(IMAGE_FORMATS)}."
+        ) from None
     except Image.DecompressionBombError:
         width = height = MOST_PIXELS
     if width * height > MOST_PIXELS:
