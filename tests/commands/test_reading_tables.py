@@ -330,3 +330,24 @@ def test_true_and_false_may_later_be_written_as_numbers():
     clean, as_numbers = (uqtool.load().predict(each) for each in (rows, later))
 
     pd.testing.assert_frame_equal(clean, as_numbers)
+
+
+@pytest.mark.parametrize(
+    ("words", "later", "is_same"),
+    [
+        (["male", "female", "NA"], None, True),  # written by R, and read by pandas
+        (["yes", "no", None], "NA", True),
+        (["male", "female", "?"], "null", True),
+        (["EU", "ASIA", "NA"], None, False),
+        (["male", None, "NA"], None, False),
+    ],
+)
+def test_a_missing_category_is_the_same_in_any_spelling_unless_it_may_be_a_word(
+    words, later, is_same
+):
+    rows = samples.table().assign(kind=np.repeat(np.array(words, dtype=object), 100))
+    uqtool.fit_head(data=samples.write(rows, "rows.csv"), **QUICK)
+
+    first, second = (uqtool.load().predict(rows[:1].assign(kind=x)) for x in (words[2], later))
+
+    assert (first.confidence[0] == second.confidence[0]) == is_same

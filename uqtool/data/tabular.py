@@ -40,6 +40,9 @@ MOST_CATEGORIES = 2000  # the commonest; any others count as rare
 GAP_LOADING = -1e250  # far below any number, where trees look for empty cells
 ROWS_AT_ONCE = 4096
 TRUTH_VALUES = {"1": "true", "1.0": "true", "0": "false", "0.0": "false"}
+GAP_SPELLINGS = ("", "NA", "N/A", "#N/A", "<NA>", "NaN", "null", "\\N", "?")
+GAP_KEYS = frozenset(map(label_key, GAP_SPELLINGS))
+REGION = re.compile(r"[a-z]{2}|emea|apac|latam")  # beside which NA is a place
 MOST_BANDS = 20
 MOST_STRAY_WORDS = 8
 BAND = re.compile(
@@ -52,6 +55,7 @@ class TableColumn(BaseModel, extra="forbid"):
     categories: list[str] | None = None  # None for numbers and dates
     spellings: dict[str, int] = {}  # of the categories in the fitting rows, for an exported graph
     has_others: bool = False  # one more feature stands for every rare or new category
+    gap: str | None = None  # the category of missing cells, however a later file spells them
     fill: float | None = None  # stands in for an empty cell, which a second feature then marks
 
     # If there are very many categories, they come commonest first, and only so many have a feature.
@@ -116,7 +120,13 @@ class TableColumn(BaseModel, extra="forbid"):
     def _places(self, table: Table, column: str, categories: list[str]) -> NDArray[np.float64]:
         keys, codes = _categories(table, column)
         index = {category: position for position, category in enumerate(categories)}
-        if index.keys() <= {"true", "false", ""}:  # a database may write these as numbers
+        if self.gap is not None:
+            keys = [self.gap if key in GAP_KEYS else key for key in keys]
+        if index.keys() <= {
+            "true",
+            "false",
+            self.gap or "",
+        }:  # a database may write these as numbers
             keys = [TRUTH_VALUES.get(key, key) for key in keys]
         if not self.has_others and (unknown := sorted(set(keys) - index.keys())):
             note(
@@ -235,13 +245,24 @@ def _describe_categories(columns: list[tuple[Table, str]], name: str) -> TableCo
         categories = sorted(categories, key=(-shared).to_dict().get)[:MOST_CATEGORIES]
     places = {category: place for place, category in enumerate(categories)}
     written = {text for each in columns for text in _spelt(*each).values()} - places.keys()
+    spellings = {x: places[key] for x in sorted(written) if (key := label_key(x)) in places}
+    if (gap := _gap_among(set(counts.index))) in places:
+        spellings |= dict.fromkeys(GAP_SPELLINGS, places[gap])
     return TableColumn(
         name=name,
         categories=categories,
-        spellings={x: places[key] for x in sorted(written) if (key := label_key(x)) in places},
+        spellings=spellings,
+        gap=gap if gap in places else None,
         has_others=len(categories) < len(counts),
         indicators=MOST_INDICATORS if is_wide else None,
     )
+
+
+def _gap_among(keys: set[str]) -> str | None:
+    """R writes a gap as NA, and pandas reads that as null. A file with both tells them apart."""
+    gaps, words = keys & GAP_KEYS, keys - GAP_KEYS - {"no"}
+    may_be_a_place = gaps <= {"", "na"} and any(map(REGION.fullmatch, words))
+    return gaps.pop() if len(gaps) == 1 and not may_be_a_place else None
 
 
 def _categories(table: Table, column: str) -> tuple[list[str], NDArray[np.int32]]:
