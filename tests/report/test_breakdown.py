@@ -97,4 +97,4 @@ def test_an_outliers_columns_are_named(fitted):
 
     counts = report["outlier_columns"]["counts"]
     assert next(iter(counts)) == "b" and counts["b"] >= 5 and "c" in counts
-    assert Path("uq-report/report.html").read_text().count("(unusual in b)") >= 5
+    assert Path("uq-report/report.html").read_text().count(">unusual in b<") >= 5

@@ -133,7 +133,8 @@ def _slices(table: Table, column: str) -> Iterator[Slice]:
     is_number = pd.api.types.is_numeric_dtype(numbers) and numbers.count() > 0.9 * cells.count()
     if len(counts) <= 2 * len(FIFTHS) or (not is_number and counts.iloc[0] >= 2 * FEWEST_ROWS):
         for rank, value in enumerate(counts.index[:MOST_VALUES], start=1):
-            part = "its commonest value" if rank == 1 else f"its value number {rank} by frequency"
+            suffix = "th" if rank // 10 == 1 else {1: "st", 2: "nd", 3: "rd"}.get(rank % 10, "th")
+            part = "its commonest value" if rank == 1 else f"its {rank}{suffix} commonest value"
             yield Slice(column, part, str(value), (cells == value).to_numpy(dtype=bool))
     elif is_number or is_text(kind):
         values, what = (numbers, "") if is_number else (cells.str.len(), " by length")

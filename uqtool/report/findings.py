@@ -136,4 +136,6 @@ def breakdown_findings(report: Report) -> Iterator[str]:
         )
     if columns := report.get("outlier_columns"):
         counts = (f"{name} ({count})" for name, count in columns["counts"].items())
-        yield f"The {columns['rows']} strangest flagged rows are unusual in: {listing(counts, 5)}."
+        many = f"{columns['rows']} strangest flagged rows are"
+        rows = many if columns["rows"] > 1 else "one flagged row is"
+        yield f"The {rows} unusual in: {listing(counts, 5)}."
