@@ -75,17 +75,7 @@ def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, giv
     samples.write(rows, "a.csv"), samples.write(rows[::-1], "b.csv")
     out_of_range = ["--ood", samples.write(rows.assign(a=rows.a + 4), "far.csv")]
     cli("evaluate", fitted("table"), "--data", "a.csv", "--out", "old", *out_of_range)
-    cli(
-        "fit-head",
-        "--data",
-        given.table,
-        "--input-column",
-        "b",
-        "--out",
-        "worse",
-        "--hidden",
-        "none",
-    )
+    uqtool.fit_head(data=given.table, ignore_column="a", hidden="none", out="worse")
     compare = ["--data", "b.csv", "--baseline", "old/report.json", "--json", *out_of_range]
 
     same = cli("evaluate", fitted("table"), *compare).json["gates"]
@@ -94,8 +84,11 @@ def test_a_baseline_is_paired_in_any_row_order_and_catches_a_regression(cli, giv
     assert len(same) == 10 and all("row by row" in gate["detail"] for gate in same)
     failed = {gate["name"] for gate in worse if gate["status"] == "fail"}
     assert {"baseline: nll", "baseline: ood.far.auroc"} <= failed
+    assert all("row by row" in gate["detail"] for gate in worse)  # though its features are others
     Path("old/rows.parquet").unlink()
-    assert "different rows" in cli("evaluate", "worse", *compare, code=3).json["gates"][0]["detail"]
+    assert (
+        "their intervals" in cli("evaluate", "worse", *compare, code=3).json["gates"][0]["detail"]
+    )
 
 
 def test_a_bad_baseline_is_refused(cli, fitted):

@@ -121,6 +121,14 @@ class Table:
         is_whole = len(self.rows) == len(cells) and (np.diff(self.rows) == 1).all()
         return cells if is_whole else _take(cells, self.rows)
 
+    def row_hashes(self) -> NDArray[np.uint64]:
+        """Hash each row's plain cells, in whichever order the file has its columns."""
+        import pandas as pd
+
+        names = [x for x in sorted(self.columns) if not pa.types.is_nested(self.type(x))]
+        cells = pd.DataFrame({name: self.column(name).to_pandas() for name in names})
+        return pd.util.hash_pandas_object(cells, index=False).to_numpy()
+
     def cell(self, column: str, position: int) -> Any:
         return self.whole(column)[int(self.rows[position])].as_py()
 

@@ -24,7 +24,7 @@ from uqtool.report.batch_verdict import batch_verdict
 from uqtool.report.files import FORMAT, Bundle, RowScores, keyed
 from uqtool.report.findings import report_warnings
 from uqtool.report.verdict import verdict
-from uqtool.tasks.plan import Plan, row_hashes
+from uqtool.tasks.plan import Plan, cell_hashes, row_hashes
 from uqtool.tasks.results import Scored
 
 AT_A_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "ece", "confidence_gap")
@@ -57,7 +57,8 @@ class ReportBuilder:
         return Bundle(self.report, self.row_scores, self.curves, self.examples)
 
     def keep_scores(self, key: str, rows: Rows, frames: dict[str, Frame]) -> None:
-        self.row_scores[key] = RowScores(keyed(row_hashes(self.task, rows)), frames)
+        hashes, cells = row_hashes(self.task, rows), cell_hashes(rows)
+        self.row_scores[key] = RowScores(keyed(hashes), frames, cells and keyed(cells))
 
     def add(self, path: Place, by_model: dict[str, Any], section: str = "models") -> None:
         for model, figures in by_model.items():

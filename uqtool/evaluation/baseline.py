@@ -73,8 +73,10 @@ class Baseline:
         pairs: dict[str, tuple[Frame, Frame]] = {}
         for name in row_scores.keys() & self.row_scores.keys():
             new, old = row_scores[name], self.row_scores[name]
-            if sorted(new.hashes) == sorted(old.hashes):
-                pairs[name] = (_by_hash(new), _by_hash(old))
+            for ours, theirs in ((new.cell_hashes, old.cell_hashes), (new.hashes, old.hashes)):
+                if ours and theirs and sorted(ours) == sorted(theirs):
+                    pairs[name] = (_in_order(new, ours), _in_order(old, theirs))
+                    break
         changes: dict[str, Change] = {}
         for name, (now, before) in pairs.items():
             if not name.startswith("ood."):
@@ -112,6 +114,6 @@ def _set_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _by_hash(scores: RowScores) -> Frame:
-    order = np.argsort(scores.hashes, kind="stable")
+def _in_order(scores: RowScores, hashes: list[str]) -> Frame:
+    order = np.argsort(hashes, kind="stable")
     return {name: values[order] for name, values in scores.frames["fitted"].items()}

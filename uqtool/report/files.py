@@ -17,7 +17,7 @@ from uqtool.report.render import render_page
 from uqtool.sampling import numbered
 
 FORMAT = 1
-KEY_COLUMNS = ("set", "model", "hash")
+KEY_COLUMNS = ("set", "model", "hash", "cells_hash")
 KEYED_DIGITS = 20  # earlier releases wrote rows' own hashes, of 16
 
 
@@ -25,6 +25,7 @@ KEYED_DIGITS = 20  # earlier releases wrote rows' own hashes, of 16
 class RowScores:
     hashes: list[str]
     frames: dict[str, dict[str, NDArray[Any]]]  # by model, then by score
+    cell_hashes: list[str] | None = None  # of a table
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ def _to_table(row_scores: dict[str, RowScores]) -> pa.Table:
                 "model": pa.repeat(model, rows),
                 "hash": pa.array(scores.hashes).take(order),
             }
+            if scores.cell_hashes:
+                keys["cells_hash"] = pa.array(scores.cell_hashes).take(order)
             kept = _shareable({key: values[order] for key, values in frame.items()})
             parts.append(pa.table(keys | {key: _column(values) for key, values in kept.items()}))
     # A sum over nothing, as over a set with no entities, may be an integer.
@@ -124,5 +127,6 @@ def _from_table(table: pa.Table) -> dict[str, RowScores]:
         frame = {key: np.array(part[key].to_pylist()) for key in scores}
         hashes = part["hash"].to_pylist()
         hashes = hashes if len(hashes[0]) == KEYED_DIGITS else keyed(hashes)
-        found[name] = RowScores(hashes, {"fitted": frame})
+        cells = part["cells_hash"].to_pylist() if "cells_hash" in part.column_names else None
+        found[name] = RowScores(hashes, {"fitted": frame}, cells)
     return found

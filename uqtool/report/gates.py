@@ -154,7 +154,7 @@ def regression_gates(
         margin = margin_of(change, old[key]["value"], len(changes))
         if change.loss > margin and may_be_noise(new[key]):
             return Gate(name, "pass", f"{moved}, which a perfect model could show")
-        how = "row by row" if change.paired else "on different rows"
+        how = "row by row" if change.paired else "by their intervals"
         detail = f"{moved}, compared {how}; chance explains up to {number(margin)}"
         return Gate(name, "fail" if change.loss > margin else "pass", detail)
 

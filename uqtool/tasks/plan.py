@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from uqtool.data.corruptions import CORRUPTIONS
-from uqtool.data.inputs import Inputs
+from uqtool.data.inputs import Inputs, Vectors
 from uqtool.data.labels import parse_label_map
 from uqtool.data.misleading import refuse_rejected_rows
 from uqtool.data.overlap import FittedRowHashes
@@ -36,6 +36,13 @@ def row_hashes(task: Task, rows: Rows) -> list[str]:
     targets = [""] * len(rows) if rows.targets is None else task.identify(rows.targets)
     pairs = zip(rows.inputs.digests, targets, strict=True)
     return [hashlib.sha256(row + repr(each).encode()).hexdigest()[:16] for row, each in pairs]
+
+
+def cell_hashes(rows: Rows) -> list[str] | None:
+    """Return what identifies a table's rows to any model, as each makes features of its own."""
+    if not isinstance(rows.inputs, Vectors) or rows.inputs.expand is None:
+        return None
+    return [f"{each:016x}" for table in rows.tables for each in table.row_hashes().tolist()]
 
 
 def rows_digest(task: Task, rows: Rows) -> str:
