@@ -31,6 +31,7 @@ CASES = {  # the model, the rows, and the options
     "laplace": (None, "table", {"head": "laplace"}),
     "vbll-grouped": (None, "patients", LINEAR | {"folds": 3, "target_error": 0.4}),
     "vbll-reference": (None, "table", LINEAR | {"target_error": 0.4, "coverage_by": "site"}),
+    "vbll-gaps": (None, "gaps", LINEAR),
     "calibrator": (None, "logs", {"probability_column": "p_ant", "target_recall": 0.8}),
     "regression": (None, "numbers", LINEAR | {"label_column": ["cost", "target"]}),
     "regression-student": (None, "numbers", LINEAR | {"noise": "student-t"}),
@@ -104,6 +105,8 @@ def rows(name):
         return pd.DataFrame({"logprobs": values.tolist(), "correct": values[:, 0] > -0.7})
     if name == "clustered":
         return samples.clustered(60, seed=1)
+    if name == "gaps":
+        return samples.table(120).replace({"site": {"south": "NA"}})
     if name == "patients":
         return samples.table(120).assign(patient_id=lambda rows: rows.index // 3)
     return getattr(samples, name)(120)
