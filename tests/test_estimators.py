@@ -153,3 +153,13 @@ def test_a_wrapped_model_is_kept_from_its_own_groups_by_their_column(column, nam
     model = UncertaintyRegressor(KNeighborsRegressor(1), options=options).fit(x, y)
 
     assert np.diff(model.predict_interval(x)).mean() > 2
+
+
+def test_an_estimator_that_errs_out_of_fold_is_not_said_to_have_its_classes_out_of_order():
+    class Contrary(LogisticRegression):
+        def predict_proba(self, X):
+            return super().predict_proba(X)[:, ::-1]
+
+    x = np.random.default_rng(0).normal(size=(60, 2))
+
+    assert UncertaintyClassifier(Contrary()).fit(x, x[:, 0] > 0).classes_.tolist() == [False, True]

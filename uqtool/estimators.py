@@ -81,6 +81,9 @@ class _Uncertainty(BaseEstimator):
             self.estimator_ = clone(self.estimator).fit(X, y)
             if not isinstance(self.estimator, FrozenEstimator):
                 groups = self._groups_in(X) if groups is None else groups
+                # It learnt these very labels, so its errors are no sign of classes out of order.
+                names = _named_classes(getattr(self, "classes_", np.array([])))
+                given["label_map"] = [f"{x}={x}" for x in names if not set(x) & set("<=>")]
             rows = self._as_columns(self._out_of_fold(X, y, groups, seed))
             given[self._column_option] = list(rows)
             rows = self._with_named_columns(rows, X)
