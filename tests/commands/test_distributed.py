@@ -28,14 +28,17 @@ def recipe(given, folder):
                 "data": str(samples.write(getattr(samples, rows)(61), folder / f"{task}.csv")),
                 "task": task,
                 "out": task,
+                **({"batch-size": 1} if model == given.encoder else {}),  # `head` shares its cache
                 **({"answer-column": "reply"} if task == "answer" else {}),
             }
         }
         for task, (model, rows) in sets.items()
     ]
+    # Other batches round otherwise, which the distances among a random model's features magnify.
+    singly = texts | {"batch-size": 1}
     steps += [
-        {"fit-head": {"model": str(given.encoder), **texts, "out": "head"}},
-        {"predict": {"checkpoint": "head", **texts, "out": "head.parquet"}},
+        {"fit-head": {"model": str(given.encoder), **singly, "out": "head"}},
+        {"predict": {"checkpoint": "head", **singly, "out": "head.parquet"}},
         {
             "nvib-regularise": {
                 "model": str(given.bert),
@@ -95,12 +98,15 @@ def test_two_processes_give_what_one_does(cli, given, tmp_path, monkeypatch, no_
     )
     assert done.returncode == 0, done.stderr
     monkeypatch.chdir(one)
+    monkeypatch.setenv("UQTOOL_CACHE", str(one / "cache"))
     cli("run", "r.yaml")
 
     assert done.stdout.count("Checkpoint: head") == 1
     for name in ("head.parquet", "writer.parquet"):
         pd.testing.assert_frame_equal(
-            pd.read_parquet(one / name), pd.read_parquet(two / name), atol=1e-2
+            pd.read_parquet(one / name),
+            pd.read_parquet(two / name),
+            atol=1e-2 if "writer" in name else 1e-6,
         )
     for name in ("head", "searched", "writer", "tuned", "tokens", "answer", "multi-label"):
         first, second = (

@@ -28,7 +28,7 @@ def test_scores_agree_with_scikit_learn_and_torchmetrics():
     assert found["ece"] == pytest.approx(float(ece), abs=1e-6)
     by_class = classification.per_class(frame, list("abcdefghij")).values()
     for name, reference in (("recall", recall_score), ("precision", precision_score)):
-        expected = reference(labels, frame["prediction"], average=None)
+        expected = reference(labels.numpy(), frame["prediction"], average=None)
         assert [each[name]["value"] for each in by_class] == pytest.approx(expected)
 
 
