@@ -155,3 +155,22 @@ def test_renamed_modules_are_found_by_their_place_or_refused():
     assert relocated(older, network, stages) == taps
     with pytest.raises(InputError, match="Install the versions"):
         relocated(older, network, stages[1:])
+
+
+@pytest.mark.slow
+def test_a_graph_pools_channels_that_never_fire_as_torch_does():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    place = {"station": 0, "stations": 1, "module": "", "channels": 4}
+
+    class Pooling(nn.Module):
+        def forward(self, x):
+            taps = (Tap(**place, statistic=s) for s in ("spread", "covariance", "token mean"))
+            return torch.cat([next(pool(x, None, [tap])) for tap in taps], dim=1)
+
+    x = torch.arange(24.0).view(2, 3, 4)
+    x[:, :, 0] = x[:, 0] = 0
+    graph = torch.onnx.export(Pooling().eval(), (x,), dynamo=True).model_proto.SerializeToString()
+
+    (found,) = onnxruntime.InferenceSession(graph).run(None, {"x": x.numpy()})
+
+    assert_close(torch.from_numpy(found), Pooling()(x))

@@ -37,7 +37,8 @@ GRID = 4  # cells a side
 MOST_CHANNELS: dict[Statistic, int] = {"grid": 128, "covariance": 64}
 WIDEST, NARROWEST = 2**14, 2**11  # numbers a row, from all the taps
 MOST_NUMBERS = 2**28  # in all the rows, while they can be narrowed
-TINY = 1e-12  # keeps the gradient of a root finite
+# Keeps a root and its gradient finite. It is a floor, as the ONNX exporter would not add so little.
+TINY = 1e-12
 
 DEPTH = 0.4  # as a share of the layers that run
 MOST_EARLY_CHANNELS = 1024
@@ -147,7 +148,7 @@ def pool(x: Tensor, mask: Tensor | None, taps: Sequence[Tap]) -> Iterator[Tensor
             yield _folded(mean[:, 0], tap.channels)
         elif tap.statistic == "spread":
             variance = (shares @ centred.square())[:, 0]
-            yield _folded((variance + TINY).sqrt(), tap.channels)
+            yield _folded(variance.clamp_min(TINY).sqrt(), tap.channels)
         elif tap.statistic == "grid":
             yield _folded(_grid(x), tap.channels).flatten(1)
         else:
@@ -159,7 +160,7 @@ def _token_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
     real = torch.ones_like(tokens[:, :, 0]) if mask is None else mask
     real = pad(real, (0, tokens.shape[1] - real.shape[1])) > 0  # some models add padding
     tokens = tokens.where(real[..., None], 0)  # whose states may not be finite
-    weights = (torch.linalg.vector_norm(tokens, dim=2).square() + TINY).rsqrt()
+    weights = torch.linalg.vector_norm(tokens, dim=2).square().clamp_min(TINY).rsqrt()
     return (weights[:, None] @ tokens)[:, 0] / real.sum(dim=1, keepdim=True)
 
 
@@ -199,7 +200,7 @@ def _covariance(centred: Tensor) -> Tensor:
     """Take signed roots, or a few strong channels would be all that counts."""
     upper = torch.tensor(_upper_triangle(int(centred.shape[2])), device=centred.device)
     products = (centred.mT @ centred).flatten(1).index_select(1, upper) / centred.shape[1]
-    return products * (products.abs() + TINY).rsqrt()
+    return products * products.abs().clamp_min(TINY).rsqrt()
 
 
 @lru_cache(64)

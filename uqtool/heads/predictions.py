@@ -52,7 +52,7 @@ class ClassPrediction:
         """Predict from other logits. The same share of the doubt is epistemic."""
         if self.aleatoric is None or self.epistemic is None:
             return replace(self, log_probs=logits.log_softmax(dim=1))
-        found = self.split(logits, 1 + self.epistemic / (self.aleatoric + 1e-30))
+        found = self.split(logits, 1 + self.epistemic / self.aleatoric.clamp_min(1e-30))
         return replace(found, ood_score=self.ood_score)
 
     def nll(self, labels: Tensor) -> Tensor:  # (rows,) -> (rows,)

@@ -56,7 +56,9 @@ class RowTemperature(Frozen):
         log_probs = (prediction.log_probs * log_scale.exp()[:, None]).log_softmax(dim=1)
         if prediction.aleatoric is None or prediction.epistemic is None:
             return replace(prediction, log_probs=log_probs)
-        share = prediction.aleatoric / (prediction.aleatoric + prediction.epistemic + 1e-30)
+        share = prediction.aleatoric / (prediction.aleatoric + prediction.epistemic).clamp_min(
+            1e-30
+        )
         aleatoric = share * entropy((prediction.log_probs * self.offset.exp()).log_softmax(dim=1))
         epistemic = (entropy(log_probs) - aleatoric).clamp_min(0)
         return replace(prediction, log_probs=log_probs, aleatoric=aleatoric, epistemic=epistemic)

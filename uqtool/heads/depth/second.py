@@ -68,7 +68,7 @@ class Mix(Frozen):
         if clean.aleatoric is None or clean.epistemic is None:
             return replace(clean, log_probs=log_probs)
         total, before = entropy(log_probs), clean.aleatoric + clean.epistemic
-        aleatoric = total.minimum(before) * clean.aleatoric / (before + 1e-30)
+        aleatoric = total.minimum(before) * clean.aleatoric / before.clamp_min(1e-30)
         return replace(clean, log_probs=log_probs, aleatoric=aleatoric, epistemic=total - aleatoric)
 
 

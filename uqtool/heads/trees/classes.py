@@ -47,7 +47,7 @@ def _pooled(trees: Tensor, bags: Tensor, layer: ClassPrediction, shares: Tensor)
     assert layer.aleatoric is not None and layer.epistemic is not None
     logits = bags - bags.mean(dim=2, keepdim=True)
     spread = (logits - logits.mean(dim=1, keepdim=True)).square().mean(dim=1)
-    tau = softening(spread) + layer.epistemic / (layer.aleatoric + 1e-30)
+    tau = softening(spread) + layer.epistemic / layer.aleatoric.clamp_min(1e-30)
     return ClassPrediction.split(_votes(trees, layer) @ shares, tau)
 
 

@@ -49,7 +49,7 @@ class MomentLayer(Frozen):
 
 def relu_moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     """Return the mean and variance of relu(a) for Gaussian a."""
-    deviation = (variance + 1e-12).sqrt()
+    deviation = variance.clamp_min(1e-12).sqrt()
     ratio = (mean / deviation).clamp(-6, 6)
     above, density = ndtr(ratio), (-ratio.square() / 2).exp() / math.sqrt(2 * math.pi)
     first = ratio * above + density
